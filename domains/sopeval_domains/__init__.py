@@ -1,0 +1,1 @@
+"""The built-in domains. Each folder is loaded exactly as a user's own would be."""

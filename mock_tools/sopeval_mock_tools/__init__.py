@@ -1,0 +1,1 @@
+"""Mock tools for the built-in domains, with SOP-Bench's names, arguments and results."""

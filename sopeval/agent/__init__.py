@@ -1,0 +1,1 @@
+"""The one agent loop, which serves every mode and every model."""

@@ -1,0 +1,71 @@
+"""A trial in progress: what a mode has to work with, and a log of what has happened."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sopeval.answers import Answer
+from sopeval.domain.model import Domain
+from sopeval.models.base import Model, Reply
+from sopeval.records import DeliveredStep, Message, Status, ToolCall
+from sopeval.task_message import write_task
+from sopeval.tools.tool import ToolSpec
+from sopeval.tools.toolbox import DomainTools
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    answer: Answer | None = None
+    error: str | None = None
+
+
+@dataclass
+class Episode:
+    """It holds a task's inputs but not the task, so that no mode can reach the ground truth."""
+
+    model: Model
+    domain: Domain
+    inputs: dict[str, str]
+    tools: DomainTools
+    max_turns: int
+    timeout_s: float | None = None
+    conversations: list[list[Message]] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    steps: list[DeliveredStep] = field(default_factory=list)
+    reminded: bool = False
+    _began: float = field(default_factory=time.perf_counter)
+
+    def open(self, system: str) -> list[Message]:
+        """Start a conversation with a system prompt and the task."""
+        messages = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": write_task(self.inputs)},
+        ]
+        self.conversations.append(messages)
+        return messages
+
+    async def ask(self, messages: list[Message], tools: Sequence[ToolSpec]) -> Reply:
+        """Take one model turn, and add it to the conversation."""
+        reply = await self.model.complete(messages, tools)
+        self.replies.append(reply)
+        if reply.text or reply.calls:  # providers refuse an empty assistant message
+            messages.append(reply.message)
+        return reply
+
+    @property
+    def latency_s(self) -> float:
+        return time.perf_counter() - self._began - sum(reply.waited_s for reply in self.replies)
+
+    @property
+    def open_step(self) -> int | None:
+        return self.steps[-1].step if self.steps and self.steps[-1].step_output is None else None
+
+    def limit_reached(self) -> Status | None:
+        """Limits are for the whole trial, so a fresh context earns no extra turns."""
+        if len(self.replies) >= self.max_turns:
+            return "max_turns"
+        if self.timeout_s is not None and self.latency_s > self.timeout_s:
+            return "timeout"
+        return None

@@ -1,0 +1,24 @@
+"""Tokens, money and time."""
+
+import pandas as pd
+
+from sopeval.analysis.outcomes import Options, scored
+from sopeval.analysis.table import MODE, MODEL, Column, Table, mean, ratio
+
+_MEANS = [
+    Column("input_tokens", "input tokens", "number"),
+    Column("output_tokens", "output tokens", "number"),
+    Column("cost_usd", "cost", "usd"),
+    Column("latency_s", "seconds", "number"),
+]
+
+
+def cost(trials: pd.DataFrame, options: Options) -> Table:
+    rows = []
+    for (model, mode), group in trials.groupby(["model", "mode"]):
+        counted = scored(group, options.threshold)
+        means = {column.name: mean(counted[column.name]) for column in _MEANS}
+        per_grounded = ratio(means["cost_usd"], mean(counted["grounded"]))
+        rows.append({"model": model, "mode": mode, **means, "cost_per_grounded": per_grounded})
+    columns = [MODEL, MODE, *_MEANS, Column("cost_per_grounded", "cost per grounded", "usd")]
+    return Table("Mean cost of a trial", columns, rows, ["A dash is an unknown price or token count."])

@@ -1,0 +1,1 @@
+"""A domain: an SOP, its tools, its tasks and their ground truth."""

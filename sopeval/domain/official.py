@@ -1,0 +1,36 @@
+"""Find SOP-Bench's data, which users download themselves."""
+
+import os
+from pathlib import Path
+
+from sopeval.errors import UsageError
+
+TASK_FILE = "test_set_with_outputs.csv"
+_INSIDE_CHECKOUT = Path("src/amazon_sop_bench/benchmarks/data")
+
+
+def data_folder(given: Path | None) -> Path | None:
+    """The folder that `--data` or SOPEVAL_DATA names, if either does."""
+    source, folder = "--data", given
+    if folder is None and os.environ.get("SOPEVAL_DATA"):
+        source, folder = "SOPEVAL_DATA", Path(os.environ["SOPEVAL_DATA"])
+    if folder is None:
+        return None
+    folder = folder.expanduser()
+    if not folder.is_dir():
+        raise UsageError(
+            f"{source}: there is no folder {folder}. Point it at a checkout of SOP-Bench, "
+            "or leave it out to use generated tasks."
+        )
+    return folder.resolve()
+
+
+def domain_folder(data: Path, domain: str) -> Path:
+    """Where a domain's official files are, in a folder of domains or a checkout of SOP-Bench."""
+    candidates = [data / domain, data / _INSIDE_CHECKOUT / domain, *([data] if data.name == domain else [])]
+    for folder in candidates:
+        if (folder / TASK_FILE).is_file():
+            return folder
+    raise UsageError(
+        f"{data} has no {domain}/{TASK_FILE}. Point --data at a checkout of SOP-Bench, or use --tasks generated."
+    )

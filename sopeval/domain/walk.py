@@ -1,0 +1,126 @@
+"""Carry out an SOP faithfully. This gives each task its expected tools, and `reference` its moves."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from sopeval.domain.rules import Facts, Rules
+from sopeval.errors import ToolError
+from sopeval.records import ExpectedStep, ToolCall
+from sopeval.sop.model import Output, Sop, Step
+from sopeval.tools.tool import ToolSpec
+from sopeval.tools.toolbox import DomainTools
+from sopeval.values import Json, key, number, same, structure
+
+# Makes a call and returns its result, or raises ToolError.
+Caller = Callable[[str, dict[str, Json]], Json]
+
+
+class CannotFollow(Exception):
+    """The SOP asks for something that neither its markup nor the domain's rules can supply."""
+
+
+class Executor:
+    """The state of one task on its way through an SOP."""
+
+    def __init__(self, inputs: Mapping[str, Json], rules: Rules, specs: Mapping[str, ToolSpec]) -> None:
+        self.known = {key(name): value for name, value in inputs.items()}
+        self.answer: dict[str, Json] = {}
+        self.next_step: int | None = 1
+        """None once a Next line has finished the SOP. Past the last step, it is over too."""
+        self._rules = rules
+        self._specs = specs
+
+    def perform(self, step: Step, call: Caller) -> ExpectedStep:
+        """Make the step's required calls, work out its outputs, and take its branch.
+
+        Only declared outputs outlive a step, so an SOP that this can follow also works step by step
+        in fresh contexts.
+        """
+        facts, calls = Facts(self.known), []
+        for tool in (use.name for use in step.tools if not use.optional):
+            for arguments in self._calls_to(tool, step, facts):
+                try:
+                    facts.add_result(tool, call(tool, arguments))
+                    calls.append(ToolCall(name=tool, arguments=arguments))
+                except ToolError as error:
+                    calls.append(ToolCall(name=tool, arguments=arguments, ok=False, error=str(error)))
+        outputs = {}
+        for output in step.outputs:
+            outputs[output.name] = self._value_of(output, step, facts)
+            facts.add(output.name, outputs[output.name])
+            self.known[key(output.name)] = outputs[output.name]
+            if output.is_answer:
+                self.answer[output.name] = outputs[output.name]
+        branch = step.branch_taken(self.known)
+        self.next_step = branch.go_to if branch else step.number + 1
+        self.answer.update(branch.finish_with if branch else ())
+        return ExpectedStep(step=step.number, tool_calls=calls, outputs=outputs)
+
+    def _calls_to(self, tool: str, step: Step, facts: Facts) -> list[dict[str, Json]]:
+        if tool not in self._specs:
+            raise CannotFollow(f"step {step.number} names the tool `{tool}`, which does not exist")
+        schema = self._specs[tool].parameters
+        rule = self._rules.tool_calls.get(tool)
+        calls = []
+        for given in _apply(rule, facts, step) if rule else [{}]:
+            needed = [name for name in schema.get("required", []) if name not in given]
+            if lacking := [name for name in needed if name not in facts]:
+                raise CannotFollow(
+                    f"step {step.number} has no value for `{lacking[0]}`, which `{tool}` needs"
+                )
+            calls.append({name: _typed(facts[name], schema["properties"][name]) for name in needed} | given)
+        return calls
+
+    def _value_of(self, output: Output, step: Step, facts: Facts) -> Json:
+        if output.tool:
+            results = facts.results(output.tool)
+            try:
+                return output.find_in(results[-1]) if results else None
+            except KeyError:
+                return None
+        if rule := self._rules.outputs.get(key(output.name)):
+            return _apply(rule, facts, step)
+        # The step's own Next lines may state the value: "finish with `decision` = `reject`".
+        branch = step.branch_taken(facts)
+        for name, value in branch.finish_with if branch else ():
+            if key(name) == key(output.name):
+                return value
+        raise CannotFollow(f"step {step.number} yields `{output.name}`, which no tool or rule gives")
+
+
+def _apply(rule: Callable[[Facts], Json], facts: Facts, step: Step) -> Json:
+    try:
+        return rule(facts)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CannotFollow(
+            f"in step {step.number}, the rule {rule.__name__} failed with {error!r}"
+        ) from error
+
+
+def _typed(value: Json, schema: Mapping[str, Json]) -> Json:
+    """Task inputs are text. Pass them as the type that the tool asks for, as a model would."""
+    if not isinstance(value, str):
+        return value
+    kind = schema.get("type")
+    if kind in ("integer", "number") and (exact := number(value)) is not None:
+        return int(exact) if kind == "integer" and exact == int(exact) else float(exact)
+    if kind == "boolean" and (same(value, True) or same(value, False)):
+        return same(value, True)
+    if kind in ("array", "object") and (decoded := structure(value)) is not None:
+        return decoded
+    return value
+
+
+@dataclass(frozen=True)
+class Walk:
+    steps: list[ExpectedStep]
+    answer: dict[str, Json]
+
+
+def walk(sop: Sop, rules: Rules, inputs: Mapping[str, Json], tools: DomainTools) -> Walk:
+    """Follow a whole SOP against the real tools."""
+    executor = Executor(inputs, rules, {spec.name: spec for spec in tools.specs})
+    steps = []
+    while executor.next_step is not None and executor.next_step <= len(sop.steps):
+        steps.append(executor.perform(sop.steps[executor.next_step - 1], tools.run))
+    return Walk(steps, executor.answer)

@@ -1,0 +1,24 @@
+"""The failures that are meant to be read: by the user, or by the model."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """Bad input from the user. The message is one line that names the cause and the fix."""
+
+
+class ToolError(Exception):
+    """A tool could not give a result. The message goes back to the model and the trial goes on."""
+
+
+class BadCall(ToolError):
+    """A tool error that the caller could mend: an unknown tool or id, or a wrong argument."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Refuse a name that is not among the known ones, and offer the nearest."""
+    names = list(known)
+    nearest = get_close_matches(name, names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

@@ -1,0 +1,152 @@
+"""A Hugging Face chat model that runs on this machine, as `local/<hub id or folder>`."""
+
+import asyncio
+import importlib.util
+import json
+import re
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sopeval.errors import UsageError
+from sopeval.models.base import LOCAL_PREFIX, ContextOverflow, Model, ModelSettings, ModelUnusable, Reply
+from sopeval.models.wire import read_reply
+from sopeval.records import Message, Usage
+from sopeval.tools.tool import ToolSpec
+from sopeval.values import Json, structure
+
+_TOOL_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
+_CALL_NAME = re.compile(r'"name"\s*:\s*"([^"]+)"')
+_CACHES = 3  # modes alternate, and each has its own opening to reuse
+
+
+@dataclass
+class _Cache:
+    tokens: list[int]
+    state: Any
+
+
+class LocalModel(Model):
+    most_at_once = 1
+
+    def __init__(self, settings: ModelSettings) -> None:
+        if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
+            raise UsageError(
+                f"{settings.name} needs the `local` extra. In a clone of sopeval, run: pip install '.[local]'. "
+                "Or name another --model."
+            )
+        self._settings = settings
+        self._caches: list[_Cache] = []
+        self._lock = asyncio.Lock()
+        self._stop = threading.Event()
+
+    async def start(self) -> None:
+        import torch
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        source = self._settings.name.removeprefix(LOCAL_PREFIX)
+        source = str(Path(source).expanduser()) if source.startswith("~") else source
+        gpu = torch.cuda.is_available()
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+            if "tools" not in str(self._tokenizer.chat_template):
+                raise ModelUnusable(f"{source} has no chat template for tools. Choose a tool-calling model.")
+            dtype = "auto" if gpu else torch.float32
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        except (OSError, ValueError) as error:
+            raise ModelUnusable(
+                f"Cannot load {source!r} ({str(error).splitlines()[0][:160]}). "
+                "After local/, give a folder or the id of a model on huggingface.co, and check the connection."
+            ) from None
+        self._model.to("cuda" if gpu else "cpu").eval()
+
+    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+        queued = time.perf_counter()
+        async with self._lock:
+            waited = time.perf_counter() - queued
+            return replace(await asyncio.to_thread(self._generate, messages, tools), waited_s=waited)
+
+    async def close(self) -> None:
+        self._stop.set()
+
+    def _generate(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+        import torch
+
+        prompt = self._tokenizer.apply_chat_template(
+            [_for_template(message) for message in messages],
+            tools=[tool.wire for tool in tools] or None,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            return_dict=False,
+        )
+        room = getattr(self._model.config, "max_position_embeddings", 32768) - len(prompt)
+        if room <= 0:
+            raise ContextOverflow(f"{len(prompt)} tokens do not fit the model's context")
+        cap, temperature = min(self._settings.max_tokens, room), self._settings.temperature
+        sampling = (
+            {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature or None}
+        )
+        state, reused = self._take_cache(prompt)
+        ids = torch.tensor([prompt], device=self._model.device)
+        with torch.inference_mode():
+            result = self._model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                past_key_values=state,
+                max_new_tokens=cap,
+                stopping_criteria=[lambda *_, **__: self._stop.is_set()],
+                return_dict_in_generate=True,
+                **sampling,
+            )
+        tokens = result.sequences[0].tolist()
+        if getattr(result.past_key_values, "is_croppable", False):
+            self._caches.append(_Cache(tokens[:-1], result.past_key_values))
+        new = tokens[len(prompt) :]
+        ends = self._model.generation_config.eos_token_id
+        ended = new[-1] in (ends if isinstance(ends, list) else [ends])
+        usage = Usage(input_tokens=len(prompt), output_tokens=len(new), cached_tokens=reused)
+        text = self._tokenizer.decode(new[:-1] if ended else new)
+        return read_reply(_as_message(text), usage, truncated=not ended)
+
+    def _take_cache(self, prompt: list[int]) -> tuple[Any, int]:
+        """The attention state that shares most with the prompt, cut to that part, and its length."""
+
+        def shared(cache: _Cache) -> int:
+            pairs = enumerate(zip(cache.tokens, prompt[:-1], strict=False))
+            return next((i for i, (a, b) in pairs if a != b), min(len(cache.tokens), len(prompt) - 1))
+
+        best = max(self._caches, key=shared, default=None)
+        if best is None or shared(best) < len(prompt) // 2:
+            del self._caches[: 1 - _CACHES]
+            return None, 0
+        self._caches = [cache for cache in self._caches if cache is not best]
+        if surplus := len(best.tokens) - shared(best):
+            best.state.crop(-surplus)
+        return best.state, shared(best)
+
+
+def _for_template(message: Message) -> Message:
+    """Chat templates want text for content, and arguments as an object."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"content": message["content"] or ""} | ({"tool_calls": calls} if calls else {})
+
+
+def _as_message(text: str) -> Message:
+    """Split generated text into prose and `<tool_call>` blocks, as a server's parser would."""
+    calls = [{"function": _function(block)} for block in _TOOL_CALL.findall(text)]
+    return {"content": _TOOL_CALL.sub("", text).strip(), "tool_calls": calls}
+
+
+def _function(block: str) -> Json:
+    if isinstance(parsed := structure(block.strip()), dict):
+        return parsed
+    name = _CALL_NAME.search(block)
+    return {"name": name[1] if name else "unreadable_call", "arguments": "{" + block}  # reads as malformed

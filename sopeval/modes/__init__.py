@@ -1,0 +1,1 @@
+"""Delivery modes. A mode says only what the model sees, and when."""

@@ -1,0 +1,126 @@
+"""What is stored of a trial. docs/run-folder.md describes each field for users."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from sopeval.values import Json
+
+FORMAT = 1
+
+RUN_SOP = "run_sop"
+SUBMIT_ANSWER = "submit_answer"
+# These deliver the SOP and take the answer. They are in no path, coverage or `tool_calls` list.
+HARNESS_TOOLS = frozenset({RUN_SOP, SUBMIT_ANSWER})
+
+Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow", "timeout", "error"]
+Split = Literal["dev", "test"]
+# A chat message in the OpenAI wire format, which every model adapter speaks.
+Message = dict[str, Json]
+
+
+class TrialKey(NamedTuple):
+    model: str
+    domain: str
+    task_id: str
+    mode: str
+    repeat: int
+
+
+class Usage(BaseModel, frozen=True):
+    """Token counts; None is unknown. Cached tokens are part of the input, reasoning of the output."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+    @classmethod
+    def total(cls, parts: Sequence["Usage"]) -> "Usage":
+        """The sum over requests. A count that is unknown for one of them is unknown for all."""
+        columns = {name: [getattr(part, name) for part in parts] for name in cls.model_fields}
+        return cls(**{name: None if None in c or not c else sum(c) for name, c in columns.items()})
+
+
+class ToolCall(BaseModel, frozen=True):
+    """A call to a domain tool."""
+
+    name: str
+    arguments: dict[str, Json] = {}
+    ok: bool = True
+    error: str | None = None
+    turn: int | None = None
+    step: int | None = None
+
+
+class DeliveredStep(BaseModel):
+    """A step that the server released, and what the model did while it was open."""
+
+    step: int
+    instruction: str
+    tool_calls: list[str] = []
+    step_output: str | None = None
+
+
+class ExpectedStep(BaseModel, frozen=True):
+    """What a faithful executor does in one step of a task."""
+
+    step: int
+    tool_calls: list[ToolCall]
+    outputs: dict[str, Json]
+
+
+class Trial(BaseModel):
+    """One line of `trials.jsonl`."""
+
+    format: int = FORMAT
+    model: str
+    domain: str
+    task_id: str
+    mode: str
+    repeat: int
+    status: Status
+    expected: dict[str, Json]
+    answer: dict[str, Json] | None
+    correct: bool
+    expected_tools: list[str] | None
+    pa_coverage: float | None
+    tool_calls: list[ToolCall]
+    usage: Usage
+    cost_usd: float | None
+    latency_s: float
+    error: str | None = None
+    scripted: bool = False
+    split: Split | None = None
+    winnable: bool | None = None
+    turns: int = 0
+    reminded: bool = False
+    longest_reply_tokens: int | None = None
+    oddities: dict[str, int] = {}
+    steps: list[DeliveredStep] = []
+    expected_steps: list[ExpectedStep] | None = None
+    transcript_at: int | None = None
+
+    @property
+    def key(self) -> TrialKey:
+        return TrialKey(self.model, self.domain, self.task_id, self.mode, self.repeat)
+
+
+class Transcript(BaseModel):
+    """One line of `transcripts.jsonl`: every message of a trial, one list for each context that it had."""
+
+    model: str
+    domain: str
+    task_id: str
+    mode: str
+    repeat: int
+    conversations: list[list[Message]]
+
+
+def coverage(expected_tools: Iterable[str] | None, called: Iterable[str]) -> float | None:
+    """The share of the expected tools that were called, by name. None where none are known."""
+    if expected_tools is None:
+        return None
+    expected = set(expected_tools) - HARNESS_TOOLS
+    return len(expected.intersection(called)) / len(expected) if expected else 1.0

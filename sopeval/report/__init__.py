@@ -1,0 +1,1 @@
+"""Give tables a format."""

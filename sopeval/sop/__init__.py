@@ -1,0 +1,1 @@
+"""The SOP format: docs/sop-format.md."""

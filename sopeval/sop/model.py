@@ -1,0 +1,126 @@
+"""A parsed SOP. Every delivery mode renders its text from this one object."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from sopeval.values import Json, key, number, same
+
+Kind = Literal["text", "number", "yes/no", "list", "one of"]
+Operator = Literal["is", "is not", "is below", "is above", "is at least", "is at most"]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    name: str
+    optional: bool
+    line: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """A value that a step yields."""
+
+    name: str
+    kind: Kind
+    labels: tuple[str, ...]
+    tool: str | None
+    result_path: tuple[str, ...]
+    is_answer: bool
+    description: str
+    line: int
+
+    def find_in(self, result: Json) -> Json:
+        """This output's value in its tool's result. Raises KeyError if the result lacks it."""
+        if not isinstance(result, dict):
+            return result
+        for name in self.result_path or (self.name,):
+            result = _search(result, key(name))
+        return result
+
+
+def _search(value: Json, wanted: str) -> Json:
+    """The value under a name, at the shallowest depth where the name stands."""
+    level = [value]
+    while level := [item for item in level if isinstance(item, dict)]:
+        for name, item in (pair for mapping in level for pair in mapping.items()):
+            if key(name) == wanted:
+                return item
+        level = [item for mapping in level for item in mapping.values()]
+    raise KeyError(wanted)
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    operator: Operator
+    value: str
+
+    def holds(self, known: Mapping[str, Json]) -> bool:
+        """Test the condition on values keyed by `key(name)`. It is false for a value not yet known."""
+        if key(self.name) not in known:
+            return False
+        actual = known[key(self.name)]
+        if self.operator in ("is", "is not"):
+            return same(actual, self.value) == (self.operator == "is")
+        left, right = number(actual), number(self.value)
+        if left is None or right is None:
+            return False
+        return {
+            "is below": left < right,
+            "is above": left > right,
+            "is at least": left >= right,
+            "is at most": left <= right,
+        }[self.operator]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A line under **Next**. With no `go_to`, it finishes the SOP."""
+
+    conditions: tuple[Condition, ...]
+    go_to: int | None
+    finish_with: tuple[tuple[str, str], ...]
+    line: int
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    title: str
+    body: str
+    tools: tuple[ToolUse, ...]
+    outputs: tuple[Output, ...]
+    branches: tuple[Branch, ...]
+    line: int
+
+    @cached_property
+    def text(self) -> str:
+        return f"### {self.number}. {self.title}\n{self.body}".strip()
+
+    def branch_taken(self, known: Mapping[str, Json]) -> Branch | None:
+        """The first Next line that matches, or None to go on to the following step."""
+        return next((b for b in self.branches if all(c.holds(known) for c in b.conditions)), None)
+
+
+@dataclass(frozen=True)
+class Sop:
+    name: str
+    version: int
+    preamble: str
+    steps: tuple[Step, ...]
+
+    @cached_property
+    def text(self) -> str:
+        """The whole SOP as a model sees it: everything but the front matter."""
+        return "\n\n".join([self.preamble, *(step.text for step in self.steps)]).strip()
+
+    @cached_property
+    def answer_fields(self) -> dict[str, Output]:
+        """The answer's schema. A field that several steps yield counts by its last declaration."""
+        return {output.name: output for step in self.steps for output in step.outputs if output.is_answer}
+
+    @property
+    def is_branching(self) -> bool:
+        return any(step.branches for step in self.steps[:-1])

@@ -1,0 +1,124 @@
+"""Parse an SOP file into its front matter, preamble and steps."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from sopeval.errors import UsageError
+from sopeval.files.text import MEGABYTE, read_text
+from sopeval.sop.blocks import Line, SopSyntaxError, parse_step
+from sopeval.sop.model import Sop, Step
+from sopeval.values import key
+
+LARGEST_SOP = 2 * MEGABYTE
+_STEP_HEADING = re.compile(
+    r"###\s+(?:step\s+([0-9]{1,6})\s*[:.)]|([0-9]{1,6})[.)](?![0-9]))(.*)", re.IGNORECASE
+)
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+
+
+def read_sop(path: Path) -> Sop:
+    return parse_sop(read_text(path, LARGEST_SOP), path)
+
+
+def parse_sop(text: str, path: Path) -> Sop:
+    """Parse a whole SOP. `path` is for messages, and names an SOP that has no front matter."""
+    try:
+        front, lines = _front_matter(text.split("\n"))
+        preamble, written = _split(lines)
+        if not written:
+            raise SopSyntaxError(1, "no steps found. Start each with a heading such as `### 1. Check stock`")
+        sop = Sop(
+            name=front.get("name") or path.name.removesuffix(".md").removesuffix(".sop"),
+            version=_version(front.get("version", "1")),
+            preamble=preamble,
+            steps=tuple(_by_position(written)),
+        )
+        _check_branches(sop)
+    except SopSyntaxError as error:
+        raise UsageError(f"{path}, line {error.line}: {error.problem}.") from None
+    return sop
+
+
+def steps_in(text: str) -> list[Step]:
+    """The steps in any text that quotes some, under the numbers in their headings."""
+    return _split(list(_lines(text.split("\n"), start=1)))[1]
+
+
+def _lines(raw: list[str], start: int) -> Iterator[Line]:
+    fence = None
+    for number, text in enumerate(raw, start):
+        marker = match[1] if (match := _FENCE.match(text)) else ""
+        yield Line(number, text.rstrip(), quoted=bool(fence or marker))
+        if fence is None:
+            fence = marker if marker and text.count(marker) == 1 else None
+        elif marker.startswith(fence):
+            fence = None
+
+
+def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[Line]]:
+    first = next((i for i, text in enumerate(raw) if text.strip()), 0)
+    if raw[first].strip() != "---":
+        return {}, list(_lines(raw, start=1))
+    end = next((i for i in range(first + 1, len(raw)) if raw[i].strip() == "---"), None)
+    if end is None:
+        raise SopSyntaxError(first + 1, "the front matter is not closed. End it with a line of `---`")
+    try:
+        front = yaml.load("\n".join(raw[first + 1 : end]), yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError):
+        front = None
+    if not isinstance(front, dict):
+        raise SopSyntaxError(first + 2, "the front matter is not valid YAML. Write `name: value` lines")
+    fields = {name: value for name, value in front.items() if isinstance(value, str)}
+    return fields, list(_lines(raw[end + 1 :], start=end + 2))
+
+
+def _version(written: str) -> int:
+    if not (match := re.fullmatch(r"v?([0-9]{1,9})(\.[0-9.]*)?", written)):
+        raise SopSyntaxError(2, f"the version is {written!r}. Use a whole number")
+    return int(match[1])
+
+
+def _split(lines: list[Line]) -> tuple[str, list[Step]]:
+    """The text before the first step, then each step as it is numbered there."""
+    headings = [
+        (index, match)
+        for index, line in enumerate(lines)
+        if not line.quoted and (match := _STEP_HEADING.match(line.text))
+    ]
+    bounds = [index for index, _ in headings] + [len(lines)]
+    steps = [
+        parse_step(int(match[1] or match[2]), match[3].strip(), lines[index].number, lines[index + 1 : end])
+        for (index, match), end in zip(headings, bounds[1:], strict=True)
+    ]
+    return "\n".join(line.text for line in lines[: bounds[0]]).strip(), steps
+
+
+def _by_position(written: list[Step]) -> Iterator[Step]:
+    """Steps count by position, so with a jump in the SOP a stray number would be ambiguous."""
+    has_jumps = any(branch.go_to for step in written for branch in step.branches)
+    for position, step in enumerate(written, 1):
+        if has_jumps and step.number != position:
+            raise SopSyntaxError(step.line, f"step {position} is numbered {step.number}. Renumber the steps")
+        yield replace(step, number=position)
+
+
+def _check_branches(sop: Sop) -> None:
+    answers = {key(name) for name in sop.answer_fields}
+    for step in sop.steps:
+        for branch in step.branches:
+            if branch.go_to is not None and not step.number < branch.go_to <= len(sop.steps):
+                raise SopSyntaxError(
+                    branch.line,
+                    f"step {step.number} of {len(sop.steps)} cannot go to step {branch.go_to}. "
+                    "Jump only to a later step",
+                )
+            for name, _ in branch.finish_with:
+                if key(name) not in answers:
+                    raise SopSyntaxError(
+                        branch.line,
+                        f"`{name}` is not an answer field. Declare it as an output marked `answer`",
+                    )

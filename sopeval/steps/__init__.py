@@ -1,0 +1,1 @@
+"""Release an SOP one step at a time, over MCP."""

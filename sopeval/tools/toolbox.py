@@ -1,0 +1,63 @@
+"""The tools on offer in one trial."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from sopeval.errors import BadCall, ToolError
+from sopeval.tools.dataset import Dataset
+from sopeval.tools.tool import Tool, ToolSpec
+from sopeval.values import Json, structure, to_text
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """What goes back to the model."""
+
+    text: str
+    ok: bool = True
+
+    @classmethod
+    def failure(cls, problem: object) -> "ToolResult":
+        return cls(to_text({"error": str(problem)}), ok=False)
+
+    @property
+    def error(self) -> str | None:
+        if self.ok:
+            return None
+        body = structure(self.text)
+        return str(body.get("error", self.text)) if isinstance(body, dict) else self.text
+
+
+class Toolbox(Protocol):
+    @property
+    def specs(self) -> Sequence[ToolSpec]: ...
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        """Run a call. What the model should hear of is a failed result; an exception is our fault."""
+
+
+@dataclass(frozen=True)
+class DomainTools:
+    """A domain's tools, bound to one task's data."""
+
+    tools: Mapping[str, Tool]
+    data: Dataset
+
+    @property
+    def specs(self) -> list[ToolSpec]:
+        return [tool.spec for tool in self.tools.values()]
+
+    def run(self, name: str, arguments: Mapping[str, Json]) -> Json:
+        if name not in self.tools:
+            raise BadCall(
+                f"There is no tool named {name!r}. The domain's tools are: {', '.join(self.tools)}."
+            )
+        return self.tools[name].run(self.data, arguments)
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        try:
+            # Some providers refuse an empty tool message.
+            return ToolResult(to_text(self.run(name, arguments)) or '""')
+        except ToolError as error:
+            return ToolResult.failure(error)
