@@ -37,11 +37,11 @@ class Episode:
     reminded: bool = False
     _began: float = field(default_factory=time.perf_counter)
 
-    def open(self, system: str) -> list[Message]:
+    def open(self, system: str, after_task: str) -> list[Message]:
         """Start a conversation with a system prompt and the task."""
         messages = [
             {"role": "system", "content": system},
-            {"role": "user", "content": write_task(self.inputs)},
+            {"role": "user", "content": f"{write_task(self.inputs)}\n\n{after_task}"},
         ]
         self.conversations.append(messages)
         return messages

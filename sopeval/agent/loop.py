@@ -24,6 +24,8 @@ async def converse(episode: Episode, messages: list[Message], tools: Toolbox) ->
             return Outcome("context_overflow", error=str(overflow))
         if reply.truncated:
             return Outcome("truncated")
+        if len(names := {call.name for call in reply.calls}) > 1 and SUBMIT_ANSWER in names:
+            reply.oddities.append("answer_beside_calls")  # it was written before their results were seen
         for call in reply.calls:  # in the order given: the order is the measured path
             if call.name == SUBMIT_ANSWER and call.arguments is not None:
                 try:

@@ -32,5 +32,6 @@ def domain_folder(data: Path, domain: str) -> Path:
         if (folder / TASK_FILE).is_file():
             return folder
     raise UsageError(
-        f"{data} has no {domain}/{TASK_FILE}. Point --data at a checkout of SOP-Bench, or use --tasks generated."
+        f"{data} has no {domain}/{TASK_FILE}. Point --data at a checkout of SOP-Bench, "
+        "or use --tasks generated."
     )

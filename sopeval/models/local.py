@@ -35,8 +35,8 @@ class LocalModel(Model):
     def __init__(self, settings: ModelSettings) -> None:
         if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
             raise UsageError(
-                f"{settings.name} needs the `local` extra. In a clone of sopeval, run: pip install '.[local]'. "
-                "Or name another --model."
+                f"{settings.name} needs the `local` extra. "
+                "In a clone of sopeval, run: pip install '.[local]'. Or name another --model."
             )
         self._settings = settings
         self._caches: list[_Cache] = []
@@ -61,7 +61,7 @@ class LocalModel(Model):
         except (OSError, ValueError) as error:
             raise ModelUnusable(
                 f"Cannot load {source!r} ({str(error).splitlines()[0][:160]}). "
-                "After local/, give a folder or the id of a model on huggingface.co, and check the connection."
+                "After local/, give a folder or a model's id on huggingface.co, and check the connection."
             ) from None
         self._model.to("cuda" if gpu else "cpu").eval()
 

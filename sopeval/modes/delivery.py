@@ -10,7 +10,8 @@ from sopeval.steps.server import connect, make_server
 async def whole_prompt(episode: Episode) -> Outcome:
     """The whole SOP is in the system prompt."""
     sop = episode.domain.sop
-    return await converse(episode, episode.open(f"{wording.role(sop)}\n\n{sop.text}"), episode.tools)
+    messages = episode.open(f"{wording.role(sop)}\n\n{sop.text}", wording.START_AT_STEP_1)
+    return await converse(episode, messages, episode.tools)
 
 
 async def step_by_step(episode: Episode) -> Outcome:
@@ -18,6 +19,6 @@ async def step_by_step(episode: Episode) -> Outcome:
     sop = episode.domain.sop
     run = SopRun(sop, episode.tools)
     episode.steps = run.steps
-    system = "\n\n".join([wording.role(sop), wording.fetch_steps(sop), wording.CONDUCT])
+    system = "\n\n".join([wording.role(sop), wording.FETCH_STEPS, wording.CONDUCT])
     async with connect(make_server(run)) as tools:
-        return await converse(episode, episode.open(system), tools)
+        return await converse(episode, episode.open(system, wording.start_with_run_sop(sop)), tools)

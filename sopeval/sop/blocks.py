@@ -17,7 +17,8 @@ _TEST = rf"`([^`]+)` (is not|is below|is above|is at least|is at most|is) {_VALU
 _SETTING = rf"`([^`]+)` ?= ?{_VALUE}"
 _BRANCH = re.compile(
     rf"(?:if (?P<tests>{_TEST}(?: and {_TEST})*),? (?:then )?|otherwise,? )?"
-    rf"(?:go to step (?P<target>[0-9]{{1,6}})|finish(?: with (?P<settings>{_SETTING}(?:(?:,| and|, and) {_SETTING})*))?)",
+    rf"(?:go to step (?P<target>[0-9]{{1,6}})"
+    rf"|finish(?: with (?P<settings>{_SETTING}(?:(?:,| and|, and) {_SETTING})*))?)",
     re.IGNORECASE,
 )
 _PLAIN_KINDS = ("text", "number", "yes/no", "list")
