@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # A small real model follows one SOP under both delivery modes. Running it again resumes.
 demo: .venv/run
-	$(BIN)/sopeval run --domain order_fulfillment --limit 5 --out runs/demo
+	$(BIN)/sopeval run --domain order_fulfillment --limit 3 --max-tokens 512 --out runs/demo
 
 test: .venv/dev
 	$(BIN)/pytest -n 2

@@ -97,7 +97,7 @@ class LocalModel(Model):
             result = self._model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
-                past_key_values=state,
+                cache=state,
                 max_new_tokens=cap,
                 stopping_criteria=[lambda *_, **__: self._stop.is_set()],
                 return_dict_in_generate=True,

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,7 @@ def _import_litellm() -> Any:
     # Otherwise the import downloads a price list and reads any .env file nearby.
     os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
+    warnings.filterwarnings("ignore", module="pydantic")  # about litellm's own types
     import litellm
 
     litellm.suppress_debug_info = True
