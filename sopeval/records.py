@@ -52,6 +52,8 @@ class ToolCall(BaseModel, frozen=True):
     error: str | None = None
     turn: int | None = None
     step: int | None = None
+    fault: str | None = None
+    """The kind of fault that was injected into this call, if any."""
 
 
 class DeliveredStep(BaseModel):
@@ -61,6 +63,8 @@ class DeliveredStep(BaseModel):
     instruction: str
     tool_calls: list[str] = []
     step_output: str | None = None
+    refusals: list[str] = []
+    """Why a verifying server turned down each earlier report of this step."""
 
 
 class ExpectedStep(BaseModel, frozen=True):
@@ -92,11 +96,14 @@ class Trial(BaseModel):
     latency_s: float
     error: str | None = None
     scripted: bool = False
+    verified: bool = False
+    """Whether the mode checked each step, so that a finished trial is adherent by construction."""
     split: Split | None = None
     winnable: bool | None = None
     turns: int = 0
     reminded: bool = False
     longest_reply_tokens: int | None = None
+    max_tokens: int | None = None
     oddities: dict[str, int] = {}
     steps: list[DeliveredStep] = []
     expected_steps: list[ExpectedStep] | None = None

@@ -27,11 +27,21 @@ def data_folder(given: Path | None) -> Path | None:
 
 def domain_folder(data: Path, domain: str) -> Path:
     """Where a domain's official files are, in a folder of domains or a checkout of SOP-Bench."""
-    candidates = [data / domain, data / _INSIDE_CHECKOUT / domain, *([data] if data.name == domain else [])]
-    for folder in candidates:
+    for folder in _places(data, domain):
         if (folder / TASK_FILE).is_file():
             return folder
     raise UsageError(
         f"{data} has no {domain}/{TASK_FILE}. Point --data at a checkout of SOP-Bench, "
         "or use --tasks generated."
     )
+
+
+def informal_sop(domain: Path, given_data: Path | None) -> Path | None:
+    """The `sop.txt` in a domain's own folder, or else among its official files."""
+    data = data_folder(given_data)
+    paths = (folder / "sop.txt" for folder in [domain, *(_places(data, domain.name) if data else [])])
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _places(data: Path, domain: str) -> list[Path]:
+    return [data / domain, data / _INSIDE_CHECKOUT / domain, *([data] if data.name == domain else [])]

@@ -35,6 +35,8 @@ class Selection:
     limit: int | None = None
     seed: int = 0
     winnable_only: bool = False
+    keep_duplicate_ids: bool = False
+    """Only for an audit: in a run, one task's records would hide the other's."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class TaskSet:
     source: Literal["official", "generated"]
     tasks: list[Task]
     data: Dataset
+    informal_sop: Path | None
+    """The procedure as it was first written, `sop.txt`, where there is one."""
 
     def tools_for(self, task: Task) -> DomainTools:
         return DomainTools(self.domain.tools, self.data.for_task(task.row))
@@ -61,7 +65,8 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
         rows = drawn = list(islice(filter(in_split, _generated_rows(domain, selection)), limit))
     else:
         limit = selection.limit
-        rows = _official_rows(domain, official.domain_folder(data, domain.name) / official.TASK_FILE)
+        path = official.domain_folder(data, domain.name) / official.TASK_FILE
+        rows = _official_rows(domain, path, selection.keep_duplicate_ids)
         drawn = list(filter(in_split, rows))
         if limit is not None:  # by hash, so that a larger limit keeps the tasks of a smaller one
             drawn.sort(key=lambda row: _digest(selection.seed, domain.name, row[domain.config.id_column]))
@@ -72,7 +77,8 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
     chosen = list(islice((t for t in tasks if t.winnable or not selection.winnable_only), limit))
     if not chosen:
         raise UsageError(f"{domain.name} has no task in this selection. Try --split all.")
-    return TaskSet(domain, "generated" if data is None else "official", chosen, dataset)
+    informal_sop = official.informal_sop(domain.folder, selection.data)
+    return TaskSet(domain, "generated" if data is None else "official", chosen, dataset, informal_sop)
 
 
 def split_of(domain: str, task_id: str) -> Split:
@@ -109,7 +115,7 @@ def _visible_to_tools(domain: Domain, row: Row) -> dict[str, str]:
     return {name: row[name] for name in (config.id_column, *config.inputs, *config.facts) if name in row}
 
 
-def _official_rows(domain: Domain, path: Path) -> list[Row]:
+def _official_rows(domain: Domain, path: Path, keep_duplicate_ids: bool) -> list[Row]:
     config = domain.config
     required = [config.id_column, *config.inputs, *config.facts, *domain.sop.answer_fields]
     table = read_table(path, [name for name in required if name not in config.generated_only])
@@ -118,7 +124,7 @@ def _official_rows(domain: Domain, path: Path) -> list[Row]:
         task_id = row.cells[config.id_column]
         if not task_id:
             raise UsageError(f"{path}, line {row.line}: {config.id_column} is empty. Give every task an id.")
-        if lines.setdefault(task_id, row.line) != row.line:
+        if lines.setdefault(task_id, row.line) != row.line and not keep_duplicate_ids:
             raise UsageError(f"{path}, line {row.line}: the id {task_id!r} is on line {lines[task_id]} too.")
     return [row.cells for row in table]
 

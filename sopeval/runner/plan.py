@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from sopeval.domain.loader import load_domains
 from sopeval.domain.model import Task
 from sopeval.domain.tasks import TaskSet, load_tasks
-from sopeval.modes.registry import Mode, find_mode
+from sopeval.modes.registry import Mode, find_modes
 from sopeval.records import TrialKey
 from sopeval.runner.settings import RunSettings
 from sopeval.store.manifest import DomainEntry, Manifest, digest
@@ -51,9 +51,8 @@ class Plan:
 
 
 def make_plan(settings: RunSettings) -> Plan:
-    modes = {name: find_mode(name) for name in settings.modes}
-    domains = load_domains(settings.domains)
-    return Plan(settings, modes, [load_tasks(domain, settings.selection) for domain in domains])
+    task_sets = [load_tasks(domain, settings.selection) for domain in load_domains(settings.domains)]
+    return Plan(settings, find_modes(settings.modes, task_sets), task_sets)
 
 
 def _entry(task_set: TaskSet) -> DomainEntry:
