@@ -107,6 +107,10 @@ class Trial(BaseModel):
     oddities: dict[str, int] = {}
     steps: list[DeliveredStep] = []
     expected_steps: list[ExpectedStep] | None = None
+    experiment: str | None = None
+    """The experiment that the trial belongs to, where that is not an SOP run."""
+    measures: dict[str, Json] = {}
+    """That experiment's own figures."""
     transcript_at: int | None = None
 
     @property
