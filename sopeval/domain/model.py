@@ -29,6 +29,8 @@ class DomainConfig(BaseModel, frozen=True, extra="forbid"):
     """What the model is shown for an empty input."""
     tools: str = "tools.py"
     """A file in the folder, or the name of an installed module."""
+    distractors: list[str] = []
+    """Tools that are on offer but deliberately in no step."""
 
 
 @dataclass(frozen=True)
