@@ -1,0 +1,114 @@
+"""What every figure shares: its look, its labels, and how it is saved."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from sopeval.terminal import printable
+
+WIDTH = 7.0  # inches: the text width of a two-column paper
+INK, MUTED, RULE = "#1c2430", "#5d6877", "#dde2e8"
+GAIN, LOSS = "#0b6bb5", "#c2500f"
+# Okabe and Ito's colours, which stay apart under colour blindness, then three of Paul Tol's.
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#332288",
+    "#999933",
+    "#882255",
+)
+MARKERS = "osD^vP<X>h"
+_LONGEST_LABEL = 60
+
+_STYLE = {
+    "font.size": 8,
+    "text.color": INK,
+    "text.parse_math": False,  # a name may hold dollar signs
+    "axes.titlesize": 8.5,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": MUTED,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": RULE,
+    "grid.linewidth": 0.6,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "svg.fonttype": "none",  # text stays text, to be searched and edited
+    "svg.hashsalt": "sopeval",  # the same tables give the same bytes
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+_UNDATED = {
+    "svg": {"Date": None, "Creator": None, "Format": None, "Type": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
+
+
+class NothingToDraw(Exception):
+    """The tables lack what a figure needs. The message says what, and is shown in its place."""
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw and render inside this, so that a user's matplotlibrc neither applies nor is changed."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a viewer of SVG has its own fonts
+        yield
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def panels(count: int, across: int, height: float, *, sharex: bool = True) -> tuple[Figure, list[Axes]]:
+    """Small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
+    rows = math.ceil(count / across)
+    across = math.ceil(count / rows)
+    figure = new_figure(WIDTH, rows * height + 0.4)
+    grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=True, squeeze=False).flat)
+    for spare in grid[count:]:
+        spare.remove()
+    for axes in grid[:count]:
+        axes.tick_params(labelbottom=True)
+    return figure, grid[:count]
+
+
+def label(text: str, width: int = _LONGEST_LABEL) -> str:
+    """A name from a run, in lines of at most `width` characters that break after `/`, `_`, `-` or a space."""
+    text = printable(text)
+    if len(text) > _LONGEST_LABEL:  # both ends tell models apart
+        text = f"{text[: _LONGEST_LABEL // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-_LONGEST_LABEL // 2 :]}"
+    lines = [""]
+    for piece in re.findall(rf"[^/_ -]{{1,{width - 1}}}[/_ -]?|.", text):
+        if len(lines[-1] + piece) > width:
+            lines.append("")
+        lines[-1] += piece
+    return "\n".join(line.strip() for line in lines)
+
+
+def distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(values))
+
+
+def render(figure: Figure, kind: Literal["svg", "pdf", "png"]) -> bytes:
+    out = io.BytesIO()
+    figure.savefig(out, format=kind, metadata=_UNDATED[kind], dpi=200)
+    return out.getvalue()
