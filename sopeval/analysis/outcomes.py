@@ -5,14 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from sopeval.analysis.options import Options
 from sopeval.analysis.stats import Floats
-
-
-@dataclass(frozen=True)
-class Options:
-    threshold: float = 0.5
-    baseline: str = "prompt"
-    thresholds: tuple[float, ...] = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 def scored(trials: pd.DataFrame, threshold: float) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 from sopeval.values import Json
 
 Row = dict[str, Json]
-Unit = Literal["name", "count", "rate", "points", "p", "number", "usd"]
+Unit = Literal["name", "count", "rate", "points", "p", "number", "ratio", "usd", "text"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class Column:
     heading: str
     """Short, for formats that people read."""
     unit: Unit
+    """A `name` labels the row. `text` is a value in words, such as a path."""
+    interval: tuple[str, str] | None = None
+    """The columns that hold this figure's 95% interval, which people see beside it."""
+    detail: bool = False
+    """Whether it is left out of the formats that people read. CSV and JSON hold every column."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,24 @@ class Table:
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
 
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.rows, columns=[column.name for column in self.columns])
+
 
 MODEL = Column("model", "model", "name")
 DOMAIN = Column("domain", "domain", "name")
 MODE = Column("mode", "mode", "name")
 BASELINE = Column("baseline", "baseline", "name")
+
+
+def with_interval(name: str, heading: str, unit: Unit, bounds: tuple[str, str] | None = None) -> list[Column]:
+    """A figure's column and those of its bounds, which are `<name>_low` and `<name>_high` by default."""
+    low, high = bounds or (f"{name}_low", f"{name}_high")
+    return [
+        Column(name, heading, unit, interval=(low, high)),
+        Column(low, f"{heading} low", unit, detail=True),
+        Column(high, f"{heading} high", unit, detail=True),
+    ]
 
 
 def mean(values: "pd.Series[float]") -> float | None:

@@ -1,28 +1,44 @@
-"""From trials to the tables of a report."""
+"""From trials to a report: a verdict and tables."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-import pandas as pd
-
-from sopeval.analysis.outcomes import Options
+from sopeval.analysis.options import Options
+from sopeval.analysis.registry import table_kinds
 from sopeval.analysis.table import Table
-from sopeval.analysis.tables import TABLES
+from sopeval.analysis.trials import Trials
+from sopeval.analysis.verdict import Verdict, verdict
 from sopeval.errors import unknown
 
+EVERY_TABLE = "all"
 
-def build_tables(trials: pd.DataFrame, names: Sequence[str], options: Options) -> dict[str, Table]:
-    """The named tables, or all of them, with the warnings that belong under each."""
+
+@dataclass(frozen=True)
+class Report:
+    trials: Trials
+    options: Options
+    verdict: Verdict
+    tables: dict[str, Table]
+
+
+def build_report(trials: Trials, names: Sequence[str], options: Options) -> Report:
+    """With no names, the main tables. `all` is every table that applies to these trials."""
+    return Report(trials, options, verdict(trials, options), build_tables(trials, names, options))
+
+
+def build_tables(trials: Trials, names: Sequence[str], options: Options) -> dict[str, Table]:
+    kinds = table_kinds()
     for name in names:
-        if name not in TABLES:
-            raise unknown("table", name, TABLES)
+        if name != EVERY_TABLE and name not in kinds:
+            raise unknown("table", name, [*kinds, EVERY_TABLE])
+    if not names or EVERY_TABLE in names:
+        names = [name for name, kind in kinds.items() if (names or kind.main) and kind.applies(trials)]
+    frame = trials.frame
     warnings = [
         f"{model} is a scripted executor, not a model. Its figures test the harness and the benchmark."
-        for model in trials.loc[trials["scripted"].astype(bool), "model"].unique()
+        for model in frame.loc[frame["scripted"].astype(bool), "model"].unique()
     ]
-    if errors := int((trials["status"] == "error").sum()):
-        warnings.append(f"{errors:,} of {len(trials):,} trials ended in an error, and are left out.")
-    if trials.empty:
-        warnings.append("There are no trials.")
-    tables = {name: TABLES[name](trials, options) for name in names or TABLES}
+    if errors := int((frame["status"] == "error").sum()):
+        warnings.append(f"{errors:,} of {len(frame):,} trials ended in an error, and are left out.")
+    tables = {name: kinds[name].build(trials, options) for name in names}
     return {name: replace(table, notes=[*table.notes, *warnings]) for name, table in tables.items()}

@@ -11,7 +11,7 @@ def show(value: Json, unit: Unit) -> str:
     if value is None:
         return UNDEFINED
     match unit:
-        case "name":
+        case "name" | "text":
             return printable(str(value))
         case "count":
             return f"{value:,}"
@@ -21,6 +21,8 @@ def show(value: Json, unit: Unit) -> str:
             return f"{100 * value:+z.1f}"
         case "p":
             return "<0.001" if value < 0.001 else f"{value:.3f}"
+        case "ratio":
+            return f"{value:.2f}x"
         case "usd":
             return f"${value:.4f}" if value >= 0.001 else f"${value:.6f}"
         case "number":

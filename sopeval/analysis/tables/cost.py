@@ -1,9 +1,10 @@
 """Tokens, money and time."""
 
-import pandas as pd
-
-from sopeval.analysis.outcomes import Options, scored
+from sopeval.analysis.options import Options
+from sopeval.analysis.outcomes import scored
+from sopeval.analysis.registry import table
 from sopeval.analysis.table import MODE, MODEL, Column, Table, mean, ratio
+from sopeval.analysis.trials import Trials
 
 _MEANS = [
     Column("input_tokens", "input tokens", "number"),
@@ -13,9 +14,10 @@ _MEANS = [
 ]
 
 
-def cost(trials: pd.DataFrame, options: Options) -> Table:
+@table("cost", order=60)
+def cost(trials: Trials, options: Options) -> Table:
     rows = []
-    for (model, mode), group in trials.groupby(["model", "mode"]):
+    for (model, mode), group in trials.frame.groupby(["model", "mode"]):
         counted = scored(group, options.threshold)
         means = {column.name: mean(counted[column.name]) for column in _MEANS}
         per_grounded = ratio(means["cost_usd"], mean(counted["grounded"]))

@@ -6,9 +6,12 @@ from statistics import fmean
 import numpy as np
 import pandas as pd
 
-from sopeval.analysis.outcomes import Options, differences, paired
+from sopeval.analysis.options import Options
+from sopeval.analysis.outcomes import differences, paired
+from sopeval.analysis.registry import table
 from sopeval.analysis.stats import holm, lift_interval, paired_p_value
 from sopeval.analysis.table import BASELINE, DOMAIN, MODE, MODEL, Column, Row, Table
+from sopeval.analysis.trials import Trials
 
 POOLED, DOMAIN_MEAN = "ALL", "MEAN"
 _COMPARISON = [
@@ -22,10 +25,11 @@ _COMPARISON = [
 ]
 
 
-def lift(trials: pd.DataFrame, options: Options) -> Table:
+@table("lift", main=True, order=20)
+def lift(trials: Trials, options: Options) -> Table:
     rows: list[Row] = []
     pooled_rows, mean_rows = [], []
-    for pairs in paired(trials, options):
+    for pairs in paired(trials.frame, options):
         names = {"model": pairs.model, "mode": pairs.mode, "baseline": options.baseline}
         domains = {str(name): tasks for name, tasks in pairs.tasks.groupby(level="domain")}
         by_domain = [names | {"domain": name} | _compare([tasks]) for name, tasks in domains.items()]
@@ -40,12 +44,13 @@ def lift(trials: pd.DataFrame, options: Options) -> Table:
     return Table("Lift in grounded TSR", columns, rows, [note if rows else _no_pairs(options)])
 
 
-def thresholds(trials: pd.DataFrame, options: Options) -> Table:
+@table("thresholds", order=50)
+def thresholds(trials: Trials, options: Options) -> Table:
     rows = [
         {"model": pairs.model, "mode": pairs.mode, "baseline": options.baseline, "threshold": threshold}
         | _compare([pairs.tasks])
         for threshold in sorted({*options.thresholds, options.threshold})
-        for pairs in paired(trials, replace(options, threshold=threshold))
+        for pairs in paired(trials.frame, replace(options, threshold=threshold))
     ]
     rows.sort(key=lambda row: (row["model"], row["mode"]))
     note = "Every row scores the same trials, so the p-values are not corrected."

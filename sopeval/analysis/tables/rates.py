@@ -5,8 +5,11 @@ from statistics import fmean
 
 import pandas as pd
 
-from sopeval.analysis.outcomes import Options, scored
+from sopeval.analysis.options import Options
+from sopeval.analysis.outcomes import scored
+from sopeval.analysis.registry import table
 from sopeval.analysis.table import DOMAIN, MODE, MODEL, Column, Row, Table, mean, ratio
+from sopeval.analysis.trials import Trials
 
 _RATES = [
     Column("trials", "trials", "count"),
@@ -22,12 +25,14 @@ _RATES = [
 ]
 
 
-def summary(trials: pd.DataFrame, options: Options) -> Table:
-    return _table("Summary", [MODEL, MODE], trials, options)
+@table("summary", main=True, order=10)
+def summary(trials: Trials, options: Options) -> Table:
+    return _table("Summary", [MODEL, MODE], trials.frame, options)
 
 
-def cells(trials: pd.DataFrame, options: Options) -> Table:
-    return _table("Summary by domain", [MODEL, DOMAIN, MODE], trials, options)
+@table("cells", order=30)
+def cells(trials: Trials, options: Options) -> Table:
+    return _table("Summary by domain", [MODEL, DOMAIN, MODE], trials.frame, options)
 
 
 def _table(title: str, keys: list[Column], trials: pd.DataFrame, options: Options) -> Table:

@@ -38,13 +38,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.load import load_trials
-    from sopeval.analysis.outcomes import Options
+    from sopeval.analysis.options import Options
     from sopeval.report.build import build_tables
     from sopeval.report.formats import FORMATS
 
     trials = load_trials(args.sources)
-    if args.baseline and args.baseline not in (modes := sorted(set(trials["mode"]))):
+    if args.baseline and args.baseline not in (modes := sorted(set(trials.frame["mode"]))):
         raise unknown("--baseline", args.baseline, modes)
     options = Options(threshold=args.threshold, baseline=args.baseline or Options.baseline)
-    flags.write_result(FORMATS[args.format](build_tables(trials, args.table, options)), args.out)
+    flags.write_result(FORMATS[args.format](build_tables(trials, args.table or ["all"], options)), args.out)
     return 0

@@ -1,0 +1,19 @@
+"""The choices that a report is made with."""
+
+from dataclasses import dataclass
+
+from sopeval.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    threshold: float = 0.5
+    """The share of its expected tools that an adherent trial calls."""
+    baseline: str = "prompt"
+    thresholds: tuple[float, ...] = (0.0, 0.25, 0.5, 0.75, 1.0)
+    """The rows of the `thresholds` table, to which `threshold` is added."""
+
+    def __post_init__(self) -> None:
+        for value in (self.threshold, *self.thresholds):
+            if not 0 <= value <= 1:
+                raise UsageError(f"A threshold is a number from 0 to 1, and {value!r} is not.")

@@ -1,0 +1,32 @@
+"""The trials that a report is about."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from sopeval.store.manifest import Manifest
+from sopeval.store.reader import read_lines
+from sopeval.values import Json
+
+Record = dict[str, Json]
+
+
+@dataclass(frozen=True, eq=False)
+class Trials:
+    frame: pd.DataFrame
+    """A row for each SOP trial, sorted by its key. docs/reports.md lists the columns."""
+    experiments: pd.DataFrame
+    """The same for records that name an `experiment`, with their `measures`. No ordinary table reads it."""
+    manifests: dict[Path, Manifest] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """What a reader should know of how the trials were put together."""
+
+    def records(self, rows: pd.DataFrame) -> Iterator[tuple[int, Record]]:
+        """Read again the whole record of each of some rows of `frame`, with the row's label."""
+        for source, group in rows.groupby("source"):
+            labels = dict(zip(group["line"], group.index, strict=True))
+            for line, record in read_lines(Path(str(source))):
+                if line in labels:
+                    yield labels[line], record
