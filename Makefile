@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # A small real model follows one SOP under both delivery modes. Running it again resumes.
 demo: .venv/run
-	$(BIN)/sopeval run --domain order_fulfillment --limit 3 --max-tokens 512 --out runs/demo
+	$(BIN)/sopeval run --domain order_fulfillment --tasks generated --limit 3 --max-tokens 512 --out runs/demo
 
 test: .venv/dev
 	$(BIN)/pytest -n 2
@@ -19,7 +19,7 @@ check: .venv/dev
 # Rewrite the pins of indirect dependencies after a change to pyproject.toml.
 lock:
 	$(PYTHON) -m venv --clear build/lock
-	build/lock/bin/pip install --quiet --no-compile ".[local,dev]"
+	build/lock/bin/pip install --quiet --no-compile ".[local,dask,dev]"
 	build/lock/bin/pip list --format=freeze --exclude sopeval --exclude pip --exclude setuptools \
 		| sed 's/+.*//' > constraints.txt
 
@@ -31,5 +31,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,dask,dev]"
 	touch $@ .venv/run

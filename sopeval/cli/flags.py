@@ -4,8 +4,12 @@ import argparse
 import math
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sopeval.errors import UsageError
+
+if TYPE_CHECKING:
+    from sopeval.domain.tasks import Selection
 
 
 def count(text: str) -> int:
@@ -33,7 +37,7 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def add_task_flags(parser: argparse.ArgumentParser, default_domain: str) -> None:
+def add_task_flags(parser: argparse.ArgumentParser, default_domain: str, generated: int = 30) -> None:
     group = parser.add_argument_group("tasks")
     add = group.add_argument
     add(
@@ -43,7 +47,12 @@ def add_task_flags(parser: argparse.ArgumentParser, default_domain: str) -> None
         metavar="NAME|all|PATH",
         help=f"may be repeated; a folder's Python is run (default: {default_domain})",
     )
-    add("--data", type=Path, metavar="DIR", help="SOP-Bench's data or checkout (default: $SOPEVAL_DATA)")
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="SOP-Bench's data or checkout (default: $SOPEVAL_DATA, or what `fetch` cached)",
+    )
     add("--tasks", choices=["official", "generated"], help="default: official where there is data")
     add(
         "--tools",
@@ -55,9 +64,17 @@ def add_task_flags(parser: argparse.ArgumentParser, default_domain: str) -> None
         "--limit",
         type=count,
         metavar="N",
-        help="tasks from each domain (default: all official, or 30 generated)",
+        help=f"tasks from each domain (default: all in its file, or {generated} generated)",
     )
     add("--seed", type=int, metavar="N", help="draws and generates the tasks (default: 0)")
+
+
+def selection(args: argparse.Namespace) -> "Selection":
+    """What the flags of `add_task_flags` ask for."""
+    from sopeval.domain.tasks import Selection
+
+    given = {name: getattr(args, name) for name in ("data", "tools", "split", "limit", "seed")}
+    return Selection(source=args.tasks, **{name: value for name, value in given.items() if value is not None})
 
 
 def write_result(content: str, out: Path | None) -> None:

@@ -1,0 +1,60 @@
+"""Find how far a domain can be trusted, by running its SOP and tools. No model is called.
+
+Every call that the SOP prescribes is made several times, so audit only tools that are safe to repeat.
+
+examples:
+  sopeval audit
+  sopeval audit --domain warehouse_package_inspection --data SOP-Bench --tools upstream --format json
+"""
+
+import argparse
+import json
+import shutil
+import textwrap
+from typing import TYPE_CHECKING
+
+from sopeval.cli import flags
+from sopeval.terminal import printable
+
+if TYPE_CHECKING:
+    from sopeval.audit.model import Audit
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+    flags.add_task_flags(parser, "all", generated=500)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from sopeval.audit.domain import audit
+    from sopeval.domain.loader import load_domains
+
+    audits = [audit(domain, flags.selection(args)) for domain in load_domains(args.domains or ["all"])]
+    if args.format == "json":
+        print(json.dumps([one.model_dump() for one in audits], indent=2))
+    else:
+        print("\n\n".join(map(_as_text, audits)))
+    return 0
+
+
+def _as_text(audit: "Audit") -> str:
+    def wrapped(text: str, lead: str) -> str:
+        width = shutil.get_terminal_size((100, 24)).columns
+        return textwrap.fill(
+            printable(text),
+            width,
+            initial_indent=lead,
+            subsequent_indent=" " * len(lead),
+            break_on_hyphens=False,
+        )
+
+    ceiling = "unknown" if audit.ceiling is None else f"{audit.ceiling:.1%}"
+    lines = [
+        wrapped(f"{audit.domain}: {audit.tasks} {audit.source} tasks, {audit.tools} tools", ""),
+        f"  ceiling {ceiling}, majority baseline {audit.majority_baseline:.1%}",
+    ]
+    for finding in audit.findings:
+        lines.append(wrapped(finding.message, "  - "))
+        if finding.tasks and finding.kind != "leak":
+            lines.append(wrapped(", ".join(finding.tasks), "    "))
+    return "\n".join(lines if audit.findings else [*lines, "  Nothing found."])

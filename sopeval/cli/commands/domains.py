@@ -1,0 +1,65 @@
+"""List domains with their tasks, tools, steps and ceiling.
+
+examples:
+  sopeval domains
+  sopeval domains --data SOP-Bench --tools upstream
+"""
+
+import argparse
+import json
+
+from sopeval.cli import flags
+from sopeval.terminal import notice, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+    flags.add_task_flags(parser, "all")
+
+
+def execute(args: argparse.Namespace) -> int:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from sopeval.audit.domain import ceiling
+    from sopeval.domain.loader import load_domains
+    from sopeval.domain.tasks import load_tasks
+
+    task_sets = [
+        load_tasks(domain, flags.selection(args)) for domain in load_domains(args.domains or ["all"])
+    ]
+    rows = [
+        {
+            "domain": one.domain.name,
+            "source": one.source,
+            "tasks": len(one.tasks),
+            "tools": len(one.domain.tools),
+            "steps": len(one.domain.sop.steps),
+            "shape": "branching" if one.domain.sop.is_branching else "sequential",
+            "ceiling": ceiling(one.tasks),
+        }
+        for one in task_sets
+    ]
+    if args.format == "json":
+        described = zip(rows, task_sets, strict=True)
+        print(
+            json.dumps(
+                [row | {"description": one.domain.config.description} for row, one in described], indent=2
+            )
+        )
+        return 0
+    words = ("domain", "source", "shape")
+    columns = [
+        Column(name, justify="left" if name in words else "right", overflow="fold") for name in rows[0]
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        shown = row | {"ceiling": "-" if row["ceiling"] is None else f"{row['ceiling']:.1%}"}
+        table.add_row(*(printable(str(cell)) for cell in shown.values()))
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    if any(one.source == "generated" for one in task_sets):
+        notice(
+            "--limit sets the number of generated tasks. For SOP-Bench's official ones, run `sopeval fetch`."
+        )
+    return 0
