@@ -44,7 +44,7 @@ def _groups(cells: Sequence[str], answers: Sequence[object]) -> dict[str, Counte
 
 
 def _by_equal_cells(cells: Sequence[str], answers: Sequence[object]) -> int:
-    """Guess each answer from the other tasks with the same cell. Leaving itself out, an id predicts nothing."""
+    """Guess each answer from the other tasks with the same cell. Left out itself, an id predicts none."""
     overall, groups = Counter(answers), _groups(cells, answers)
 
     def guess(cell: str, own: object) -> object:

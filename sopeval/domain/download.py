@@ -57,7 +57,7 @@ def _get(url: str, digest: str) -> bytes:
             content: bytes = response.read(_LARGEST_FILE)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UsageError(
-            f"Cannot download {url}: {error}. Nothing was saved. Try again, or clone SOP-Bench and pass --data."
+            f"Cannot download {url}: {error}. Nothing was saved. Try again, or pass a clone as --data."
         ) from None
     if _sha256(content) != digest:
         raise UsageError(f"{url} does not match its checksum. Nothing was saved. Try again, or check --url.")

@@ -10,8 +10,9 @@ from random import Random
 
 import pytest
 
+from sopeval.audit.domain import audit
 from sopeval.domain.loader import builtin_domains, load_domains
-from sopeval.domain.tasks import make_task
+from sopeval.domain.tasks import Selection, make_task
 from sopeval.task_message import write_task
 from sopeval.tools.dataset import Dataset
 from tests.domains.checks import generated, official
@@ -96,3 +97,15 @@ def test_a_seed_gives_the_same_tasks_in_another_process():
     assert len(first) == len(builtin_domains())
     assert hashes(0, "2") == first
     assert not set(hashes(1, "1")) & set(first)
+
+
+# The inputs from which an SOP itself decides, so that they must say something of the answer.
+DECIDING_INPUTS = {}
+
+
+@every_domain
+def test_an_audit_finds_no_defect_in_generated_tasks(name):
+    (domain,) = load_domains([name])
+    in_steps = {use.name for step in domain.sop.steps for use in step.tools}
+    allowed = {*DECIDING_INPUTS.get(name, ()), *(domain.tools.keys() - in_steps)}
+    assert [f.message for f in audit(domain, Selection()).findings if f.subject not in allowed] == []
