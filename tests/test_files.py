@@ -1,6 +1,9 @@
+import io
+from datetime import datetime
 from pathlib import Path
 
 import pytest
+from openpyxl import Workbook
 
 from sopeval.errors import UsageError
 from sopeval.files.table import read_table
@@ -15,6 +18,23 @@ def read(data):
     return [row.cells for row in read_table(Path("t.csv"), ["id", "zip", "note"])]
 
 
+def workbook(**sheets):
+    """A cell is a value, or a value and its number format."""
+    book = Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for line, row in enumerate(rows, 1):
+            for column, cell in enumerate(row, 1):
+                value, number_format = cell if isinstance(cell, tuple) else (cell, "General")
+                sheet.cell(line, column, value).number_format = number_format
+    book.save(saved := io.BytesIO())
+    return saved.getvalue()
+
+
+SHEET = [["Cases"], [], ["ID", "Zip", "Note"], [1, (2101, "00000"), "None"], [], [2.0, 10001, "café, NA"]]
+JSONL = '{"id": 1, "zip": "02101", "note": "None"}\r\n\r\n{"ID": 2, "Zip": 10001, "note": "café, NA"}'
+
+
 @pytest.mark.parametrize(
     "saved",
     [
@@ -27,6 +47,9 @@ def read(data):
         "sep=;\nid;zip;note\n1;02101;None\n2;10001;café, NA\n",
         "id\tzip\tnote\t\n1\t02101\tNone\t\n2\t10001\tcafé, NA\t\n",
         "Cases, March\n\n" + CLEAN.replace("id,zip,note\n", " ID , Zip,NOTE\n,,\n"),
+        JSONL,
+        JSONL.encode("utf-16"),
+        pytest.param(workbook(Notes=[["Read me"]], Cases=SHEET), id="xlsx"),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(saved):
@@ -41,6 +64,12 @@ def test_a_table_reads_the_same_however_it_was_saved(saved):
         (CLEAN.replace('NA"', "NA"), "line 3: .* Check the quotes"),
         (CLEAN.replace("note", "note,ZIP"), "two columns are named"),
         (b"PK\x03\x04\x00\x00\x81", "not text"),
+        (b"\xd0\xcf\x11\xe0", "Save it as plain .xlsx"),
+        (JSONL[:-1], "line 3: not a JSON object"),
+        (JSONL.replace('"Zip"', '"id"'), "line 3: two columns are named"),
+        (JSONL.replace("note", "n"), "no column named note"),
+        pytest.param(workbook(A=SHEET, B=SHEET), "sheets 'A' and 'B' both hold", id="two sheets"),
+        pytest.param(workbook(A=[*SHEET, [3, "=1+1"]]), "cell B7: a formula", id="formula"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(saved, message):
@@ -52,3 +81,21 @@ def test_a_file_over_the_limit_is_refused():
     Path("big").write_text("x" * 11)
     with pytest.raises(UsageError, match="over the limit"):
         read_text(Path("big"), limit=10)
+
+
+def test_cells_keep_their_value_as_it_was_written():
+    row = [(12.5, "0.00"), (0.1 + 0.2, "0"), (datetime(2024, 2, 1), "dd/mm/yyyy")]
+    assert read(workbook(A=[["id", "zip", "note"], row])) == [
+        {"id": "12.50", "zip": "0.3", "note": "2024-02-01"}
+    ]
+    assert read('{"id": 12.50, "zip": null, "note": [1.5, "a"]}\n{"id": true}') == [
+        {"id": "12.50", "zip": "", "note": '[1.5, "a"]'},
+        {"id": "true", "zip": "", "note": ""},
+    ]
+
+
+def test_a_decimal_comma_is_read_only_where_the_column_proves_it():
+    assert read("id;zip;note\n12,5;1,250;a,1\n1,250;7;2,5\n") == [
+        {"id": "12.5", "zip": "1,250", "note": "a,1"},
+        {"id": "1.250", "zip": "7", "note": "2,5"},
+    ]

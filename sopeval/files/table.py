@@ -2,18 +2,23 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from sopeval.errors import UsageError
 from sopeval.files.text import MEGABYTE, read_text
-from sopeval.values import key
+from sopeval.files.workbook import is_workbook, read_sheets
+from sopeval.values import Json, key
 
 LARGEST_TABLE = 512 * MEGABYTE
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
+_COMMA_NUMBER = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 
 NumberedCells = tuple[int, list[str]]
 
@@ -24,22 +29,55 @@ class TableRow:
     cells: dict[str, str]
 
 
-def read_table(path: Path, required: Sequence[str]) -> list[TableRow]:
-    """Read a delimited file whose header has the `required` columns, however it spells them.
+@dataclass(frozen=True)
+class _Columns:
+    """The names that a caller asks for, by their keys."""
 
-    Required columns come back under the names asked for, and the others as the file has them.
+    required: dict[str, str]
+    known: dict[str, str]
+
+    def found_in(self, lines: Iterable[NumberedCells]) -> int:
+        """The most required columns that one of the first rows names."""
+        top = islice(lines, _ROWS_ABOVE_HEADER)
+        return max((len(self.required.keys() & map(key, cells)) for _, cells in top), default=0)
+
+
+def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[TableRow]:
+    """Read CSV, TSV, XLSX or JSONL that has the `required` columns, however it spells them.
+
+    Required and optional columns come back under the names asked for, and the others as the file has them.
     """
-    text = read_text(path, LARGEST_TABLE)
     wanted = {key(name): name for name in required}
+    columns = _Columns(wanted, {key(name): name for name in optional} | wanted)
+    if is_workbook(path):
+        return _rows(_filled(_only_sheet(path, columns)), columns, path)
+    text = read_text(path, LARGEST_TABLE)
+    if path.suffix.casefold() in (".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text):
+        return _json_rows(text, columns, path)
 
     def best_match(delimiter: str) -> int:
         try:
-            top = list(islice(_split(text, delimiter, path, strict=False), _ROWS_ABOVE_HEADER))
+            return columns.found_in(_split(text, delimiter, path, strict=False))
         except UsageError:
             return 0
-        return max((len(wanted.keys() & map(key, cells)) for _, cells in top), default=0)
 
-    return _rows(_split(text, max(_DELIMITERS, key=best_match), path, strict=True), wanted, path)
+    delimiter = max(_DELIMITERS, key=best_match)
+    rows = _rows(_split(text, delimiter, path, strict=True), columns, path)
+    if delimiter == ";":
+        _use_decimal_points(rows)
+    return rows
+
+
+def _filled(lines: Iterable[NumberedCells]) -> Iterator[NumberedCells]:
+    return ((line, [cell.strip() for cell in cells]) for line, cells in lines if "".join(cells).strip())
+
+
+def _only_sheet(path: Path, columns: _Columns) -> list[NumberedCells]:
+    sheets = read_sheets(path, LARGEST_TABLE)
+    found = {name: columns.found_in(_filled(lines)) for name, lines in sheets.items()}
+    if len(fitting := [name for name in sheets if found[name] == len(columns.required)]) > 1:
+        raise UsageError(f"{path}: the sheets {fitting[0]!r} and {fitting[1]!r} both hold a table. Keep one.")
+    return sheets[max(sheets, key=found.__getitem__)] if sheets else []
 
 
 def _split(text: str, delimiter: str, path: Path, *, strict: bool) -> Iterator[NumberedCells]:
@@ -55,8 +93,19 @@ def _split(text: str, delimiter: str, path: Path, *, strict: bool) -> Iterator[N
         raise UsageError(f"{path}, line {line}: {error}. Check the quotes in that row.") from None
 
 
-def _rows(lines: Iterator[NumberedCells], wanted: dict[str, str], path: Path) -> list[TableRow]:
-    header = _find_header(lines, wanted, path)
+def _use_decimal_points(rows: list[TableRow]) -> None:
+    """Spreadsheets that separate with `;` write 12.5 as `12,5`. A column of only `1,250` proves nothing."""
+    for name in rows[0].cells if rows else ():
+        filled = [row.cells[name] for row in rows if row.cells[name]]
+        proven = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in filled)
+        if proven and all(map(_COMMA_NUMBER.fullmatch, filled)):
+            for row in rows:
+                row.cells[name] = row.cells[name].replace(",", ".")
+
+
+def _rows(lines: Iterator[NumberedCells], columns: _Columns, path: Path) -> list[TableRow]:
+    header = _find_header(lines, columns, path)
+    keys = [key(name) for name in header]
     rows = []
     for line, cells in lines:
         if any(cells[len(header) :]):
@@ -64,22 +113,68 @@ def _rows(lines: Iterator[NumberedCells], wanted: dict[str, str], path: Path) ->
                 f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
                 "Put quotes round any value that holds the separator."
             )
-        if [key(cell) for cell in cells[:3]] == [key(name) for name in header[:3]]:
-            continue  # the header again, where two files were joined
         cells += [""] * (len(header) - len(cells))
+        if all(key(cell) == name for cell, name in zip(cells, keys, strict=False)):
+            continue  # the header again, where two files were joined
         rows.append(TableRow(line, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
     return rows
 
 
-def _find_header(lines: Iterator[NumberedCells], wanted: dict[str, str], path: Path) -> list[str]:
-    missing = list(wanted)
+def _find_header(lines: Iterator[NumberedCells], columns: _Columns, path: Path) -> list[str]:
+    missing = list(columns.required)
     for line, cells in islice(lines, _ROWS_ABOVE_HEADER):
-        keys = [key(cell) for cell in cells]
-        lacking = [name for name in wanted if name not in keys]
+        keys = {key(cell) for cell in cells}
+        lacking = [name for name in columns.required if name not in keys]
         if not lacking:
-            if twice := next((cell for cell in cells if key(cell) and keys.count(key(cell)) > 1), None):
-                raise UsageError(f"{path}, line {line}: two columns are named {twice!r}. Rename one.")
-            return [wanted.get(key(cell), cell) for cell in cells]
+            _refuse_twins(cells, path, line)
+            return [columns.known.get(key(cell), cell) for cell in cells]
         missing = min(missing, lacking, key=len)
-    names = ", ".join(wanted[name] for name in missing)
+    names = ", ".join(columns.required[name] for name in missing)
     raise UsageError(f"{path} has no column named {names}. Add it to the header row.")
+
+
+def _refuse_twins(names: Iterable[str], path: Path, line: int) -> None:
+    seen = set()
+    for name in names:
+        if key(name) and key(name) in seen:
+            raise UsageError(f"{path}, line {line}: two columns are named {name!r}. Rename one.")
+        seen.add(key(name))
+
+
+def _json_rows(text: str, columns: _Columns, path: Path) -> list[TableRow]:
+    """One object on each line. A name that a line lacks is a blank cell."""
+    records = [
+        (line, _json_cells(written, path, line))
+        for line, written in enumerate(text.split("\n"), 1)
+        if written.strip()
+    ]
+    header: dict[str, str] = {}
+    for name in (name for _, cells in records for name in cells):
+        header.setdefault(key(name), columns.known.get(key(name), name))
+    if lacking := [name for wanted, name in columns.required.items() if wanted not in header]:
+        raise UsageError(f"{path} has no column named {', '.join(lacking)}. Add it to each line.")
+    blank = dict.fromkeys(header.values(), "")
+    return [
+        TableRow(line, blank | {header[key(name)]: cell for name, cell in cells.items()})
+        for line, cells in records
+        if any(cells.values())
+    ]
+
+
+def _json_cells(written: str, path: Path, line: int) -> dict[str, str]:
+    try:
+        record = json.loads(written)
+        # Again, for each number as it is spelled and for a name that stands twice.
+        pairs = json.loads(written, parse_int=str, parse_float=str, object_pairs_hook=tuple)
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        raise UsageError(f"{path}, line {line}: not a JSON object. Write one whole object on each line.")
+    _refuse_twins((name for name, _ in pairs), path, line)
+    return {name: _json_cell(record[name], spelled) for name, spelled in pairs}
+
+
+def _json_cell(value: Json, spelled: Json) -> str:
+    if isinstance(spelled, str):
+        return spelled.strip().encode(errors="replace").decode()  # JSON can spell half a character
+    return "" if value is None or value != value else json.dumps(value, ensure_ascii=False)
