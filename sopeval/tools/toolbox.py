@@ -16,10 +16,14 @@ class ToolResult:
 
     text: str
     ok: bool = True
+    bad_call: bool = False
+    """Whether the caller could mend the failure."""
+    fault: str | None = None
+    """The kind of fault that was injected into the call, if any."""
 
     @classmethod
     def failure(cls, problem: object) -> "ToolResult":
-        return cls(to_text({"error": str(problem)}), ok=False)
+        return cls(to_text({"error": str(problem)}), ok=False, bad_call=isinstance(problem, BadCall))
 
     @property
     def error(self) -> str | None:
