@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue, field_validator
 
 from sopeval.records import Message, Usage
 from sopeval.tools.tool import ToolSpec
@@ -12,16 +13,88 @@ from sopeval.values import Json
 REFERENCE = "reference"
 LOCAL_PREFIX = "local/"
 DEFAULT_MODEL = f"{LOCAL_PREFIX}ibm-granite/granite-4.0-350m"
+_DEFAULT_CAP = 4096
+_DEFAULT_MODEL_CAP = 512  # it writes ten tokens a second, so one rambling reply could take minutes
 
 
-class ModelSettings(BaseModel, frozen=True, extra="forbid"):
+class Prices(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """US dollars for a million tokens. Reasoning is part of the output."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cached_input: float | None = Field(default=None, ge=0)
+    """None is the price of any input, and so for `cache_write`."""
+    cache_write: float | None = Field(default=None, ge=0)
+
+
+class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """docs/models.md describes each setting for users."""
+
     name: str = Field(min_length=1)
+    alias: str | None = Field(default=None, min_length=1)
     base_url: str | None = None
     api_key_env: str | None = None
     temperature: float | None = Field(default=0.0, ge=0)
     """None leaves it to the provider."""
-    max_tokens: int = Field(default=4096, gt=0)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    max_tokens: int | None = Field(default=None, gt=0)
+    extra: dict[str, JsonValue] = {}
+    logprobs: bool = False
+    prompt_cache: bool = False
+    recover_calls: bool = False
+    prices: Prices | None = None
+    concurrency: int | None = Field(default=None, gt=0, le=10_000)
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    tokens_per_minute: float | None = Field(default=None, gt=0)
     request_timeout: float = Field(default=300.0, gt=0)
+    patience: float = Field(default=120.0, gt=0)
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ValueError("not an http(s) address. Write it like http://127.0.0.1:8080/v1")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("it is recorded, so it may hold no password or query. Use --api-key-env")
+        return url
+
+    @field_validator("temperature", mode="before")
+    @classmethod
+    def _unset(cls, value: object) -> object:
+        return None if value == "unset" else value  # neither TOML nor a flag can say null
+
+    @property
+    def label(self) -> str:
+        """The model's name in records."""
+        return self.alias or self.name
+
+    @property
+    def output_cap(self) -> int:
+        return self.max_tokens or (_DEFAULT_MODEL_CAP if self.name == DEFAULT_MODEL else _DEFAULT_CAP)
+
+    @property
+    def conditions(self) -> dict[str, Json]:
+        """The settings that change a trial, for `run.json`. A server may come back on another port."""
+        host = urlsplit(self.base_url).hostname if self.base_url else None
+        return self.model_dump(
+            include={"name", "temperature", "top_p", "extra", "logprobs", "prompt_cache", "recover_calls"}
+        ) | {"max_tokens": self.output_cap, "host": "localhost" if host in ("127.0.0.1", "::1") else host}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What one request asks for beyond the model's settings. None keeps the setting."""
+
+    temperature: float | None = None
+    seed: int | None = None
+    logprobs: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +118,8 @@ class Reply:
     """Time lost to queues and failed attempts, which is no part of a trial's latency."""
     oddities: list[str] = field(default_factory=list)
     """Names of what was unusual in the reply, counted in the trial's record."""
+    logprobs: list[float] | None = None
+    """One for each token of the reply, where they were asked for and the model gives them."""
 
 
 class ContextOverflow(Exception):
@@ -67,7 +142,9 @@ class Model:
     async def start(self) -> None:
         """Get ready, or raise ModelUnusable quickly."""
 
-    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
+    ) -> Reply:
         raise NotImplementedError
 
     async def close(self) -> None:

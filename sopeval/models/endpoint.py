@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 import openai
 
@@ -17,7 +16,6 @@ _CHECK_SECONDS = 5
 
 class EndpointModel(RemoteModel):
     def __init__(self, settings: ModelSettings) -> None:
-        _check_url(settings.base_url or "")
         if settings.api_key_env and not os.environ.get(settings.api_key_env):
             raise UsageError(
                 f"--api-key-env names {settings.api_key_env}, which is not set. Export the key in it."
@@ -55,15 +53,3 @@ class EndpointModel(RemoteModel):
 
     async def close(self) -> None:
         await self._client.close()
-
-
-def _check_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise UsageError("--base-url is not an http(s) address. Write it like http://127.0.0.1:8080/v1.")
-    if parts.username or parts.password or parts.query:
-        raise UsageError("--base-url is recorded, so it may hold no password or query. Use --api-key-env.")

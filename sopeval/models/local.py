@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from sopeval.errors import UsageError
-from sopeval.models.base import LOCAL_PREFIX, ContextOverflow, Model, ModelSettings, ModelUnusable, Reply
+from sopeval.models.base import (
+    LOCAL_PREFIX,
+    ContextOverflow,
+    Model,
+    ModelSettings,
+    ModelUnusable,
+    Reply,
+    Sampling,
+)
 from sopeval.models.wire import read_reply
 from sopeval.records import Message, Usage
 from sopeval.tools.tool import ToolSpec
@@ -65,7 +73,9 @@ class LocalModel(Model):
             ) from None
         self._model.to("cuda" if gpu else "cpu").eval()
 
-    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
+    ) -> Reply:
         queued = time.perf_counter()
         async with self._lock:
             waited = time.perf_counter() - queued
@@ -87,7 +97,7 @@ class LocalModel(Model):
         room = getattr(self._model.config, "max_position_embeddings", 32768) - len(prompt)
         if room <= 0:
             raise ContextOverflow(f"{len(prompt)} tokens do not fit the model's context")
-        cap, temperature = min(self._settings.max_tokens, room), self._settings.temperature
+        cap, temperature = min(self._settings.output_cap, room), self._settings.temperature
         sampling = (
             {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature or None}
         )

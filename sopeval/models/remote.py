@@ -8,7 +8,17 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sopeval.models.base import ContextOverflow, Model, ModelError, ModelSettings, ModelUnusable, Reply
+from sopeval.models.base import (
+    ContextOverflow,
+    Model,
+    ModelError,
+    ModelSettings,
+    ModelUnusable,
+    Reply,
+    Sampling,
+    Token,
+)
+from sopeval.models.meter import Meter
 from sopeval.models.wire import read_reply, read_usage
 from sopeval.records import Message
 from sopeval.tools.tool import ToolSpec
@@ -31,30 +41,42 @@ class RequestFailed(Exception):
 class RemoteModel(Model):
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
+        self.meter = Meter(settings)
         self._has_answered = False
 
     async def send(self, request: dict[str, Json]) -> Mapping[str, Json]:
         """Make one attempt and return the reply's body, or raise RequestFailed."""
         raise NotImplementedError
 
-    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
-        request = {"model": self.settings.name, "messages": messages, "max_tokens": self.settings.max_tokens}
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
+    ) -> Reply:
+        request = {"model": self.settings.name, "messages": messages, "max_tokens": self.settings.output_cap}
         if tools:
             request["tools"] = [tool.wire for tool in tools]
         if self.settings.temperature is not None:
             request["temperature"] = self.settings.temperature
+        if sampling:
+            asked = {
+                "temperature": sampling.temperature,
+                "seed": sampling.seed,
+                "logprobs": sampling.logprobs or None,
+            }
+            request |= {name: value for name, value in asked.items() if value is not None}
         began = time.perf_counter()
         for attempt in range(1, _ATTEMPTS + 1):
             waited = time.perf_counter() - began
+            self.meter.sent()
             try:
                 reply = _read_body(await self.send(request))
             except RequestFailed as failure:
+                self.meter.failed(failure.status)
                 self._raise_unless_passing(failure, last=attempt == _ATTEMPTS)
                 await asyncio.sleep(2**attempt * random.uniform(0.15, 0.3))
             else:
                 break
         self._has_answered = True
-        return replace(reply, waited_s=waited)
+        return replace(reply, waited_s=waited, cost_usd=self.meter.replied(reply.usage, reply.cost_usd))
 
     def _raise_unless_passing(self, failure: RequestFailed, *, last: bool) -> None:
         name, status, detail = self.settings.name, failure.status, self.redact(failure.detail)[:300]
@@ -85,6 +107,9 @@ def _read_body(body: Mapping[str, Json]) -> Reply:
         choice = body["choices"][0]
         cut = choice.get("finish_reason") == "length"
         reply = read_reply(choice["message"], read_usage(body.get("usage")), truncated=cut)
-        return replace(reply, cost_usd=(body.get("usage") or {}).get("cost"))
+        tokens = [
+            Token(t["token"], t["logprob"]) for t in (choice.get("logprobs") or {}).get("content") or []
+        ]
+        return replace(reply, logprobs=tokens or None, cost_usd=(body.get("usage") or {}).get("cost"))
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise RequestFailed(None, f"not a chat completion: {body}") from None

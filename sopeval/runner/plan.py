@@ -1,69 +1,118 @@
 """Check a run's settings and work out its trials, before anything is spent."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
 
 from sopeval.domain.loader import load_domains
 from sopeval.domain.model import Task
 from sopeval.domain.tasks import TaskSet, load_tasks
+from sopeval.errors import UsageError
+from sopeval.files.text import MEGABYTE, read_text
+from sopeval.models.base import Model, ModelSettings
+from sopeval.models.registry import make_model
 from sopeval.modes.registry import Mode, find_modes
-from sopeval.records import TrialKey
+from sopeval.records import Transcript, Trial, TrialKey
+from sopeval.runner.job import Job as Job
 from sopeval.runner.settings import RunSettings
+from sopeval.runner.work import Work
 from sopeval.store.manifest import DomainEntry, Manifest, digest
-from sopeval.version import __version__
+
+_PLANNER = "planner"
 
 
 @dataclass(frozen=True)
-class Job:
-    key: TrialKey
-    task_set: TaskSet
-    task: Task
+class Plan(Work):
+    """Models, by domains, by modes, by repeats."""
 
-
-@dataclass(frozen=True)
-class Plan:
     settings: RunSettings
     modes: dict[str, Mode]
     task_sets: list[TaskSet]
 
-    def jobs(self, model: str) -> Iterator[Job]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_plan, (self.settings,)  # a domain holds code, so each worker loads its own
+
+    @property
+    def models(self) -> Sequence[ModelSettings]:
+        return self.settings.models
+
+    @property
+    def helpers(self) -> Sequence[ModelSettings]:
+        return [self.settings.executor_model] if self.settings.executor_model else []
+
+    @property
+    def calls_tools(self) -> bool:
+        return True
+
+    def keys(self, model: str) -> Iterator[TrialKey]:
         """A task's modes are neighbours, so that a run stopped half way still has fair pairs."""
         for repeat in range(self.settings.repeats):
-            for task_set in self.task_sets:
-                for task in task_set.tasks:
-                    for mode in self.modes:
-                        yield Job(
-                            TrialKey(model, task_set.domain.name, task.id, mode, repeat), task_set, task
-                        )
+            for domain, task_id in self._tasks:
+                for mode in self.modes:
+                    yield TrialKey(model, domain, task_id, mode, repeat)
+
+    async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
+        from sopeval.runner.trial import run_trial
+
+        settings = self.settings
+        task_set, task = self._tasks[key.domain, key.task_id]
+        cap = next(model.output_cap for model in settings.models if model.label == key.model)
+        job = Job(key, task_set, task, self.modes[key.mode], settings, cap)
+        executor = models[settings.executor_model.label] if settings.executor_model else None
+        run: Any = run_trial
+        if "plan" in inspect.signature(run_trial).parameters:
+            return await run(self, job, models[key.model])  # type: ignore[no-any-return]
+        return await run(job, models[key.model], executor)  # type: ignore[no-any-return]
+
+    def make_model(self, settings: ModelSettings) -> Model:
+        return make_model(settings, [task_set.domain for task_set in self.task_sets])
+
+    def describe(self) -> list[str]:
+        return [
+            f"{each.domain.name}: {len(each.tasks)} {each.source} tasks, "
+            f"{'upstream' if each.data.upstream else 'repaired'} tools"
+            for each in self.task_sets
+        ]
 
     def manifest(self) -> Manifest:
-        settings = self.settings
+        settings, executor = self.settings, self.settings.executor_model
+        conditions = settings.model_dump(include={"tools", "seed", "max_turns", "timeout", "faults"})
+        if _PLANNER in self.modes:
+            conditions["executor_model"] = executor and executor.conditions
+        informal = any(mode.startswith("plain") for mode in self.modes)
         return Manifest(
-            version=__version__,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
             settings=settings.model_dump(mode="json"),
-            conditions=settings.model_dump(include={"tools", "seed", "max_turns", "timeout"}),
-            models={m.name: m.model_dump(include={"temperature", "max_tokens"}) for m in settings.models},
+            conditions=conditions,
+            models={model.label: model.conditions for model in settings.models},
             modes=list(self.modes),
-            domains={task_set.domain.name: _entry(task_set) for task_set in self.task_sets},
+            domains={task_set.domain.name: _entry(task_set, informal) for task_set in self.task_sets},
         )
+
+    @cached_property
+    def _tasks(self) -> dict[tuple[str, str], tuple[TaskSet, Task]]:
+        return {(each.domain.name, task.id): (each, task) for each in self.task_sets for task in each.tasks}
 
 
 def make_plan(settings: RunSettings) -> Plan:
+    if settings.executor_model and _PLANNER not in settings.modes:
+        raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
     task_sets = [load_tasks(domain, settings.selection) for domain in load_domains(settings.domains)]
     return Plan(settings, find_modes(settings.modes, task_sets), task_sets)
 
 
-def _entry(task_set: TaskSet) -> DomainEntry:
+def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     domain = task_set.domain
     hashes = {
         task.id: digest([task.inputs, task.row, task.expected, task.expected_tools])
         for task in task_set.tasks
     }
+    path = task_set.informal_sop if informal else None
     return DomainEntry(
         source=task_set.source,
         sop_hash=digest(domain.sop.text),
+        informal_sop_hash=digest(read_text(path, MEGABYTE)) if path else None,
         tools_hash=digest([domain.tools_source, [tool.spec.wire for tool in domain.tools.values()]]),
         tasks_hash=digest(hashes),
         task_hashes=hashes,

@@ -1,59 +1,91 @@
 """Tell the user, on stderr, what a run is doing."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from datetime import timedelta
 
-from rich import progress as rich_progress
 from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
-from sopeval.records import Trial
-from sopeval.runner.plan import Plan
+from sopeval.runner.state import Lane, RunState
+from sopeval.store.spend import Spend
 from sopeval.terminal import printable
 
 _SECONDS_BETWEEN_LINES = 15
 
 
 class Progress:
-    """A bar for each model on a terminal, and an occasional plain line elsewhere."""
+    """A live table on a terminal, an occasional plain line elsewhere, and silence with no console."""
 
-    def __init__(self, console: Console, folder: Path) -> None:
-        self._console = console
-        self._folder = folder
-        self._bars = rich_progress.Progress(
-            rich_progress.TextColumn("{task.description}", markup=False),
-            rich_progress.BarColumn(),
-            rich_progress.MofNCompleteColumn(),
-            rich_progress.TimeRemainingColumn(elapsed_when_finished=True),
-            console=console,
-            disable=not console.is_terminal,
-        )
-        self._ids: dict[str, rich_progress.TaskID] = {}
-        self._last_line = time.monotonic()
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(quiet=True, force_terminal=False)
+        self._live: Live | None = None
+        self._state = RunState({})
+        self._began = self._last_line = time.monotonic()
+
+    def say(self, line: str) -> None:
+        self._console.print(printable(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
-    def watching(self, plan: Plan, outstanding: Mapping[str, int]) -> Iterator[None]:
-        each = (
-            sum(len(task_set.tasks) for task_set in plan.task_sets) * len(plan.modes) * plan.settings.repeats
-        )
-        for task_set in plan.task_sets:
-            tools = "upstream" if task_set.data.upstream else "repaired"
-            self._say(f"{task_set.domain.name}: {len(task_set.tasks)} {task_set.source} tasks, {tools} tools")
-        total, left = each * len(outstanding), sum(outstanding.values())
-        self._say(f"{left} trials to run, {total - left} already done, in {self._folder}")
-        for name, count in outstanding.items():
-            self._ids[name] = self._bars.add_task(printable(name), total=each, completed=each - count)
-        with self._bars:
+    def watching(self, state: RunState) -> Iterator[None]:
+        self._state = state
+        self._began = self._last_line = time.monotonic()
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(get_renderable=self._table, console=self._console, auto_refresh=False) as self._live:
+            self._live.refresh()
             yield
 
-    def advance(self, trial: Trial) -> None:
-        self._bars.advance(self._ids[trial.model])
-        if not self._console.is_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+    def tick(self) -> None:
+        if self._live:
+            self._live.refresh()
+        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            self._say(
-                "; ".join(f"{t.description}: {t.completed:.0f} of {t.total:.0f}" for t in self._bars.tasks)
-            )
+            for label in self._state.lanes:
+                cells = ", ".join(f"{name} {cell}" for name, cell in self._cells(label).items())
+                self.say(f"{label}: {cells}")
 
-    def _say(self, line: str) -> None:
-        self._console.print(printable(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def _table(self) -> Table:
+        table = Table(box=None, pad_edge=False)
+        table.add_column("model", overflow="fold")
+        table.add_column("", max_width=20)
+        for label, lane in self._state.lanes.items():
+            cells = self._cells(label)
+            for name in list(cells)[len(table.columns) - 2 :]:
+                table.add_column(name, justify="right", no_wrap=True)
+            table.add_row(Text(printable(label)), ProgressBar(lane.total, lane.done), *cells.values())
+        return table
+
+    def _cells(self, label: str) -> dict[str, str]:
+        lane, spend = self._state.lanes[label], self._state.spend_by_model.get(label, Spend())
+        return {
+            "trials": f"{lane.done}/{lane.total}",
+            "grounded": f"{lane.grounded / lane.done:.1%}" if lane.done else "-",
+            "spend": dollars(spend),
+            "retries": str(spend.refused + spend.lost),
+            "errors": str(lane.errors),
+            "left": self._time_left(lane),
+        }
+
+    def _time_left(self, lane: Lane) -> str:
+        if lane.stopped:
+            return "stopped"
+        if not (ended := lane.done - lane.done_before + lane.errors):
+            return "-"
+        seconds = (time.monotonic() - self._began) / ended * (lane.left - lane.errors)
+        return str(timedelta(seconds=round(seconds)))
+
+
+def dollars(spend: Spend) -> str:
+    if not spend.priced:
+        return "unknown" if spend.replies else "-"
+    return usd(spend.known_usd) + ("+" if spend.cost_usd is None else "")
+
+
+def usd(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 or amount == 0 else f"${amount:.{6 if amount < 0.001 else 4}f}"

@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from sopeval.errors import UsageError
 from sopeval.files.settings import first_problem
 from sopeval.files.text import MEGABYTE, read_text
 from sopeval.records import FORMAT
 from sopeval.values import Json
+from sopeval.version import __version__
 
 MANIFEST_FILE = "run.json"
 
@@ -22,12 +24,13 @@ class DomainEntry(BaseModel):
     tools_hash: str
     tasks_hash: str
     task_hashes: dict[str, str]
+    informal_sop_hash: str | None = None
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
-    version: str
-    created: str
+    version: str = __version__
+    created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     settings: dict[str, Json]
     """Everything that the latest command asked for."""
     conditions: dict[str, Json]
@@ -47,6 +50,8 @@ class Manifest(BaseModel):
                 yield f"the tasks of {name} were {was.source}, and are now {now.source}"
             elif was.sop_hash != now.sop_hash:
                 yield f"the SOP of {name} has changed"
+            elif len({was.informal_sop_hash, now.informal_sop_hash} - {None}) > 1:
+                yield f"the sop.txt of {name} has changed"
             elif was.tools_hash != now.tools_hash:
                 yield f"the tools of {name} have changed"
             elif edited := [t for t, h in now.task_hashes.items() if was.task_hashes.get(t, h) != h]:
@@ -56,11 +61,13 @@ class Manifest(BaseModel):
         domains = self.domains | new.domains
         for name in self.domains.keys() & new.domains.keys():
             hashes = self.domains[name].task_hashes | new.domains[name].task_hashes
+            informal = new.domains[name].informal_sop_hash or self.domains[name].informal_sop_hash
             domains[name] = domains[name].model_copy(
-                update={"task_hashes": hashes, "tasks_hash": digest(hashes)}
+                update={"task_hashes": hashes, "tasks_hash": digest(hashes), "informal_sop_hash": informal}
             )
         kept = {
             "created": self.created,
+            "conditions": self.conditions | new.conditions,
             "models": self.models | new.models,
             "modes": list(dict.fromkeys([*self.modes, *new.modes])),
             "domains": domains,
@@ -86,7 +93,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def _changed(owner: str, was: Mapping[str, Json], now: Mapping[str, Json]) -> Iterator[str]:
-    # A setting that an earlier release did not have is no difference.
+    # A setting that only one of the two has, such as that of an added mode, is no difference.
     for name in sorted(was.keys() & now.keys()):
         if was[name] != now[name]:
             yield f"{name}{owner} was {json.dumps(was[name])}, and is now {json.dumps(now[name])}"

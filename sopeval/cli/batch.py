@@ -1,0 +1,139 @@
+"""What the commands that call models share: their flags, and running a batch from a terminal."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sopeval.cli import flags
+from sopeval.errors import UsageError
+from sopeval.terminal import notice
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from sopeval.models.base import ModelSettings
+    from sopeval.runner.settings import BatchOptions
+    from sopeval.runner.state import RunState
+    from sopeval.runner.work import Work
+
+M = TypeVar("M", bound="BaseModel")
+_FLAG_NAMES = {"name": "model", "prices": "price", "faults": "fault"}
+
+
+def add_model_flags(parser: argparse.ArgumentParser, temperature: float = 0, max_tokens: int = 4096) -> None:
+    """`temperature` and `max_tokens` are for the help. Pass the same to `model_settings`."""
+    add = parser.add_argument_group("models").add_argument
+    add(
+        "--model",
+        action="append",
+        dest="model_names",
+        metavar="M",
+        help="provider/name, local/<hub id or folder>, reference, or a name at --base-url; "
+        "may be repeated (default: a small local model)",
+    )
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint")
+    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: the usual one)")
+    add("--temperature", metavar="T", help=f"a number, or `unset` to send none (default: {temperature})")
+    add(
+        "--max-tokens", type=flags.count, metavar="N", help=f"output tokens in a turn (default: {max_tokens})"
+    )
+    add(
+        "--price",
+        type=_prices,
+        dest="prices",
+        metavar="IN,OUT[,CACHED]",
+        help="USD for a million tokens (default: what the provider or litellm says)",
+    )
+    add(
+        "--request-timeout",
+        type=flags.positive,
+        metavar="S",
+        help="seconds before a stalled request is sent again (default: 300)",
+    )
+
+
+def add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("batch").add_argument
+    add("--out", type=Path, metavar="DIR", help="the run folder; reuse it to resume (default: runs/<time>)")
+    add("--concurrency", type=flags.count, metavar="N", help="trials at once for each model (default: 8)")
+    add("--max-cost", type=flags.positive, metavar="USD", help="stop before the folder's total passes this")
+    add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
+    add("--workers", type=flags.count, metavar="N", help="run them on N Dask processes on this machine")
+
+
+def _prices(text: str) -> dict[str, str]:
+    if len(parts := text.split(",")) not in (2, 3):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two or three prices, as in 0.15,0.60")
+    return dict(zip(("input", "output", "cached_input"), parts, strict=False))
+
+
+def given(args: argparse.Namespace, kind: "type[BaseModel]") -> dict[str, Any]:
+    """The flags that were typed and that are fields of `kind`."""
+    return {name: value for name in kind.model_fields if (value := getattr(args, name, None)) is not None}
+
+
+def checked(kind: type[M], values: Mapping[str, Any]) -> M:
+    from pydantic import ValidationError
+
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        flag = _FLAG_NAMES.get(name, name).replace("_", "-")
+        raise UsageError(f"--{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSettings]":
+    """The models that the flags name. `defaults` are the command's own, for settings that were not typed."""
+    from sopeval.models.base import DEFAULT_MODEL, ModelSettings
+
+    if args.base_url is not None and not args.model_names:
+        raise UsageError("--base-url needs --model: the name that the endpoint knows the model by.")
+    shared = defaults | given(args, ModelSettings)
+    shared.pop("concurrency", None)  # that flag is the batch's
+    names = dict.fromkeys(args.model_names or [DEFAULT_MODEL])
+    return [checked(ModelSettings, shared | {"name": name}) for name in names]
+
+
+def batch_options(args: argparse.Namespace) -> "BatchOptions":
+    from sopeval.runner.settings import BatchOptions
+
+    return checked(BatchOptions, given(args, BatchOptions))
+
+
+def run_folder(args: argparse.Namespace) -> Path:
+    return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S")
+
+
+def run_watched(work: "Work", folder: Path, options: "BatchOptions") -> "RunState":
+    """Run a batch with the live view. SIGTERM stops it as Ctrl-C does."""
+    import asyncio
+
+    from rich.console import Console
+
+    from sopeval.runner.batch import run_batch
+    from sopeval.runner.progress import Progress
+
+    try:
+        return asyncio.run(run_batch(work, folder, options, Progress(Console(stderr=True))))
+    except KeyboardInterrupt:
+        notice(f"Stopped. Finished trials are kept: run again with --out {folder} to resume.")
+        raise
+
+
+def conclude(state: "RunState", folder: Path, print_results: Callable[[Path], None]) -> int:
+    """Print the results if there are any, say what is left, and return the exit status."""
+    lanes = state.lanes.values()
+    stopped = list(dict.fromkeys(lane.stopped for lane in lanes if lane.stopped))
+    if any(lane.done or (lane.errors and not lane.stopped) for lane in lanes):
+        print_results(folder)
+    if stopped:
+        raise UsageError(" ".join(stopped))
+    if errors := sum(lane.errors for lane in lanes):
+        example = next(lane.first_error for lane in lanes if lane.errors)
+        notice(f"{errors} trials ended in an error, such as: {example}")
+        notice(f"Run again with --out {folder} to retry them.")
+    return 1 if state.left else 0

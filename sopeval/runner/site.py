@@ -1,0 +1,76 @@
+"""The place where trials run: this process, or each worker of a cluster."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from sopeval.errors import UsageError
+from sopeval.models.base import Model, ModelSettings, ModelUnusable
+from sopeval.models.meter import Meter, Metered
+from sopeval.models.remote import RemoteModel
+from sopeval.records import Transcript, Trial, TrialKey
+from sopeval.runner.work import Work
+from sopeval.store.spend import Event
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the runner must know of a model that may live in another process."""
+
+    remote: bool
+    most_at_once: int | None
+
+
+class Site(Protocol):
+    @property
+    def traits(self) -> Mapping[str, Traits]: ...
+
+    async def run(self, key: TrialKey) -> tuple[Trial, Transcript]: ...
+
+
+@dataclass(frozen=True)
+class Here:
+    work: Work
+    models: Mapping[str, Model]
+
+    @property
+    def traits(self) -> dict[str, Traits]:
+        return {
+            label: Traits(isinstance(model, RemoteModel), model.most_at_once)
+            for label, model in self.models.items()
+        }
+
+    async def run(self, key: TrialKey) -> tuple[Trial, Transcript]:
+        return await self.work.run(key, self.models)
+
+
+def models_by_label(work: Work) -> dict[str, ModelSettings]:
+    found: dict[str, ModelSettings] = {}
+    for settings in (*work.models, *(helper for helper in work.helpers if helper not in work.models)):
+        if settings.label in found:
+            raise UsageError(f"Two models would be recorded as {settings.label!r}. Give one an `alias`.")
+        found[settings.label] = settings
+    return found
+
+
+@asynccontextmanager
+async def start_here(
+    work: Work, labels: Collection[str], note: Callable[[Event], None]
+) -> AsyncIterator[Here]:
+    """Start the models with these labels, or raise UsageError."""
+    async with AsyncExitStack() as stack:
+        models: dict[str, Model] = {}
+        for label, settings in models_by_label(work).items():
+            if label in labels:
+                model, meter = work.make_model(settings), Meter(settings, note)
+                stack.push_async_callback(model.close)
+                if isinstance(model, RemoteModel):
+                    model.meter = meter
+                models[label] = model if isinstance(model, RemoteModel) else Metered(model, meter)
+        # Every start ends before any model is closed, so that one failure is the only one shown.
+        for problem in await asyncio.gather(*(m.start() for m in models.values()), return_exceptions=True):
+            if problem is not None:
+                raise UsageError(str(problem)) if isinstance(problem, ModelUnusable) else problem
+        yield Here(work, models)
