@@ -1,7 +1,7 @@
 """What the commands that call models share: their flags, and running a batch from a terminal."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -124,12 +124,14 @@ def run_watched(work: "Work", folder: Path, options: "BatchOptions") -> "RunStat
         raise
 
 
-def conclude(state: "RunState", folder: Path, print_results: Callable[[Path], None]) -> int:
+def conclude(state: "RunState", folder: Path) -> int:
     """Print the results if there are any, say what is left, and return the exit status."""
     lanes = state.lanes.values()
     stopped = list(dict.fromkeys(lane.stopped for lane in lanes if lane.stopped))
     if any(lane.done or (lane.errors and not lane.stopped) for lane in lanes):
-        print_results(folder)
+        from sopeval.report.results import run_results
+
+        flags.write_result(run_results(folder), None)
     if stopped:
         raise UsageError(" ".join(stopped))
     if errors := sum(lane.errors for lane in lanes):

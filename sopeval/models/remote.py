@@ -16,7 +16,6 @@ from sopeval.models.base import (
     ModelUnusable,
     Reply,
     Sampling,
-    Token,
 )
 from sopeval.models.meter import Meter
 from sopeval.models.wire import read_reply, read_usage
@@ -56,6 +55,8 @@ class RemoteModel(Model):
             request["tools"] = [tool.wire for tool in tools]
         if self.settings.temperature is not None:
             request["temperature"] = self.settings.temperature
+        if self.settings.logprobs:
+            request["logprobs"] = True
         if sampling:
             asked = {
                 "temperature": sampling.temperature,
@@ -107,9 +108,7 @@ def _read_body(body: Mapping[str, Json]) -> Reply:
         choice = body["choices"][0]
         cut = choice.get("finish_reason") == "length"
         reply = read_reply(choice["message"], read_usage(body.get("usage")), truncated=cut)
-        tokens = [
-            Token(t["token"], t["logprob"]) for t in (choice.get("logprobs") or {}).get("content") or []
-        ]
+        tokens = [t["logprob"] for t in (choice.get("logprobs") or {}).get("content") or []]
         return replace(reply, logprobs=tokens or None, cost_usd=(body.get("usage") or {}).get("cost"))
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise RequestFailed(None, f"not a chat completion: {body}") from None

@@ -63,7 +63,7 @@ class Plan(Work):
         executor = models[settings.executor_model.label] if settings.executor_model else None
         run: Any = run_trial
         if "plan" in inspect.signature(run_trial).parameters:
-            return await run(self, job, models[key.model])  # type: ignore[no-any-return]
+            return await run(self, job, models[key.model], *([executor] if executor else []))  # type: ignore[no-any-return]
         return await run(job, models[key.model], executor)  # type: ignore[no-any-return]
 
     def make_model(self, settings: ModelSettings) -> Model:

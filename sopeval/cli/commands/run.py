@@ -7,7 +7,6 @@ examples:
 """
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sopeval.cli import batch, flags
@@ -46,6 +45,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="carries out the planner mode's plan (default: the planner)",
     )
     add("--no-lint", action="store_false", dest="lint", default=None, help="run an SOP that has lint errors")
+    add(
+        "--logprobs",
+        action="store_true",
+        default=None,
+        help="ask for log-probabilities, to record confidence",
+    )
     flags.add_task_flags(parser, "order_fulfillment")
     batch.add_model_flags(parser)
     batch.add_batch_flags(parser)
@@ -63,7 +68,7 @@ def execute(args: argparse.Namespace) -> int:
 
     settings = _settings(args)
     folder = batch.run_folder(args)
-    return batch.conclude(batch.run_watched(make_plan(settings), folder, settings), folder, _print_results)
+    return batch.conclude(batch.run_watched(make_plan(settings), folder, settings), folder)
 
 
 def _settings(args: argparse.Namespace) -> "RunSettings":
@@ -74,12 +79,3 @@ def _settings(args: argparse.Namespace) -> "RunSettings":
     if args.executor:
         values["executor_model"] = models[0].model_copy(update={"name": args.executor})
     return batch.checked(RunSettings, values)
-
-
-def _print_results(folder: Path) -> None:
-    from sopeval.analysis.load import load_trials
-    from sopeval.analysis.outcomes import Options
-    from sopeval.report.build import build_tables
-    from sopeval.report.formats import text
-
-    flags.write_result(text(build_tables(load_trials([folder]), ["summary", "lift"], Options())), None)
