@@ -1,0 +1,29 @@
+import re
+
+from sopeval import Facts, Rules
+from sopeval.values import structure
+
+FORMATS = ("mp4", "h264", "hevc")
+LEAST_HEIGHT = 720
+ESCALATION_CONFIDENCE = 0.8
+
+rules = Rules()
+
+
+@rules.output
+def file_ok(facts: Facts) -> bool:
+    height = int(facts["resolution"].partition("x")[2])
+    return re.sub(r"[ .]", "", (facts["format"] or "").lower()) in FORMATS and height >= LEAST_HEIGHT
+
+
+@rules.output
+def top_confidence(facts: Facts) -> float:
+    return max(map(float, structure(facts["confidence_scores"]) or []), default=0.0)
+
+
+@rules.output
+def final_decision(facts: Facts) -> str:
+    categories = structure(facts["detected_categories"]) or []
+    if facts.number("top_confidence") < ESCALATION_CONFIDENCE:
+        return "Age Restrict" if "Nudity" in categories else "Warning"
+    return "Age Restrict" if categories == ["Violence"] else "Remove"
