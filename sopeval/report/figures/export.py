@@ -14,6 +14,8 @@ from sopeval.report import figures
 from sopeval.report.figures.style import NothingToDraw, render, styled
 from sopeval.terminal import notice
 
+_LAST = 100
+
 
 @dataclass(frozen=True)
 class Drawing:
@@ -25,16 +27,17 @@ class Drawing:
 
 
 def drawings(tables: Mapping[str, Table]) -> Iterator[Drawing]:
-    """Each figure whose table is there, in the order of the tables. Call this inside `styled()`."""
+    """Each figure whose table is there, by its `ORDER`. Call this inside `styled()`."""
     names = [found.name for found in pkgutil.iter_modules(figures.__path__)]
     modules = {name: importlib.import_module(f"{figures.__name__}.{name}") for name in names}
-    for table_name, table in tables.items():
-        for name, module in modules.items():
-            if getattr(module, "TABLE", None) == table_name and table.rows:
-                try:
-                    yield Drawing(name, module.TITLE, module.CAPTION, module.draw(tables))
-                except NothingToDraw as reason:
-                    yield Drawing(name, module.TITLE, str(reason), None)
+    for name, module in sorted(modules.items(), key=lambda item: getattr(item[1], "ORDER", _LAST)):
+        if getattr(module, "TABLE", None) in tables:
+            try:
+                if not tables[module.TABLE].rows:
+                    raise NothingToDraw(" ".join(tables[module.TABLE].notes[:1]))
+                yield Drawing(name, module.TITLE, module.CAPTION, module.draw(tables))
+            except NothingToDraw as reason:
+                yield Drawing(name, module.TITLE, str(reason), None)
 
 
 def write_figures(tables: Mapping[str, Table], folder: Path) -> list[Path]:

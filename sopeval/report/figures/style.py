@@ -4,14 +4,19 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Literal
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
 
+from sopeval.analysis.table import Row
+from sopeval.report.links import trials_link
 from sopeval.terminal import printable
 
 WIDTH = 7.0  # inches: the text width of a two-column paper
@@ -29,8 +34,9 @@ COLOURS = (
     "#999933",
     "#882255",
 )
-MARKERS = "osD^vP<X>h"
+MARKERS = "sD^vP<X>hp"
 _LONGEST_LABEL = 60
+_MOST_PANELS = 48
 
 _STYLE = {
     "font.size": 8,
@@ -80,6 +86,8 @@ def new_figure(width: float, height: float) -> Figure:
 
 def panels(count: int, across: int, height: float, *, sharex: bool = True) -> tuple[Figure, list[Axes]]:
     """Small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
+    if count > _MOST_PANELS:
+        raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
     rows = math.ceil(count / across)
     across = math.ceil(count / rows)
     figure = new_figure(WIDTH, rows * height + 0.4)
@@ -89,6 +97,26 @@ def panels(count: int, across: int, height: float, *, sharex: bool = True) -> tu
     for axes in grid[:count]:
         axes.tick_params(labelbottom=True)
     return figure, grid[:count]
+
+
+def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
+    """Axes with a line for each row's mode under its model's name, and the rows by their height."""
+    names: list[str] = []
+    placed = {}
+    for model in distinct(row["model"] for row in rows):
+        names.append(label(model, 36))
+        for row in (row for row in rows if row["model"] == model):
+            placed[len(names)] = row
+            names.append(label(row["mode"]))
+    figure = new_figure(WIDTH, spare + 0.22 * len(names))
+    axes = figure.subplots()
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    for y, tick in enumerate(axes.get_yticklabels()):
+        tick.set_fontweight("normal" if y in placed else "bold")
+    return figure, axes, placed
 
 
 def label(text: str, width: int = _LONGEST_LABEL) -> str:
@@ -106,6 +134,24 @@ def label(text: str, width: int = _LONGEST_LABEL) -> str:
 
 def distinct(values: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(values))
+
+
+def link(axes: Axes, row: Row, corner: tuple[float, float], width: float, height: float) -> None:
+    """Make an area lead to the trials behind a row of a table. Add it last, so that it lies on top."""
+    area = Rectangle(corner, width, height, fill=False, linewidth=0, zorder=10, url=trials_link(row))
+    axes.add_artist(area)  # which, unlike add_patch, leaves the limits alone
+
+
+def mode_styles(modes: Iterable[str], baseline: str | None) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each mode. The baseline is grey."""
+    others = sorted(set(modes) - {baseline})
+    styles = dict(zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
+    return styles if baseline is None else {baseline: (MUTED, "o")} | styles
+
+
+def mode_legend(figure: Figure, styles: Mapping[str, tuple[str, str]]) -> None:
+    keys = [Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()]
+    figure.legend(keys, [label(mode, 18) for mode in styles], loc="outside upper center", ncols=5)
 
 
 def render(figure: Figure, kind: Literal["svg", "pdf", "png"]) -> bytes:

@@ -1,0 +1,79 @@
+"""Print one trial step by step, beside what was expected of it.
+
+examples:
+  sopeval show runs/demo --task ORD001 --mode mcp
+  sopeval show runs/demo --domain order_fulfillment    (lists the trials to choose from)
+
++ is as expected, x is wrong, ? is neither, and > is a tool's result.
+"""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from sopeval.errors import UsageError
+from sopeval.terminal import notice
+
+# Each field of a trial's key, and the flag that chooses by it.
+_FLAGS = {
+    "model": "--model",
+    "domain": "--domain",
+    "task_id": "--task",
+    "mode": "--mode",
+    "repeat": "--repeat",
+}
+_MOST_LISTED = 20
+
+Key = tuple[str, ...]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, metavar="RUN_OR_FILE", help="a run folder, an audit trail, or a file of trials")
+    group = parser.add_argument_group("which trial", "Give as many as it takes to leave one.")
+    group.add_argument("--task", dest="task_id", metavar="ID")
+    group.add_argument("--model", metavar="M")
+    group.add_argument("--domain", metavar="NAME")
+    group.add_argument("--mode", metavar="MODE")
+    group.add_argument("--repeat", metavar="N", help="counted from 0")
+    add("--full", action="store_true", help="print prompts and instructions whole")
+
+
+def execute(args: argparse.Namespace) -> int:
+    from sopeval.report.trace import conversations_of
+    from sopeval.report.trace_text import print_trace
+    from sopeval.store.reader import TRIALS_FILE, read_lines
+
+    path = args.source / TRIALS_FILE if args.source.is_dir() else args.source
+    lines: dict[Key, int] = {}  # where a key stands twice, the last line counts
+    for number, record in read_lines(path):
+        record = {"repeat": 0} | {name: value for name, value in record.items() if value is not None}
+        if missing := [name for name in _FLAGS if name not in record]:
+            raise UsageError(f"{path}, line {number}: {missing[0]} is missing. Mend or remove that line.")
+        lines[tuple(str(record[name]) for name in _FLAGS)] = number
+    if not lines:
+        raise UsageError(f"{path} holds no trial yet. Name a finished run.")
+    chosen = lines[_choose(sorted(lines), args)]
+    record = next(record for number, record in read_lines(path) if number == chosen)
+    print_trace(record, conversations_of(record, path.parent), full=args.full)
+    return 0
+
+
+def _choose(keys: list[Key], args: argparse.Namespace) -> Key:
+    for place, (name, flag) in enumerate(_FLAGS.items()):
+        if (wanted := getattr(args, name)) is None:
+            continue
+        known = sorted({key[place] for key in keys})
+        if wanted not in known:
+            some = ", ".join(known[:_MOST_LISTED]) + (", ..." if len(known) > _MOST_LISTED else "")
+            raise UsageError(f"No trial matches {flag} {wanted!r}. Choose from: {some}.")
+        keys = [key for key in keys if key[place] == wanted]
+    if len(keys) == 1:
+        return keys[0]
+    differing = {
+        place: flag for place, flag in enumerate(_FLAGS.values()) if len({k[place] for k in keys}) > 1
+    }
+    for key in keys[:_MOST_LISTED]:
+        notice(shlex.join(word for place, flag in differing.items() for word in (flag, key[place])))
+    listed = f"the first {_MOST_LISTED} are" if len(keys) > _MOST_LISTED else "they are"
+    raise UsageError(f"{len(keys):,} trials match, and {listed} above. Add {', '.join(differing.values())}.")

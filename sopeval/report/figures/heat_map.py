@@ -1,0 +1,57 @@
+"""Grounded TSR by domain and model, with a column for each mode."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from sopeval.analysis.table import Row, Table
+from sopeval.report.cells import UNDEFINED
+from sopeval.report.figures.style import INK, NothingToDraw, distinct, label, link, panels
+
+TITLE = "Grounded TSR by domain and model"
+CAPTION = "The percentage of trials that are correct and adherent. A dash has no scored trial."
+TABLE = "cells"
+ORDER = 40
+
+_COLUMNS_ACROSS = 12
+_DARK = 0.55
+
+
+def draw(tables: Mapping[str, Table]) -> Figure:
+    rows = tables[TABLE].rows
+    if all(row["grounded_tsr"] is None for row in rows):
+        raise NothingToDraw("No cell has scored trials whose expected tools are known.")
+    models, domains, modes = (distinct(row[name] for row in rows) for name in ("model", "domain", "mode"))
+    domains.sort()
+    across = min(len(models), 4, max(1, _COLUMNS_ACROSS // len(modes)))
+    slanted = across * sum(max(map(len, modes)) + 1 for _ in modes) > 64
+    figure, grid = panels(len(models), across, 0.45 + 0.5 * slanted + 0.22 * len(domains))
+    for axes, model in zip(grid, models, strict=True):
+        _panel(axes, [row for row in rows if row["model"] == model], domains, modes)
+        axes.set_title(label(model, 68 // across), fontsize=7.5)
+        slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+        axes.set_xticks(range(len(modes)), map(label, modes), color=INK, **slant)
+    grid[0].set_yticks(range(len(domains)), map(label, domains))
+    grid[0].set_ylim(len(domains) - 0.5, -0.5)
+    return figure
+
+
+def _panel(axes: Axes, rows: Sequence[Row], domains: list[str], modes: list[str]) -> None:
+    cells = {(domains.index(row["domain"]), modes.index(row["mode"])): row for row in rows}
+    rates = np.full((len(domains), len(modes)), np.nan)
+    for y, x in np.ndindex(rates.shape):
+        rate = cells[y, x]["grounded_tsr"] if (y, x) in cells else None
+        if rate is not None:
+            rates[y, x] = rate
+        text, dark = (UNDEFINED, False) if rate is None else (f"{100 * rate:.0f}", rate > _DARK)
+        axes.text(
+            x, y, text, ha="center", va="center_baseline", color="white" if dark else INK, in_layout=False
+        )
+    edges = [np.arange(count + 1) - 0.5 for count in (len(modes), len(domains))]
+    axes.pcolormesh(*edges, rates, cmap="Blues", vmin=-0.05, vmax=1.05, edgecolors="white", linewidth=1)
+    for (y, x), row in cells.items():
+        link(axes, row, (x - 0.5, y - 0.5), 1, 1)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)

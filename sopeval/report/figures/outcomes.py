@@ -1,0 +1,48 @@
+"""How each mode's trials divide into grounded, ungrounded and wrong."""
+
+from collections.abc import Mapping
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from sopeval.analysis.table import Row, Table
+from sopeval.report.cells import show
+from sopeval.report.figures.style import (
+    GAIN,
+    INK,
+    RULE,
+    NothingToDraw,
+    link,
+    list_by_model,
+)
+
+TITLE = "Right answers, and how they were reached"
+CAPTION = "An ungrounded answer is correct, but came without the tool calls that the SOP asks for."
+TABLE = "summary"
+ORDER = 20
+
+_PARTS = (("grounded", GAIN, "white"), ("ungrounded", "#f0b95a", INK), ("wrong", RULE, INK))
+_NARROWEST_LABELLED = 0.09
+
+
+def draw(tables: Mapping[str, Table]) -> Figure:
+    known = [row for row in tables[TABLE].rows if row["grounded_tsr"] is not None]
+    if not known:
+        raise NothingToDraw("No mode has scored trials whose expected tools are known.")
+    figure, axes, rows = list_by_model(known, spare=0.6)
+    for place, (name, fill, ink) in enumerate(_PARTS):
+        shares = [_shares(row) for row in rows.values()]
+        widths, starts = [parts[place] for parts in shares], [sum(parts[:place]) for parts in shares]
+        bars = axes.barh(list(rows), widths, left=starts, height=0.78, color=fill, label=name)
+        texts = [show(width, "rate") if width >= _NARROWEST_LABELLED else "" for width in widths]
+        axes.bar_label(bars, texts, label_type="center", color=ink, fontsize=7.5)
+    for y, row in rows.items():
+        link(axes, row, (0, y - 0.5), 1, 1)
+    axes.set_xlim(0, 1)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside upper right", ncols=len(_PARTS))
+    return figure
+
+
+def _shares(row: Row) -> list[float]:
+    return [row["grounded_tsr"], row["ungrounded_rate"], 1 - row["raw_tsr"]]

@@ -1,0 +1,98 @@
+// One trial beside another of the same task, with a row for each step of the SOP.
+
+const SIGNS = { good: "\u2713", odd: "?", bad: "\u2717" };
+const FOLDED = new Set(["system", "instruction"]);
+const LONG = 700; // characters, past which any text starts folded
+const ALONE = "none";
+
+function eventCard(event) {
+  const head = [
+    event.mark && el("span", { className: "sign", ariaHidden: "true" }, SIGNS[event.mark]),
+    el("span", { className: "title" }, event.title),
+    event.note && el("span", { className: "why" }, event.note),
+  ];
+  const parts = [event.body && el("pre", {}, event.body), event.result && el("pre", { className: "result" }, event.result)];
+  const className = `event ${event.kind} ${event.mark}`;
+  const size = event.body.length + event.result.length;
+  if (size <= (FOLDED.has(event.kind) ? 80 : LONG)) return el("div", { className }, el("div", { className: "head" }, head), parts);
+  const gist = el("span", { className: "gist" }, (event.body || event.result).slice(0, 200));
+  return el("details", { className }, el("summary", { className: "head" }, head, gist), parts);
+}
+
+function trialName(trial, from) {
+  const repeated = trial.task.some((other) => other.repeat > 0);
+  return [trial.model !== from.model && trial.model, trial.mode, repeated && `repeat ${trial.repeat}`].filter(Boolean).join(", ");
+}
+
+function sideHead(trial, trace, from) {
+  const lines = [
+    trial.cause && `Cause of failure: ${causeWords(trial.cause)}.`,
+    trial.strict_miss && `Not strictly adherent: ${trial.strict_miss}.`,
+    !trace.hasTranscript && "No transcript is stored. This is what the trial's record holds.",
+  ];
+  return el(
+    "div",
+    {},
+    lines.filter(Boolean).map((line) => el("p", {}, line)),
+    el("p", { className: "note" }, [`coverage: ${percent(trial.coverage)}`, ...trace.facts].join(" \u00b7 ")),
+  );
+}
+
+// The mode of the comparison, else the baseline, else any other mode of this model.
+function defaultOther(trial, query) {
+  const modes = [query.against, settings.baseline, ...trial.task.map((other) => other.mode)];
+  return modes.filter((mode) => mode !== trial.mode).map((mode) => counterpart(trial, mode)).find(Boolean);
+}
+
+function stepRows(sides, traces) {
+  const titles = new Map(traces.toReversed().flatMap((trace) => trace.sections.map((section) => [section.step, section.title])));
+  return [...titles.keys()].sort((a, b) => a - b).map((step) => {
+    const cells = traces.map((trace, side) => {
+      const events = trace.sections.find((section) => section.step === step)?.events;
+      const cell = el("div", { className: "side" }, events?.map(eventCard) ?? el("p", { className: "note" }, "Nothing at this step."));
+      cell.dataset.name = trialName(sides[side], sides[0]);
+      return cell;
+    });
+    return el("section", { className: "step" }, el("h3", {}, titles.get(step)), el("div", { className: "sides" }, cells));
+  });
+}
+
+async function traceView(query) {
+  const trials = await loadTrials();
+  const { trial: id, beside, ...filters } = query;
+  const trial = trials[Number.parseInt(id)];
+  if (!trial) return [el("h1", {}, "No such trial"), button("All trials", "#trials")];
+  const siblings = trial.task.filter((other) => other !== trial);
+  const other = beside === ALONE ? null : (siblings.find((one) => String(one.id) === beside) ?? defaultOther(trial, query));
+  const sides = other ? [trial, other] : [trial];
+  const traces = await Promise.all(sides.map(loadTrace));
+
+  const found = listed(trials, filters);
+  const place = found.indexOf(trial);
+  const move = (words, to) => button(words, place >= 0 && found[to] && address("trace", { ...filters, trial: found[to].id }));
+  const options = siblings.map((one) => [String(one.id), `${trialName(one, trial)}: ${one.outcome}`]);
+  const unfold = el("button", { className: "button", type: "button" }, "Unfold all");
+  unfold.addEventListener("click", () => {
+    const open = unfold.textContent === "Unfold all";
+    for (const details of document.querySelectorAll("#trace details")) details.open = open;
+    unfold.textContent = open ? "Fold all" : "Unfold all";
+  });
+  return [
+    el("h1", {}, `Task ${trial.task_id}`),
+    el("p", { className: "lead" }, `${trial.domain}, by ${trial.model}`),
+    el(
+      "div",
+      { className: "toolbar" },
+      button("Back to the list", address("trials", { ...filters, page: place < 0 ? null : Math.floor(place / PAGE) + 1 })),
+      move("Previous", place - 1),
+      place >= 0 && `${count(place + 1)} of ${count(found.length)}`,
+      move("Next", place + 1),
+      unfold,
+      siblings.length > 0 &&
+        choice("beside", "Beside", [[ALONE, "nothing"], ...options], other ? String(other.id) : ALONE, (value) => go("trace", { ...query, beside: value })),
+    ),
+    el("div", { className: "sides names" }, sides.map((one) => el("h2", {}, trialName(one, trial), " ", badge(one)))),
+    el("div", { className: "sides heads" }, sides.map((one, side) => sideHead(one, traces[side], trial))),
+    ...stepRows(sides, traces),
+  ];
+}
