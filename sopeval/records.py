@@ -1,7 +1,7 @@
 """What is stored of a trial. docs/run-folder.md describes each field for users."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel
 
@@ -10,12 +10,15 @@ from sopeval.values import Json
 FORMAT = 1
 
 RUN_SOP = "run_sop"
+REPORT_STEP = "report_step"
 SUBMIT_ANSWER = "submit_answer"
 # These deliver the SOP and take the answer. They are in no path, coverage or `tool_calls` list.
-HARNESS_TOOLS = frozenset({RUN_SOP, SUBMIT_ANSWER})
+HARNESS_TOOLS = frozenset({RUN_SOP, REPORT_STEP, SUBMIT_ANSWER})
 
 Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow", "timeout", "error"]
 Split = Literal["dev", "test"]
+FaultKind = Literal["timeout", "rate_limit", "renamed", "empty"]
+FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 # A chat message in the OpenAI wire format, which every model adapter speaks.
 Message = dict[str, Json]
 
@@ -64,7 +67,7 @@ class DeliveredStep(BaseModel):
     tool_calls: list[str] = []
     step_output: str | None = None
     refusals: list[str] = []
-    """Why a verifying server turned down each earlier report of this step."""
+    """The reason for each report, call or answer that a verifying server turned down in this step."""
 
 
 class ExpectedStep(BaseModel, frozen=True):
@@ -73,6 +76,13 @@ class ExpectedStep(BaseModel, frozen=True):
     step: int
     tool_calls: list[ToolCall]
     outputs: dict[str, Json]
+
+
+class ScoredTurn(BaseModel, frozen=True):
+    tokens: int | None
+    """The request's input and output together."""
+    logprob: float | None
+    """The mean log-probability of the reply's tokens."""
 
 
 class Trial(BaseModel):
@@ -105,6 +115,7 @@ class Trial(BaseModel):
     longest_reply_tokens: int | None = None
     max_tokens: int | None = None
     oddities: dict[str, int] = {}
+    scored_turns: list[ScoredTurn] | None = None
     steps: list[DeliveredStep] = []
     expected_steps: list[ExpectedStep] | None = None
     experiment: str | None = None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sopeval.answers import Answer
 from sopeval.domain.model import Domain
@@ -10,7 +11,7 @@ from sopeval.models.base import Model, Reply
 from sopeval.records import DeliveredStep, Message, Status, ToolCall
 from sopeval.task_message import write_task
 from sopeval.tools.tool import ToolSpec
-from sopeval.tools.toolbox import DomainTools
+from sopeval.tools.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,14 @@ class Episode:
     model: Model
     domain: Domain
     inputs: dict[str, str]
-    tools: DomainTools
+    tools: Toolbox
     max_turns: int
     timeout_s: float | None = None
+    executor: Model | None = None
+    """The model that carries out a plan, where that is not the one that writes it."""
+    informal_sop: Path | None = None
+    verified: bool = False
+    """Set by a mode that checks each step."""
     conversations: list[list[Message]] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)

@@ -1,39 +1,32 @@
 """The `submit_answer` tool, which ends a trial in every mode."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from sopeval.answers import Answer, gather, pick_fields
 from sopeval.errors import BadCall
 from sopeval.models.base import Call
 from sopeval.records import SUBMIT_ANSWER
-from sopeval.sop.model import Output, Sop
+from sopeval.sop.model import Sop
+from sopeval.steps.specs import submit_spec
 from sopeval.tools.tool import ToolSpec
+from sopeval.tools.toolbox import Toolbox, ToolResult
 from sopeval.values import Json
 
-_SCHEMAS: dict[str, dict[str, Json]] = {
-    "number": {"type": "number"},
-    "yes/no": {"type": "boolean"},
-    "list": {"type": "array", "items": {"type": "string"}},
-}
 
+@dataclass(frozen=True)
+class AnyAnswer:
+    """Adds a `submit_answer` that takes any answer at any time, where no server has a say."""
 
-def submit_spec(sop: Sop) -> ToolSpec:
-    fields = sop.answer_fields
-    return ToolSpec(
-        name=SUBMIT_ANSWER,
-        description="Give the final answer. This ends the task.",
-        parameters={
-            "type": "object",
-            "properties": {name: output_schema(output) for name, output in fields.items()},
-            "required": list(fields),
-        },
-    )
+    tools: Toolbox
+    sop: Sop
 
+    @property
+    def specs(self) -> list[ToolSpec]:
+        return [*self.tools.specs, submit_spec(self.sop)]
 
-def output_schema(output: Output) -> dict[str, Json]:
-    if output.labels:
-        return {"type": "string", "enum": list(output.labels)}
-    return _SCHEMAS.get(output.kind, {"type": "string"})
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        return ToolResult("Accepted.") if name == SUBMIT_ANSWER else await self.tools.call(name, arguments)
 
 
 def submitted_answer(sop: Sop, calls: Sequence[Call]) -> Answer:

@@ -8,24 +8,30 @@ So it can only follow steps that a mode has really delivered.
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
+from sopeval.answers import pick_fields
 from sopeval.domain.rules import Rules
 from sopeval.domain.walk import CannotFollow, Executor
 from sopeval.errors import ToolError
-from sopeval.models.base import Model, Reply
+from sopeval.models.base import Model, Reply, Sampling
 from sopeval.models.wire import read_reply
-from sopeval.records import RUN_SOP, SUBMIT_ANSWER, Message, Usage
+from sopeval.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
+from sopeval.sop.blocks import SopSyntaxError
 from sopeval.sop.model import Step
 from sopeval.sop.parser import steps_in
-from sopeval.task_message import read_task
+from sopeval.steps.run import COMPLETE
+from sopeval.task_message import read_facts, read_task
 from sopeval.tools.tool import ToolSpec
 from sopeval.values import Json, to_text
 
 CHARACTERS_PER_TOKEN = 4
+RETRIES = 2
 _SOP_NAME = re.compile(r'SOP named "([^"]+)"')
-_steps_in = lru_cache(maxsize=2048)(steps_in)
+_PLACE = re.compile(r"^Step ([0-9]+) of ([0-9]+)$", re.MULTILINE)
+_ORDER = re.compile(r"\n\nCall [^\n]* now\.\Z")
 
 
 class ReferenceModel(Model):
@@ -35,7 +41,9 @@ class ReferenceModel(Model):
         """`rules` holds each SOP's judgements, by the SOP's name."""
         self._rules = rules
 
-    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
+    ) -> Reply:
         message = self.next_message(messages, tools)
         sent = _tokens([messages, [tool.wire for tool in tools]])
         return read_reply(message, Usage(input_tokens=sent, output_tokens=_tokens(message)))
@@ -46,6 +54,8 @@ class ReferenceModel(Model):
             name, arguments = SUBMIT_ANSWER, view.follow(self._rules.get(view.sop_name, Rules()))
         except _Move as move:
             name, arguments = move.name, move.arguments
+        except _Say as words:
+            return {"role": "assistant", "content": str(words)}
         except CannotFollow as problem:
             return {"role": "assistant", "content": f"I cannot follow the SOP: {problem}."}
         function = {"name": name, "arguments": json.dumps(arguments)}
@@ -65,67 +75,113 @@ class _Move(Exception):
         self.arguments = arguments
 
 
+class _Say(Exception):
+    """The next move is a reply in words."""
+
+
 class _View:
     """What the conversation so far tells a reader."""
 
     def __init__(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> None:
         self._specs = {tool.name: tool for tool in tools}
         self._steps: dict[int, Step] = {}
-        self._results: list[Json] = []
+        self._results: deque[Json] = deque()
         self._reported = -1  # the last step that `run_sop` accepted; 0 starts the SOP
         self._total = 0
         named = _SOP_NAME.search(messages[0]["content"])
         self.sop_name = named[1] if named else ""
+        self._inputs, rest = read_task(messages[1]["content"])
+        self._facts, rest = read_facts(rest)
+        self._is_scoped = _ORDER.search(rest) is not None
+        self._is_over = rest.startswith(COMPLETE)
         self._read_steps(messages[0]["content"])
-        self._inputs, _ = read_task(messages[1]["content"])
+        self._read_steps(_ORDER.sub("", rest))
         called = ""
         for message in messages[2:]:
             if message.get("tool_calls"):
                 called = message["tool_calls"][0]["function"]["name"]
             elif message["role"] == "tool":
                 self._read_result(called, _decoded(message["content"]))
+            elif message["role"] == "user":
+                self._read_steps(message["content"])
 
     def follow(self, rules: Rules) -> dict[str, Json]:
         """The answer, once every move that leads to it has been made."""
-        executor = Executor(self._inputs, rules, self._specs)
-        results = iter(self._results)
+        if not self._specs:  # asked for a plan, it gives the steps as they are written
+            raise _Say("\n\n".join(step.text for step in self._steps.values()))
+        executor = Executor(self._inputs | self._facts, rules, self._specs)
+        answer = self._follow_one(executor) if self._is_scoped else self._follow_all(executor)
+        if not answer:
+            raise CannotFollow("no step that I was given yields an answer")
+        return answer
 
-        def call(name: str, arguments: dict[str, Json]) -> Json:
-            for result in results:
-                if _is_error(result):
-                    raise ToolError(result["error"])
-                return result
-            raise _Move(name, arguments)
-
-        self._report(0, None)
+    def _follow_all(self, executor: Executor) -> dict[str, Json]:
+        self._report(0, "")
         number = 1
         while executor.next_step is not None and number <= self._total:
             if number < executor.next_step:
-                self._report(number, "skipped")
+                output: Json = "skipped"
             elif number in self._steps:
-                self._report(number, to_text(executor.perform(self._steps[number], call).outputs))
+                output = executor.perform(self._steps[number], self._call).outputs
             else:
                 raise CannotFollow(f"I was not given step {number}")
+            self._report(number, output)
             number += 1
-        if not executor.answer:
-            raise CannotFollow("no step that I was given yields an answer")
+            if executor.next_step and number <= self._total and number not in self._steps:
+                raise _Say(to_text(output))  # the next step comes as a message
         return executor.answer
 
-    def _report(self, number: int, output: str | None) -> None:
+    def _follow_one(self, executor: Executor) -> dict[str, Json]:
+        outputs: dict[str, Json] = {}
+        for step in () if self._is_over else self._steps.values():
+            outputs = executor.perform(step, self._call).outputs
+        if REPORT_STEP in self._specs:
+            raise _Move(REPORT_STEP, self._asked(REPORT_STEP, outputs) or {"step_output": "done"})
+        if SUBMIT_ANSWER not in self._specs:
+            raise CannotFollow("I am done with this step, but have no means to say so")
+        return self._asked(SUBMIT_ANSWER, self._facts | outputs | executor.answer)
+
+    def _asked(self, tool: str, values: Mapping[str, Json]) -> dict[str, Json]:
+        return pick_fields(values, list(self._specs[tool].parameters["properties"]))
+
+    def _call(self, name: str, arguments: dict[str, Json]) -> Json:
+        for retries_left in range(RETRIES, -1, -1):
+            if not self._results:
+                raise _Move(name, arguments)
+            result = self._results.popleft()
+            if not _is_error(result):
+                break
+            if not retries_left or not str(result["error"]).endswith("Try again."):
+                raise ToolError(result["error"])
+        return result
+
+    def _report(self, number: int, output: Json) -> None:
         if RUN_SOP in self._specs and self._reported < number:
-            report = {"step_output": output} if output else {}
+            report = {"step_output": to_text(output)} if number else {}
             raise _Move(RUN_SOP, {"sop_name": self.sop_name, "current_step": number} | report)
 
     def _read_steps(self, text: str) -> None:
-        self._steps |= {step.number: step for step in _steps_in(text)}
-        self._total = max([self._total, *self._steps])
+        steps, total = _parsed(text)
+        self._steps |= steps
+        self._total = max(self._total, total)
 
     def _read_result(self, tool: str, result: Json) -> None:
-        if tool != RUN_SOP:
-            self._results.append(result)
-        elif not _is_error(result):
-            self._reported, self._total = result["current_step"], result["total_steps"]
+        if tool == RUN_SOP and not _is_error(result):
+            self._reported = result["current_step"]
             self._read_steps(result["instruction"])
+        elif tool not in (RUN_SOP, REPORT_STEP, SUBMIT_ANSWER):
+            self._results.append(result)
+
+
+@lru_cache(maxsize=2048)
+def _parsed(text: str) -> tuple[dict[int, Step], int]:
+    """The steps that a text quotes, and how many it says there are."""
+    try:
+        steps = {step.number: step for step in steps_in(text)}
+    except SopSyntaxError:  # informal text, or another model's plan
+        steps = {}
+    place = _PLACE.search(text)
+    return steps, max([int(place[2]) if place else 0, *steps])
 
 
 def _decoded(content: str) -> Json:

@@ -1,7 +1,10 @@
 """Every instruction that a mode gives. What modes share is written once, so only the delivery differs."""
 
-from sopeval.records import RUN_SOP, SUBMIT_ANSWER
+from collections.abc import Sequence
+
+from sopeval.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
 from sopeval.sop.model import Sop
+from sopeval.tools.tool import ToolSpec
 
 CONDUCT = (
     "Do the steps in order, one at a time. Call every tool that a step requires, and never guess a result. "
@@ -12,6 +15,16 @@ FETCH_STEPS = (
     "that step's number as current_step and its expected output, as a JSON object, as step_output. If a Next "
     'line sends you to a later step, report each step before it with step_output "skipped".'
 )
+STEPS_AS_MESSAGES = (
+    "The SOP comes one step per message. When a step is done or does not apply, reply without a tool call, "
+    "and the next step follows."
+)
+WRITE_THE_PLAN = (
+    "Write the plan for this task. Start each step with a heading such as `### 1. Check the stock`. In each, "
+    "name the tools to call, and give every rule and threshold that the executor needs, for the answer too."
+)
+REPORT_NOW = f"Call {REPORT_STEP} now."
+SUBMIT_NOW = f"Call {SUBMIT_ANSWER} now."
 # A line after the task says how to start. Small models miss an order that is only in the system prompt.
 START_AT_STEP_1 = "Start with step 1 of the SOP."
 
@@ -25,3 +38,28 @@ def role(sop: Sop) -> str:
         f'You carry out a task by following the SOP named "{sop.name}" (a standard operating procedure), '
         f"using the tools provided. When the SOP is finished, call {SUBMIT_ANSWER} with the answer."
     )
+
+
+def scoped_role(sop: Sop) -> str:
+    return (
+        f'You carry out the SOP named "{sop.name}", one step at a time. Do only the step that you are given.'
+    )
+
+
+def call_now(tools: Sequence[str]) -> str:
+    return f"Call {', then '.join(tools)} now."
+
+
+def planner_role(sop: Sop) -> str:
+    return (
+        f'You plan a task by the SOP named "{sop.name}" (a standard operating procedure). An executor will '
+        "carry out your plan one step at a time. It has the task and the tools, but never sees the SOP."
+    )
+
+
+def tool_list(specs: Sequence[ToolSpec]) -> str:
+    lines = (
+        f"- {spec.name}({', '.join(spec.parameters.get('properties', {}))}): {spec.description}"
+        for spec in specs
+    )
+    return "\n".join(["Available tools:", *lines])

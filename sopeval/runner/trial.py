@@ -1,42 +1,53 @@
 """Run one trial and make its record."""
 
 from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
 
 from sopeval.agent.episode import Episode, Outcome
+from sopeval.agent.faults import FaultyTools
 from sopeval.answers import is_correct
-from sopeval.models.base import Model, ModelError, ModelUnusable
-from sopeval.records import Transcript, Trial, Usage, coverage
-from sopeval.runner.plan import Job, Plan
-from sopeval.sop.model import Sop
+from sopeval.domain.model import Domain
+from sopeval.models.base import Model, ModelError, ModelUnusable, Reply
+from sopeval.records import ScoredTurn, Transcript, Trial, Usage, coverage
+from sopeval.runner.job import Job
+from sopeval.tools.toolbox import Toolbox
 
 
-def default_max_turns(sop: Sop) -> int:
+def default_max_turns(domain: Domain) -> int:
     """Twice what step delivery needs, and ten to spare. Every mode gets the same."""
-    return 10 + 2 * sum(1 + len(step.tools) for step in sop.steps)
+    steps = domain.sop.steps
+    if not any(step.tools for step in steps):  # the SOP does not say which it uses
+        return 10 + 2 * (len(steps) + len(domain.tools))
+    return 10 + 2 * sum(1 + len(step.tools) for step in steps)
 
 
-async def run_trial(plan: Plan, job: Job, model: Model) -> tuple[Trial, Transcript]:
+async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tuple[Trial, Transcript]:
     """Raises ModelUnusable. Any other failure of ours or the provider's is recorded as an `error`."""
-    domain = job.task_set.domain
+    domain, settings = job.task_set.domain, job.settings
+    tools: Toolbox = job.task_set.tools_for(job.task)
+    if settings.faults:
+        tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{job.task.id}")
     episode = Episode(
         model=model,
         domain=domain,
         inputs=job.task.inputs,
-        tools=job.task_set.tools_for(job.task),
-        max_turns=plan.settings.max_turns or default_max_turns(domain.sop),
-        timeout_s=plan.settings.timeout,
+        tools=tools,
+        max_turns=settings.max_turns or default_max_turns(domain),
+        timeout_s=settings.timeout,
+        executor=executor,
+        informal_sop=job.task_set.informal_sop,
     )
     try:
-        outcome = await plan.modes[job.key.mode](episode)
+        outcome = await job.mode(episode)
     except Exception as raised:  # one broken trial must not end a batch
         error = _innermost(raised)
         if isinstance(error, ModelUnusable):
             raise error from None
         described = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
         outcome = Outcome("error", error=described)
-    return _record(job, episode, outcome), Transcript(
-        **job.key._asdict(), conversations=episode.conversations
-    )
+    trial = _record(job, episode, outcome, scripted=model.scripted or episode.model.scripted)
+    return trial, Transcript(**job.key._asdict(), conversations=episode.conversations)
 
 
 def _innermost(error: Exception) -> Exception:
@@ -46,7 +57,7 @@ def _innermost(error: Exception) -> Exception:
     return error
 
 
-def _record(job: Job, episode: Episode, outcome: Outcome) -> Trial:
+def _record(job: Job, episode: Episode, outcome: Outcome, scripted: bool) -> Trial:
     task, replies = job.task, episode.replies
     costs = [reply.cost_usd for reply in replies if reply.cost_usd is not None]
     lengths = [reply.usage.output_tokens for reply in replies if reply.usage.output_tokens is not None]
@@ -63,13 +74,27 @@ def _record(job: Job, episode: Episode, outcome: Outcome) -> Trial:
         cost_usd=sum(costs) if costs and len(costs) == len(replies) else None,
         latency_s=round(episode.latency_s, 6),
         error=outcome.error,
-        scripted=episode.model.scripted,
+        scripted=scripted,
+        verified=episode.verified,
         split=task.split,
         winnable=task.winnable,
         turns=len(replies),
         reminded=episode.reminded,
         longest_reply_tokens=max(lengths, default=None),
+        max_tokens=job.max_tokens,
+        scored_turns=_scored_turns(replies),
         oddities=Counter(name for reply in replies for name in reply.oddities),
         steps=episode.steps,
         expected_steps=task.expected_steps,
     )
+
+
+def _scored_turns(replies: Sequence[Reply]) -> list[ScoredTurn] | None:
+    if not any(reply.logprobs for reply in replies):
+        return None
+    turns = []
+    for reply in replies:
+        sent, written = reply.usage.input_tokens, reply.usage.output_tokens
+        tokens = None if sent is None or written is None else sent + written
+        turns.append(ScoredTurn(tokens=tokens, logprob=fmean(reply.logprobs) if reply.logprobs else None))
+    return turns

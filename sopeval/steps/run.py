@@ -2,88 +2,151 @@
 
 from collections.abc import Mapping
 
+from sopeval.answers import Answer, pick_fields
 from sopeval.errors import BadCall, ToolError
-from sopeval.records import RUN_SOP, DeliveredStep
-from sopeval.sop.model import Sop
+from sopeval.records import RUN_SOP, SUBMIT_ANSWER, DeliveredStep
+from sopeval.sop.model import Branch, Sop, Step
+from sopeval.steps.specs import RUN_SOP_TOOL, submit_spec
 from sopeval.tools.dataset import Dataset
-from sopeval.tools.tool import ToolSpec, make_tool
-from sopeval.tools.toolbox import DomainTools, ToolResult
+from sopeval.tools.tool import ToolSpec
+from sopeval.tools.toolbox import Toolbox, ToolResult
 from sopeval.values import Json, to_text
 
 LARGEST_STEP_OUTPUT = 51_200  # bytes, as in sop-mcp
 COMPLETE = "SOP execution complete."
 
-# Only checks and converts the arguments: the state that acts on them is in SopRun.
-_RUN_SOP = make_tool(
-    RUN_SOP,
-    "Get the next step of an SOP. Start with current_step 0. After each step, call again with that "
-    "step's number as current_step and its results as step_output.",
-    {"sop_name": str, "current_step": int, "step_output": str},
-    lambda _, arguments: arguments,
-    defaults={"current_step": 0, "step_output": ""},
-)
-
 
 class SopRun:
-    """A Toolbox of `run_sop` and the domain's tools. Carrying both lets it tie each call to its step."""
+    """A Toolbox of `run_sop`, the domain's tools and `submit_answer`. It holds a model to order alone.
 
-    def __init__(self, sop: Sop, tools: DomainTools) -> None:
+    Carrying all three lets it tie each call to its step.
+    """
+
+    def __init__(self, sop: Sop, tools: Toolbox) -> None:
+        self.sop = sop
         self.steps: list[DeliveredStep] = []
-        self._sop = sop
+        self.answer: Answer | None = None
+        self.failure: str | None = None
+        """Why the run was ended unfinished."""
+        self.due: int | None = 0
+        """The step to report next: 0 starts the SOP, and None is after its end."""
         self._tools = tools
-        self._finished = -1  # the last step reported; 0 starts the SOP
+        self._reported: int | None = None
 
     @property
     def specs(self) -> list[ToolSpec]:
-        return [_RUN_SOP.spec, *self._tools.specs]
+        submit = [submit_spec(self.sop)] if self.sop.answer_fields else []
+        return [RUN_SOP_TOOL.spec, *self._tools.specs, *submit]
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
-        if name != RUN_SOP:
-            if self.steps and self.steps[-1].step_output is None:
-                self.steps[-1].tool_calls.append(name)
-            return await self._tools.call(name, arguments)
-        if (output := arguments.get("step_output")) is not None:
-            arguments = {**arguments, "step_output": to_text(output)}  # models often send the object itself
         try:
-            return ToolResult(to_text(self._report(**_RUN_SOP.run(Dataset([]), arguments))))
+            if self.failure or self.answer is not None:
+                raise ToolError(f"This run is over. {self.failure or 'It has its answer.'}")
+            if name == RUN_SOP:
+                return ToolResult(to_text(self._report(**_checked(arguments))))
+            if name == SUBMIT_ANSWER:
+                return ToolResult(to_text(self._submit(arguments)))
+            if self.due:
+                self.steps[-1].tool_calls.append(name)
+            return await self._use(name, arguments)
         except ToolError as error:
             return ToolResult.failure(error)
 
+    async def _use(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        return await self._tools.call(name, arguments)
+
+    def _submit(self, arguments: Mapping[str, Json]) -> dict[str, Json]:
+        fields = list(self.sop.answer_fields)
+        answer = pick_fields(arguments, fields)
+        if missing := [name for name in fields if name not in answer]:
+            raise BadCall(f"{SUBMIT_ANSWER} needs a value for: {', '.join(missing)}.")
+        self._admit_answer(arguments)
+        self.answer = answer
+        return {"accepted": True}
+
+    def _admit_answer(self, arguments: Mapping[str, Json]) -> None:
+        """Raise ToolError if no answer can be taken yet."""
+
     def _report(self, sop_name: str, current_step: int, step_output: str) -> dict[str, Json]:
-        total = len(self._sop.steps)
-        if sop_name != self._sop.name:
-            raise BadCall(f"There is no SOP named {sop_name!r}. Available: {self._sop.name}.")
+        total = len(self.sop.steps)
+        if sop_name != self.sop.name:
+            raise BadCall(f"There is no SOP named {sop_name!r}. Available: {self.sop.name}.")
         if current_step >= 1 and not step_output.strip():
             raise BadCall(f"step_output is required: give the results of step {current_step}.")
         if len(step_output.encode()) > LARGEST_STEP_OUTPUT:
             raise BadCall(f"step_output is over {LARGEST_STEP_OUTPUT} bytes. Shorten it.")
         if not 0 <= current_step <= total:
             raise BadCall(f"current_step must be from 0 to {total}. {self._what_is_due()}")
-        if current_step == self._finished + 1:
-            self._advance(step_output)
-        elif current_step != self._finished:  # a repeated report gets the same reply again
+        if current_step == self.due:
+            self._move_to(self._close(self.sop.steps[current_step - 1], step_output) if current_step else 1)
+        elif current_step != self._reported:  # a repeated report gets the same reply again
             raise BadCall(f"Steps come in order. {self._what_is_due()}")
+        return self._reply()
+
+    def _close(self, step: Step, step_output: str) -> int | None:
+        """Accept a step's report, or raise ToolError. Returns the step to release next, if any."""
+        self.steps[-1].step_output = step_output
+        return step.number + 1
+
+    def _move_to(self, number: int | None) -> None:
+        self._reported, self.due = self.due, None
+        if number is not None and number <= len(self.sop.steps):
+            self.due = number
+            self._open(self.sop.steps[number - 1])
+
+    def _open(self, step: Step) -> None:
+        parts = [self._opening() if step.number == 1 else "", headed(step, self.sop)]
+        self.steps.append(DeliveredStep(step=step.number, instruction="\n\n".join(parts).strip()))
+
+    def _opening(self) -> str:
+        return self.sop.preamble
+
+    def _reply(self) -> dict[str, Json]:
         return {
-            "sop_name": self._sop.name,
-            "sop_version": self._sop.version,
-            "current_step": current_step,
-            "total_steps": total,
-            "instruction": COMPLETE if current_step == total else self.steps[-1].instruction,
+            "sop_name": self.sop.name,
+            "sop_version": self.sop.version,
+            "current_step": self._reported,
+            "total_steps": len(self.sop.steps),
+            "instruction": self.steps[-1].instruction if self.due else COMPLETE,
         }
 
-    def _advance(self, step_output: str) -> None:
-        if self.steps:
-            self.steps[-1].step_output = step_output
-        self._finished += 1
-        if self._finished < len(self._sop.steps):
-            step = self._sop.steps[self._finished]
-            opening = [self._sop.preamble] if step.number == 1 else []
-            instruction = "\n\n".join([*opening, f"Step {step.number} of {len(self._sop.steps)}", step.text])
-            self.steps.append(DeliveredStep(step=step.number, instruction=instruction.strip()))
-
     def _what_is_due(self) -> str:
-        if self._finished == len(self._sop.steps):
+        if self.due is None:
             return COMPLETE
-        if self._finished < 0:
+        if self.due == 0:
             return "Start with current_step 0."
-        return f"Do step {self._finished + 1}, then report it with current_step {self._finished + 1}."
+        return f"Do step {self.due}, then report it with current_step {self.due}."
+
+
+class LookaheadRun(SopRun):
+    """The first step comes with an outline of the rest."""
+
+    def _opening(self) -> str:
+        ahead = [line for step in self.sop.steps[1:] for line in _outlined(step)]
+        outline = ["Outline of the steps ahead. Each is released in full in its turn:", *ahead]
+        return "\n\n".join([self.sop.preamble, "\n".join(outline)]) if ahead else self.sop.preamble
+
+
+def headed(step: Step, sop: Sop) -> str:
+    """A step as it is handed over on its own."""
+    return f"Step {step.number} of {len(sop.steps)}\n\n{step.text}"
+
+
+def _checked(arguments: Mapping[str, Json]) -> dict[str, Json]:
+    if (output := arguments.get("step_output")) is not None:
+        arguments = {**arguments, "step_output": to_text(output)}  # models often send the object itself
+    checked: dict[str, Json] = RUN_SOP_TOOL.run(Dataset([]), arguments)
+    return checked
+
+
+def _outlined(step: Step) -> list[str]:
+    return [f"- Step {step.number}: {step.title}", *(f"  - {_spelled(branch)}" for branch in step.branches)]
+
+
+def _spelled(branch: Branch) -> str:
+    tests = " and ".join(f"`{test.name}` {test.operator} `{test.value}`" for test in branch.conditions)
+    settings = ", ".join(f"`{name}` = `{value}`" for name, value in branch.finish_with)
+    action = (
+        f"go to step {branch.go_to}" if branch.go_to else f"finish with {settings}" if settings else "finish"
+    )
+    return f"{f'If {tests}' if tests else 'Otherwise'}, {action}."

@@ -13,6 +13,8 @@ from sopeval.tools.toolbox import Toolbox, ToolResult
 from sopeval.values import Json
 from sopeval.version import __version__
 
+_FAULT = "sopeval/fault"  # beside the result, where no model sees it
+
 
 def make_server(tools: Toolbox) -> Server[Any]:
     async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
@@ -25,7 +27,11 @@ def make_server(tools: Toolbox) -> Server[Any]:
 
     async def call_tool(_context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         result = await tools.call(params.name, params.arguments or {})
-        return types.CallToolResult(content=[types.TextContent(text=result.text)], is_error=not result.ok)
+        return types.CallToolResult(
+            content=[types.TextContent(text=result.text)],
+            is_error=not result.ok,
+            _meta={_FAULT: result.fault} if result.fault else None,
+        )
 
     return Server("sopeval", version=__version__, on_list_tools=list_tools, on_call_tool=call_tool)
 
@@ -38,7 +44,7 @@ class McpTools:
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         result = await self.client.call_tool(name, dict(arguments))
         text = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
-        return ToolResult(text, ok=not result.is_error)
+        return ToolResult(text, ok=not result.is_error, fault=(result.meta or {}).get(_FAULT))
 
 
 @asynccontextmanager

@@ -1,0 +1,58 @@
+"""Seeded tool faults: the same task meets the same faults in every mode, with every model."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from sopeval.records import FAULT_KINDS, FaultKind
+from sopeval.tools.tool import ToolSpec
+from sopeval.tools.toolbox import Toolbox, ToolResult
+from sopeval.values import Json, structure, to_text
+
+ERRORS = {
+    "timeout": "The call timed out. Try again.",
+    "rate_limit": "Too many requests (429). Try again.",
+}
+
+
+class FaultyTools:
+    """Whether a task's nth call to a tool fails depends on nothing else, so not on what came between."""
+
+    def __init__(self, tools: Toolbox, rates: Mapping[str, float], seed: str) -> None:
+        self._tools = tools
+        self._rates = rates
+        self._seed = seed
+        self._names = {spec.name for spec in tools.specs}
+        self._made: Counter[str] = Counter()
+
+    @property
+    def specs(self) -> Sequence[ToolSpec]:
+        return self._tools.specs
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        kind = self._draw(name) if name in self._names else None
+        if kind in ERRORS:
+            self._made[name] += 1
+            return replace(ToolResult.failure(ERRORS[kind]), fault=kind)
+        result = await self._tools.call(name, arguments)
+        self._made[name] += not result.bad_call  # a slip of the model's does not use up a fault
+        if kind is None or not result.ok:
+            return result
+        value = structure(result.text)
+        spoiled: Json = _renamed(value) if kind == "renamed" else [] if isinstance(value, list) else {}
+        return result if spoiled == value else replace(result, text=to_text(spoiled), fault=kind)
+
+    def _draw(self, name: str) -> FaultKind | None:
+        digest = hashlib.sha256(f"{self._seed}/{name}/{self._made[name]}".encode()).digest()
+        point = int.from_bytes(digest[:6]) / 2**48
+        for kind in FAULT_KINDS:
+            if (point := point - self._rates.get(kind, 0)) < 0:
+                return kind
+        return None
+
+
+def _renamed(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {f"{name}_v2": _renamed(item) for name, item in value.items()}
+    return [_renamed(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,116 @@
+"""Read a step's outputs out of its report, in whichever form a model wrote it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic_core import from_json
+
+from sopeval.sop.model import Output
+from sopeval.values import Json, canonical, key, number, same, structure
+
+_DECORATION = "\"'`* \t"
+_LINK = r"[\"'`*]{0,3}[ \t]{0,4}(?:[:=]|\bis\b:?|\bwas\b)[ \t*]{0,8}"
+_FIRST_WORD = re.compile(r"[^\s,;()]+")
+
+
+def read_report(text: str, outputs: Sequence[Output], sole: Output | None = None) -> dict[str, Json]:
+    """The outputs that a report gives: as an object, as `name: value` text, or in a plain sentence.
+
+    `sole` is the one output that was asked for, if there is only one. It may stand without its name.
+    """
+    start, end = text.find("{"), text.rfind("}")
+    written = structure(text[start : end + 1]) if 0 <= start < end else None
+    found = _in_object(written, outputs) if isinstance(written, dict) else {}
+    found = found or _in_text(text, outputs)
+    if sole and sole.name not in found and not found and written != {}:
+        bare = next(iter(written.values())) if isinstance(written, dict) and len(written) == 1 else text
+        value = _fitted(sole, bare) if isinstance(bare, str) else bare
+        if is_of_type(sole, value):
+            found[sole.name] = value
+    return found
+
+
+def is_of_type(output: Output, value: Json) -> bool:
+    """Null passes for any type: an SOP may ask for it where evidence is missing."""
+    if same(value, None):
+        return True
+    if output.labels:
+        return any(same(value, label) for label in output.labels)
+    if output.kind == "number":
+        return number(value) is not None
+    if output.kind == "yes/no":
+        return same(value, True) or same(value, False)
+    return True
+
+
+def as_declared(output: Output, value: Json) -> Json:
+    """A value of the output's type, in the form that later steps are shown."""
+    if label := next((label for label in output.labels if same(value, label)), None):
+        return label
+    if not isinstance(value, str) or output.kind == "text":
+        return value
+    if same(value, None):
+        return None
+    if output.kind == "yes/no":
+        return same(value, True)
+    if output.kind == "number" and (exact := number(value)) is not None and abs(exact.adjusted()) < 300:
+        return int(exact) if exact == exact.to_integral_value() else float(exact)
+    listed = structure(value)
+    return value if listed is None else listed
+
+
+def _in_object(written: dict[str, Json], outputs: Sequence[Output]) -> dict[str, Json]:
+    """By the output's name or, where the tool's result was pasted, by its place in that result."""
+    found = {}
+    for output in outputs:
+        for spelling in (replace(output, result_path=()), output):
+            try:
+                found[output.name] = spelling.find_in(written)
+                break
+            except KeyError:
+                continue
+    return found
+
+
+def _in_text(text: str, outputs: Sequence[Output]) -> dict[str, Json]:
+    """Each value runs from its name to the next name or the end of the line."""
+    marks = []
+    for output in outputs:
+        name = r"[ _-]".join(map(re.escape, key(output.name).split("_")))
+        matches = list(re.finditer(rf"(?<!\w){name}{_LINK}", text, re.IGNORECASE))
+        if matches:
+            marks.append((matches[-1].start(), matches[-1].end(), output))
+    marks.sort(key=lambda mark: mark[0])
+    ends = [start for start, _, _ in marks[1:]] + [len(text)] if marks else []
+    return {
+        output.name: _fitted(output, text[begin:end].partition("\n")[0])
+        for (_, begin, output), end in zip(marks, ends, strict=True)
+    }
+
+
+def _fitted(output: Output, written: str) -> Json:
+    """The value in a stretch of text, without the words that follow it."""
+    written = written.strip(_DECORATION + "\n").removesuffix(" and").rstrip(_DECORATION + ",;.")
+    if output.labels and not is_of_type(output, written):
+        named = [label for label in output.labels if _starts_with(written, label)]
+        return max(named, key=len, default=written)
+    if output.kind in ("number", "yes/no") and (word := _FIRST_WORD.match(written)):
+        first = word[0].strip(_DECORATION + "$%").rstrip(".")
+        grouped = re.match(r"\$?-?[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?", written)
+        first = grouped[0].replace(",", "").lstrip("$") if grouped else first
+        return first if is_of_type(output, first) else written
+    try:
+        return from_json(written, allow_inf_nan=False) if written[:1] in ("[", "{") else written
+    except ValueError:
+        return written
+
+
+def _starts_with(written: str, label: str) -> bool:
+    return (
+        re.match(
+            rf"{re.escape(str(canonical(label)))}(?:[\"'`*]*[,;.(]| \(| because\b| as\b| since\b)",
+            str(canonical(written)),
+        )
+        is not None
+    )
