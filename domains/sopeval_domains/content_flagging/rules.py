@@ -1,0 +1,16 @@
+from sopeval import Facts, Rules
+
+rules = Rules()
+
+
+@rules.output
+def final_decision(facts: Facts) -> str:
+    (ruling,) = facts.results("determineFinalDecision")
+    if ruling != "no_ruling":
+        return str(ruling)
+    severity = facts.number("content_severity_index")
+    if severity < 35:
+        return "allowed"
+    if severity <= 70:
+        return "warning"
+    return "removed" if severity < 85 else "user_banned"

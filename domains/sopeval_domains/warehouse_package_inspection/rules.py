@@ -1,0 +1,35 @@
+from sopeval import Facts, Rules
+from sopeval.values import Json
+
+rules = Rules()
+
+
+@rules.output
+def problem_type(facts: Facts) -> list[str]:
+    return [*facts["quantity_problems"], *facts["location_problems"], *facts["damage_problems"]]
+
+
+@rules.calls("calculateChargeback")
+def charge_for_every_problem(facts: Facts) -> list[dict[str, Json]]:
+    return [{"problem_type": problem_type(facts)}]
+
+
+@rules.calls("updateResolutionStatus")
+def start_from_pending(facts: Facts) -> list[dict[str, Json]]:
+    return [{"current_status": "Pending"}]
+
+
+@rules.output
+def resolution_status(facts: Facts) -> str:
+    if not facts.yes("barcode_match"):
+        return "Returned to Vendor"
+    return "Processing" if facts["problem_type"] else "Resolved"
+
+
+@rules.calls("generateProblemReport")
+def report(facts: Facts) -> list[dict[str, Json]]:
+    if not facts.yes("barcode_match"):
+        return [
+            {"problem_type": ["Wrong Item"], "charge_amount": 0, "resolution_status": "Returned to Vendor"}
+        ]
+    return [{name: facts[name] for name in ("charge_amount", "resolution_status")}]
