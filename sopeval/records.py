@@ -1,5 +1,6 @@
 """What is stored of a trial. docs/run-folder.md describes each field for users."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
@@ -57,6 +58,8 @@ class ToolCall(BaseModel, frozen=True):
     step: int | None = None
     fault: str | None = None
     """The kind of fault that was injected into this call, if any."""
+    result_hash: str | None = None
+    """Of a successful call's result, so that a report can tell whether two calls got the same facts."""
 
 
 class DeliveredStep(BaseModel):
@@ -138,6 +141,10 @@ class Transcript(BaseModel):
     mode: str
     repeat: int
     conversations: list[list[Message]]
+
+
+def result_hash(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def coverage(expected_tools: Iterable[str] | None, called: Iterable[str]) -> float | None:

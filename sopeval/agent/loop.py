@@ -7,7 +7,7 @@ from sopeval.agent.submit import AnyAnswer, submitted_answer
 from sopeval.answers import read_answer
 from sopeval.errors import BadCall
 from sopeval.models.base import Call, ContextOverflow, Reply
-from sopeval.records import HARNESS_TOOLS, SUBMIT_ANSWER, Message, ToolCall
+from sopeval.records import HARNESS_TOOLS, SUBMIT_ANSWER, Message, ToolCall, result_hash
 from sopeval.tools.tool import ToolSpec
 from sopeval.tools.toolbox import Toolbox, ToolResult
 
@@ -126,6 +126,7 @@ async def _run(episode: Episode, tools: Toolbox, call: Call) -> ToolResult:
                 turn=len(episode.replies),
                 step=step,
                 fault=result.fault,
+                result_hash=result_hash(result.text) if result.ok else None,
             )
         )
     return result
