@@ -20,7 +20,7 @@ REVIEWS: dict[str, list[Review | None]] = {
         (["Violence", "Illegal activities"], True), (["Nudity", "Violence"], True), None, None, None, None,
     ],
 }  # fmt: skip
-FILE_FAULTS = [
+FILE_FAULTS: list[dict[str, object]] = [
     {"format": None}, {"format": "AV1"}, {"format": "w m v"}, {"format": "H.263"},
     {"resolution": "1280x719"}, {"resolution": "854x480"}, {"resolution": "1920x540"},
 ]  # fmt: skip
