@@ -1,29 +1,24 @@
 """Find and load domain folders. A built-in domain is loaded exactly as a user's is."""
 
-import hashlib
-import importlib
-import importlib.util
-import inspect
-import re
-import sys
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from sopeval.domain import sop_bench
 from sopeval.domain.model import Domain, DomainConfig
+from sopeval.domain.python_file import import_file
 from sopeval.domain.rules import Rules
+from sopeval.domain.toolset import load_tools
 from sopeval.errors import UsageError, unknown
 from sopeval.files.settings import read_toml
-from sopeval.records import HARNESS_TOOLS
-from sopeval.sop.model import Sop
-from sopeval.sop.parser import read_sop
-from sopeval.tools.tool import Tool
+from sopeval.files.text import read_text
+from sopeval.sop.model import Output, Sop
+from sopeval.sop.parser import LARGEST_SOP, read_sop
 from sopeval.values import key
 
 CONFIG_FILE = "domain.toml"
-_PORTABLE_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_TASK_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 
 
 def builtin_domains() -> dict[str, Path]:
@@ -31,8 +26,8 @@ def builtin_domains() -> dict[str, Path]:
     return {config.parent.name: config.parent for config in sorted(root.glob(f"*/{CONFIG_FILE}"))}
 
 
-def load_domains(names: Sequence[str]) -> list[Domain]:
-    """Load what `--domain` names: built-in domains, `all` of them, or folders."""
+def find_folders(names: Sequence[str]) -> list[Path]:
+    """What `--domain` names: built-in domains, `all` of them, or folders."""
     builtin = builtin_domains()
     folders: list[Path] = []
     for name in names:
@@ -40,79 +35,113 @@ def load_domains(names: Sequence[str]) -> list[Domain]:
             folders += builtin.values()
         elif name in builtin:
             folders.append(builtin[name])
-        elif name and Path(name).is_dir():
-            folders.append(Path(name).resolve())
+        elif name and Path(name).expanduser().is_dir():
+            folders.append(Path(name).expanduser().resolve())
         else:
             raise unknown("domain or folder", name, [*builtin, "all"])
+    return list(dict.fromkeys(folders))
+
+
+def load_domains(names: Sequence[str]) -> list[Domain]:
     domains: dict[str, Domain] = {}
-    for folder in dict.fromkeys(folders):
+    for folder in find_folders(names):
         if folder.name in domains:
             raise UsageError(f"{folder} and {domains[folder.name].folder} have one name. Rename a folder.")
         domains[folder.name] = load_domain(folder)
     return list(domains.values())
 
 
+def is_domain(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).is_file() or (folder / sop_bench.METADATA_FILE).is_file()
+
+
 def load_domain(folder: Path) -> Domain:
-    """Load a folder. This runs its Python files."""
-    if not (folder / CONFIG_FILE).is_file():
-        raise UsageError(f"{folder} has no {CONFIG_FILE}, so it is not a domain. Check the path.")
-    config = read_toml(folder / CONFIG_FILE, DomainConfig)
-    sop = _read_only_sop(folder)
-    if leaked := [name for name in config.inputs if key(name) in map(key, sop.answer_fields)]:
-        raise UsageError(f"{folder / CONFIG_FILE}: `{leaked[0]}` is an answer. Take it out of `inputs`.")
-    tools = _import(folder / config.tools if config.tools.endswith(".py") else config.tools)
+    """Load a folder, in our layout or SOP-Bench's. This runs its Python files."""
+    if not is_domain(folder):
+        raise UsageError(
+            f"{folder} has no {CONFIG_FILE}, nor SOP-Bench's {sop_bench.METADATA_FILE}, so it is no domain. "
+            "Check the path, or start one with `sopeval init`."
+        )
+    ours = (folder / CONFIG_FILE).is_file()
+    config = read_toml(folder / CONFIG_FILE, DomainConfig) if ours else sop_bench.derive_config(folder)
+    sop_file = _sop_file(folder)
+    sop = _informal(sop_file, config) if sop_file.name == sop_bench.INFORMAL_FILE else read_sop(sop_file)
+    if not sop.answer_fields:
+        raise UsageError(f"{sop_file} has no answer. Mark an output, as in: - `decision` (text; answer): why")
+    _refuse_leaks(config, sop, folder / CONFIG_FILE)
+    toolset = load_tools(folder, config)
     rules, generator = (folder / "rules.py", folder / "generator.py")
     return Domain(
         name=folder.name,
         folder=folder,
         config=config,
         sop=sop,
-        tools=_tools_in(tools),
-        tools_source=inspect.getsource(tools),
+        tools=toolset.tools,
+        tools_source=toolset.source,
         rules=_export(rules, "rules") if rules.is_file() else Rules(),
         generator=_export(generator, "generate") if generator.is_file() else None,
+        sop_file=sop_file,
+        task_file=_task_file(folder, config),
+        spec_file=toolset.spec_file,
     )
 
 
-def _read_only_sop(folder: Path) -> Sop:
-    paths = sorted(folder.glob("*.sop.md"))
+def _sop_file(folder: Path) -> Path:
+    # macOS leaves a hidden `._` twin beside each file that it copies to another kind of disk.
+    paths = sorted(path for path in folder.glob("*.sop.md") if not path.name.startswith("."))
+    if not paths and (folder / sop_bench.INFORMAL_FILE).is_file():
+        return folder / sop_bench.INFORMAL_FILE
     if len(paths) != 1:
         raise UsageError(f"{folder} has {len(paths)} files named *.sop.md. It needs exactly one.")
-    sop = read_sop(paths[0])
-    if not sop.answer_fields:
-        raise UsageError(f"{paths[0]} has no answer. Mark an output, as in: - `decision` (text; answer): why")
-    return sop
+    return paths[0]
 
 
-def _tools_in(module: ModuleType) -> dict[str, Tool]:
-    """Every tool at the top level of a module, on its own or in a list, in the order written."""
-    values = [item for value in vars(module).values() for item in (value if type(value) is list else [value])]
-    tools = {value.spec.name: value for value in values if isinstance(value, Tool)}
-    for name in tools:
-        if name in HARNESS_TOOLS or not _PORTABLE_TOOL_NAME.fullmatch(name):
-            raise UsageError(
-                f"{module.__file__}: rename the tool {name!r}. Use 1 to 64 letters, digits, `_` or `-`, "
-                f"and not {' or '.join(sorted(HARNESS_TOOLS))}."
-            )
-    return tools
+def _informal(path: Path, config: DomainConfig) -> Sop:
+    if not config.answers:
+        raise UsageError(
+            f'{path.with_name(CONFIG_FILE)}: name the answer columns, as in: answers = ["decision"]'
+        )
+    if not (text := read_text(path, LARGEST_SOP)).strip():
+        raise UsageError(f"{path} is empty. Write the procedure in it.")
+    # Free text, since labels taken from the answer column would tell the model what it holds.
+    answers = tuple(Output(key(name), "text", (), None, (), True, "", 1) for name in config.answers)
+    return Sop(name=path.parent.name, version=1, preamble=text, steps=(), informal_answers=answers)
+
+
+def _refuse_leaks(config: DomainConfig, sop: Sop, path: Path) -> None:
+    """A tool may read an answer only where `facts` says so, and nothing may read the expected tools."""
+    answers, facts = set(map(key, sop.answer_fields)), set(map(key, config.facts))
+    for setting, names in (
+        ("id_column", [config.id_column]),
+        ("inputs", config.inputs),
+        ("facts", config.facts),
+        ("lookups", config.looked_up),
+    ):
+        for name in names:
+            if key(name) == key(config.expected_tools_column):
+                raise UsageError(f"{path}: `{name}` holds the expected tools. Take it out of `{setting}`.")
+            readable = setting in ("facts", "lookups") and key(name) in facts
+            if key(name) in answers and not readable:
+                meant = ", or list it in `facts` if a tool should return it" if setting == "lookups" else ""
+                raise UsageError(f"{path}: `{name}` is an answer. Take it out of `{setting}`{meant}.")
+
+
+def _task_file(folder: Path, config: DomainConfig) -> Path | None:
+    if config.tasks is not None:
+        return folder / config.tasks
+    found = [
+        p for p in sorted(folder.iterdir()) if p.name.casefold() in (f"tasks{s}" for s in _TASK_SUFFIXES)
+    ]
+    if len(found) > 1:
+        raise UsageError(
+            f"{folder} has both {found[0].name} and {found[1].name}. "
+            f'Say which holds the tasks in {CONFIG_FILE}: tasks = "{found[0].name}"'
+        )
+    return found[0] if found else None
 
 
 def _export(path: Path, name: str) -> Any:
-    module = _import(path)
+    module = import_file(path)
     if not hasattr(module, name):
         raise UsageError(f"{path} must define `{name}`.")
     return getattr(module, name)
-
-
-def _import(source: Path | str) -> ModuleType:
-    try:
-        if isinstance(source, str):
-            return importlib.import_module(source)
-        name = f"sopeval_folder_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
-        spec = importlib.util.spec_from_file_location(name, source)
-        assert spec is not None and spec.loader is not None  # always so for a .py path
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except Exception as error:  # a user's file can raise anything
-        raise UsageError(f"Cannot load {source}: {type(error).__name__}: {error}. Mend that file.") from error
-    return module

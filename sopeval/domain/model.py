@@ -1,36 +1,93 @@
 """A loaded domain, and one of its tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from sopeval.domain.generate import Generator
 from sopeval.domain.rules import Rules
 from sopeval.records import ExpectedStep, Split
 from sopeval.sop.model import Sop
-from sopeval.tools.tool import Tool
+from sopeval.tools.tool import DEFAULT_TIMEOUT, Tool
 from sopeval.values import Json
+
+ROW_NUMBER = "row_number"
+EXPECTED_TOOLS = "expected_tools"
+
+
+class LookupConfig(BaseModel, frozen=True, extra="forbid"):
+    """A tool with no code, which finds a row of the task table and returns some of its columns."""
+
+    description: str = ""
+    key: str | None = None
+    """The argument, and the column that it is looked up in. None is the id column."""
+    returns: list[str] = Field(min_length=1)
+
+
+class ServerConfig(BaseModel, frozen=True, extra="forbid"):
+    """A user's own MCP server."""
+
+    command: list[str] = []
+    url: str = ""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either `command` or `url`")
+        return self
 
 
 class DomainConfig(BaseModel, frozen=True, extra="forbid"):
     """A folder's `domain.toml`."""
 
     description: str = ""
+    tasks: str | None = None
+    """The task table's file. None looks for tasks.csv, .tsv, .xlsx and .jsonl."""
     id_column: str
+    """A table with no ids names `row_number`."""
     inputs: list[str] = Field(min_length=1)
     """The columns that the model is shown."""
     facts: list[str] = []
     """The other columns that tools may read. No tool sees a column that is in neither list."""
     generated_only: list[str] = []
     """Those of `facts` that a task table need not have."""
+    answers: list[str] = []
+    """The answer columns of a folder that has only an informal SOP. A step SOP declares its own."""
+    expected_tools_column: str = EXPECTED_TOOLS
+    """A table need not have it, unless it is named here."""
     blank: str = ""
     """What the model is shown for an empty input."""
     tools: str = "tools.py"
     """A file in the folder, or the name of an installed module."""
+    lookups: dict[str, LookupConfig] = {}
+    mcp: ServerConfig | None = None
+    tool_timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=86_400)
+    """The seconds that a call to a user's tool may take."""
     distractors: list[str] = []
     """Tools that are on offer but deliberately in no step."""
+
+    @property
+    def looked_up(self) -> list[str]:
+        """The columns that the lookups read."""
+        return [name for one in self.lookups.values() for name in (one.key or self.id_column, *one.returns)]
+
+    @property
+    def visible(self) -> list[str]:
+        """The columns that tools may read."""
+        named = (self.id_column, *self.inputs, *self.facts, *self.looked_up)
+        return list(dict.fromkeys(named))
+
+
+@dataclass(frozen=True)
+class SpecFile:
+    """A `toolspecs.json`, and the code behind it. They are written apart, so they can disagree."""
+
+    path: Path
+    functions: Mapping[str, Callable[..., Json]]
+    """The public functions or methods in tools.py."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +100,10 @@ class Domain:
     tools_source: str
     rules: Rules
     generator: Generator | None
+    sop_file: Path | None = None
+    task_file: Path | None = None
+    """The folder's own task table."""
+    spec_file: SpecFile | None = None
 
 
 class Task(BaseModel, frozen=True):

@@ -19,6 +19,10 @@ class CannotFollow(Exception):
     """The SOP asks for something that neither its markup nor the domain's rules can supply."""
 
 
+class Unstated(CannotFollow):
+    """Nothing supplies it, as opposed to a rule that fails. In an SOP with no rules.py this is usual."""
+
+
 class Executor:
     """The state of one task on its way through an SOP."""
 
@@ -37,7 +41,7 @@ class Executor:
         in fresh contexts.
         """
         facts, calls = Facts(self.known), []
-        for tool in (use.name for use in step.tools if not use.optional):
+        for tool in step.required_tools:
             for arguments in self._calls_to(tool, step, facts):
                 try:
                     facts.add_result(tool, call(tool, arguments))
@@ -58,18 +62,20 @@ class Executor:
 
     def _calls_to(self, tool: str, step: Step, facts: Facts) -> list[dict[str, Json]]:
         if tool not in self._specs:
-            raise CannotFollow(f"step {step.number} names the tool `{tool}`, which does not exist")
+            raise Unstated(f"step {step.number} names the tool `{tool}`, which does not exist")
         schema = self._specs[tool].parameters
         rule = self._rules.tool_calls.get(tool)
         calls = []
         for given in _apply(rule, facts, step) if rule else [{}]:
             needed = [name for name in schema.get("required", []) if name not in given]
             if lacking := [name for name in needed if name not in facts]:
-                raise CannotFollow(
-                    f"step {step.number} has no value for `{lacking[0]}`, which `{tool}` needs"
-                )
-            calls.append({name: _typed(facts[name], schema["properties"][name]) for name in needed} | given)
+                raise Unstated(f"step {step.number} has no value for `{lacking[0]}`, which `{tool}` needs")
+            calls.append(self._filled(tool, needed, facts) | given)
         return calls
+
+    def _filled(self, tool: str, arguments: list[str], facts: Facts) -> dict[str, Json]:
+        schemas = self._specs[tool].parameters.get("properties", {})
+        return {name: typed(facts[name], schemas.get(name, {})) for name in arguments}
 
     def _value_of(self, output: Output, step: Step, facts: Facts) -> Json:
         if output.tool:
@@ -85,7 +91,7 @@ class Executor:
         for name, value in branch.finish_with if branch else ():
             if key(name) == key(output.name):
                 return value
-        raise CannotFollow(f"step {step.number} yields `{output.name}`, which no tool or rule gives")
+        raise Unstated(f"step {step.number} yields `{output.name}`, which no tool or rule gives")
 
 
 def _apply(rule: Callable[[Facts], Json], facts: Facts, step: Step) -> Json:
@@ -93,11 +99,11 @@ def _apply(rule: Callable[[Facts], Json], facts: Facts, step: Step) -> Json:
         return rule(facts)
     except (KeyError, TypeError, ValueError) as error:
         raise CannotFollow(
-            f"in step {step.number}, the rule {rule.__name__} failed with {error!r}"
+            f"in step {step.number}, the rule {rule.__name__} failed with {error!r}. Mend it or the task"
         ) from error
 
 
-def _typed(value: Json, schema: Mapping[str, Json]) -> Json:
+def typed(value: Json, schema: Mapping[str, Json]) -> Json:
     """Task inputs are text. Pass them as the type that the tool asks for, as a model would."""
     if not isinstance(value, str):
         return value

@@ -1,5 +1,6 @@
-"""TOML files that are checked against a pydantic model."""
+"""TOML and JSON files that are checked against a pydantic model."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import TypeVar
@@ -8,15 +9,28 @@ from pydantic import BaseModel, ValidationError
 
 from sopeval.errors import UsageError
 from sopeval.files.text import MEGABYTE, read_text
+from sopeval.values import Json
 
 M = TypeVar("M", bound=BaseModel)
 
 
 def read_toml(path: Path, model: type[M]) -> M:
     try:
-        return model.model_validate(tomllib.loads(read_text(path, MEGABYTE)))
-    except tomllib.TOMLDecodeError as error:
+        return check(tomllib.loads(read_text(path, MEGABYTE)), model, path)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return json.loads(read_text(path, 16 * MEGABYTE))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+
+
+def check(settings: Json, model: type[M], path: Path) -> M:
+    try:
+        return model.model_validate(settings)
     except ValidationError as error:
         raise UsageError(f"{path}: {first_problem(error)}.") from None
 

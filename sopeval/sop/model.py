@@ -99,6 +99,16 @@ class Step:
     def text(self) -> str:
         return f"### {self.number}. {self.title}\n{self.body}".strip()
 
+    @property
+    def required_tools(self) -> list[str]:
+        return [use.name for use in self.tools if not use.optional]
+
+    @cached_property
+    def exits(self) -> tuple[Branch | None, ...]:
+        """Each way out: the Next lines down to an Otherwise, or else all of them and None, for no match."""
+        last = next((i for i, branch in enumerate(self.branches) if not branch.conditions), None)
+        return (*self.branches, None) if last is None else self.branches[: last + 1]
+
     def branch_taken(self, known: Mapping[str, Json]) -> Branch | None:
         """The first Next line that matches, or None to go on to the following step."""
         return next((b for b in self.branches if all(c.holds(known) for c in b.conditions)), None)
@@ -110,6 +120,8 @@ class Sop:
     version: int
     preamble: str
     steps: tuple[Step, ...]
+    informal_answers: tuple[Output, ...] = ()
+    """The answer of an informal SOP, which is all preamble and has no step to declare it."""
 
     @cached_property
     def text(self) -> str:
@@ -119,7 +131,13 @@ class Sop:
     @cached_property
     def answer_fields(self) -> dict[str, Output]:
         """The answer's schema. A field that several steps yield counts by its last declaration."""
-        return {output.name: output for step in self.steps for output in step.outputs if output.is_answer}
+        outputs = (*self.informal_answers, *(output for step in self.steps for output in step.outputs))
+        return {output.name: output for output in outputs if output.is_answer}
+
+    def after(self, step: Step, branch: Branch | None) -> Step | None:
+        """The step that one of a step's exits leads to, or None where the SOP ends."""
+        target = branch.go_to if branch else step.number + 1
+        return self.steps[target - 1] if target and target <= len(self.steps) else None
 
     @property
     def is_branching(self) -> bool:

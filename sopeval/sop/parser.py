@@ -14,10 +14,22 @@ from sopeval.sop.model import Sop, Step
 from sopeval.values import key
 
 LARGEST_SOP = 2 * MEGABYTE
-_STEP_HEADING = re.compile(
-    r"###\s+(?:step\s+([0-9]{1,6})\s*[:.)]|([0-9]{1,6})[.)](?![0-9]))(.*)", re.IGNORECASE
+_STEP_HEADING = re.compile(r"###\s+(?:step\s+)?([0-9]{1,6})\s*[:.)](?![0-9])(.*)", re.IGNORECASE)
+# As people write it elsewhere: at any level, in bold or bare. Read only in a file with none of the above.
+_LOOSE_HEADING = re.compile(
+    r"(?:#{1,6}\s+)?(?:\*\*)?step\s+([0-9]{1,6})\s*(?:[:.)\u2013\u2014-](?![0-9])|$)(?:\*\*)?(.*?)(?:\*\*)?$",
+    re.IGNORECASE,
 )
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+
+
+class UnreadableSop(UsageError):
+    def __init__(self, path: Path, line: int, problem: str) -> None:
+        super().__init__(f"{path}, line {line}: {problem}.")
+        self.path, self.line, self.problem = path, line, problem
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.path, self.line, self.problem)
 
 
 def read_sop(path: Path) -> Sop:
@@ -28,7 +40,9 @@ def parse_sop(text: str, path: Path) -> Sop:
     """Parse a whole SOP. `path` is for messages, and names an SOP that has no front matter."""
     try:
         front, lines = _front_matter(text.split("\n"))
-        preamble, written = _split(lines)
+        preamble, written = _split(lines, _STEP_HEADING)
+        if not written:
+            preamble, written = _split(lines, _LOOSE_HEADING)
         if not written:
             raise SopSyntaxError(1, "no steps found. Start each with a heading such as `### 1. Check stock`")
         sop = Sop(
@@ -39,13 +53,13 @@ def parse_sop(text: str, path: Path) -> Sop:
         )
         _check_branches(sop)
     except SopSyntaxError as error:
-        raise UsageError(f"{path}, line {error.line}: {error.problem}.") from None
+        raise UnreadableSop(path, error.line, error.problem) from None
     return sop
 
 
 def steps_in(text: str) -> list[Step]:
     """The steps in any text that quotes some, under the numbers in their headings."""
-    return _split(list(_lines(text.split("\n"), start=1)))[1]
+    return _split(list(_lines(text.split("\n"), start=1)), _STEP_HEADING)[1]
 
 
 def _lines(raw: list[str], start: int) -> Iterator[Line]:
@@ -82,16 +96,16 @@ def _version(written: str) -> int:
     return int(match[1])
 
 
-def _split(lines: list[Line]) -> tuple[str, list[Step]]:
+def _split(lines: list[Line], heading: re.Pattern[str]) -> tuple[str, list[Step]]:
     """The text before the first step, then each step as it is numbered there."""
     headings = [
         (index, match)
         for index, line in enumerate(lines)
-        if not line.quoted and (match := _STEP_HEADING.match(line.text))
+        if not line.quoted and (match := heading.match(line.text))
     ]
     bounds = [index for index, _ in headings] + [len(lines)]
     steps = [
-        parse_step(int(match[1] or match[2]), match[3].strip(), lines[index].number, lines[index + 1 : end])
+        parse_step(int(match[1]), match[2].strip(), lines[index].number, lines[index + 1 : end])
         for (index, match), end in zip(headings, bounds[1:], strict=True)
     ]
     return "\n".join(line.text for line in lines[: bounds[0]]).strip(), steps

@@ -1,5 +1,6 @@
 """A tool: a schema for the model, and a function that gets checked arguments."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import cached_property
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_json
 
 from sopeval.errors import BadCall
 from sopeval.tools.dataset import Dataset
@@ -16,6 +17,8 @@ from sopeval.values import Json, structure
 # Models write 2 for "2" and "2" for 2. SOP-Bench's tools take both, so strictness would move scores.
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _REQUIRED = inspect.Parameter.empty
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+DEFAULT_TIMEOUT = 30.0
 
 
 class ToolSpec(BaseModel, frozen=True):
@@ -36,6 +39,8 @@ class Tool:
     spec: ToolSpec
     run: Callable[[Dataset, Mapping[str, Json]], Json]
     """Takes a call's raw arguments. Raises ToolError for anything that the model should be told."""
+    timeout: float | None = None
+    """Set for a user's tool, whose calls are isolated. None for our own, whose bugs must show as errors."""
 
 
 def tool(function: Callable[..., Json]) -> Tool:
@@ -43,12 +48,17 @@ def tool(function: Callable[..., Json]) -> Tool:
     hints = get_type_hints(function, include_extras=True)
     parameters = inspect.signature(function).parameters
     injected = [name for name in parameters if hints.get(name) is Dataset]
-    visible = {name: parameter for name, parameter in parameters.items() if name not in injected}
+    visible = {name: p for name, p in parameters.items() if name not in injected and p.kind not in _STARRED}
+
+    def body(data: Dataset, arguments: dict[str, Json]) -> Json:
+        result = function(**dict.fromkeys(injected, data), **arguments)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
     return make_tool(
         function.__name__,
         " ".join((function.__doc__ or "").split()),
         {name: hints.get(name, str) for name in visible},
-        lambda data, arguments: function(**dict.fromkeys(injected, data), **arguments),
+        body,
         defaults={name: p.default for name, p in visible.items() if p.default is not _REQUIRED},
     )
 
@@ -86,10 +96,19 @@ def make_tool(
         if missing := [argument for argument in required if argument not in given]:
             raise BadCall(f"{name} needs a value for: {', '.join(missing)}.")
         checked = optional | {argument: convert(argument, value) for argument, value in given.items()}
-        return to_jsonable_python(body(data, checked), inf_nan_mode="null", fallback=str)
+        return as_json(body(data, checked))
 
     parameters = {"type": "object", "properties": schemas, "required": required}
     return Tool(ToolSpec(name=name, description=description, parameters=parameters), run)
+
+
+def as_json(result: object) -> Json:
+    """A tool's result as plain JSON values. NaN becomes null."""
+    return from_json(to_json(result, inf_nan_mode="null", fallback=_plain))
+
+
+def _plain(value: Any) -> Json:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's numbers and arrays
 
 
 def suggesting(*labels: str) -> Any:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from sopeval.errors import BadCall, ToolError
 from sopeval.tools.dataset import Dataset
+from sopeval.tools.isolation import await_isolated, run_isolated
 from sopeval.tools.tool import Tool, ToolSpec
 from sopeval.values import Json, structure, to_text
 
@@ -53,15 +55,23 @@ class DomainTools:
         return [tool.spec for tool in self.tools.values()]
 
     def run(self, name: str, arguments: Mapping[str, Json]) -> Json:
+        """Run a call and wait for it. On an event loop, use `call`."""
+        tool = self._find(name)
+        work = partial(tool.run, self.data, arguments)
+        return work() if tool.timeout is None else run_isolated(name, work, tool.timeout)
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        try:
+            tool = self._find(name)
+            work = partial(tool.run, self.data, arguments)
+            result = work() if tool.timeout is None else await await_isolated(name, work, tool.timeout)
+        except ToolError as error:
+            return ToolResult.failure(error)
+        return ToolResult(to_text(result) or '""')  # some providers refuse an empty tool message
+
+    def _find(self, name: str) -> Tool:
         if name not in self.tools:
             raise BadCall(
                 f"There is no tool named {name!r}. The domain's tools are: {', '.join(self.tools)}."
             )
-        return self.tools[name].run(self.data, arguments)
-
-    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
-        try:
-            # Some providers refuse an empty tool message.
-            return ToolResult(to_text(self.run(name, arguments)) or '""')
-        except ToolError as error:
-            return ToolResult.failure(error)
+        return self.tools[name]
