@@ -1,0 +1,94 @@
+"""Time the making and the opening of the HTML report for a run of the paper's size.
+
+    python benchmarks/html_report.py [TRIALS]
+
+The run is synthetic: the reference executor's trials of every built-in domain, copied under four model
+names. Every turn gets random words, since a real model's words do not de-duplicate. Needs `chromium`.
+"""
+
+import json
+import random
+import resource
+import shutil
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+PAPER_TRIALS = 15_475
+MODELS = [f"synthetic-{letter}" for letter in "abcd"]
+WORDS_A_TURN = 50
+OPENINGS = 3
+
+
+def sopeval(*arguments):
+    subprocess.run([sys.executable, "-m", "sopeval", *map(str, arguments)], check=True, capture_output=True)
+
+
+def write_run(seed_run, run, count):
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))) for _ in range(2000)]
+    tasks = defaultdict(list)
+    lines = ((seed_run / name).read_bytes().splitlines() for name in ("trials.jsonl", "transcripts.jsonl"))
+    for record, transcript in zip(*(map(json.loads, part) for part in lines), strict=True):
+        tasks[record["domain"], record["task_id"]].append((record, transcript))
+    seeds = (
+        (pair, {"model": model, "task_id": f"T{number}"})
+        for number, task in enumerate(rng.choices(sorted(tasks), k=count))
+        for model in MODELS
+        for pair in tasks[task]
+    )
+    run.mkdir()
+    with (run / "trials.jsonl").open("w") as trials, (run / "transcripts.jsonl").open("w") as transcripts:
+        for _, ((record, transcript), names) in zip(range(count), seeds, strict=False):
+            for message in transcript["conversations"][0]:
+                if message["role"] == "assistant":
+                    message["content"] = " ".join(rng.choices(words, k=WORDS_A_TURN))
+            outcome = {"correct": rng.random() < 0.7, "transcript_at": transcripts.tell()}
+            print(json.dumps(record | names | outcome), file=trials)
+            print(json.dumps(transcript | names), file=transcripts)
+
+
+def open_report(playwright, path):
+    """Seconds until the verdict is painted, then from a lift to its trials, then to a trace."""
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    page = browser.new_page()
+    times = []
+    for act, shown in (
+        (lambda: page.goto(path.as_uri()), "nav [aria-current]"),
+        (lambda: page.locator("#figure-lift a").first.click(), "#trials tbody tr"),
+        (lambda: page.locator("#trials tbody a").first.click(), "#trace .step"),
+    ):
+        began = time.perf_counter()
+        act()
+        page.wait_for_selector(shown)
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+        times.append(time.perf_counter() - began)
+    browser.close()
+    return times
+
+
+def main(count):
+    with tempfile.TemporaryDirectory() as name:
+        seed_run, run, report = (Path(name) / part for part in ("seed", "run", "report.html"))
+        tasks = ["--domain", "all", "--tasks", "generated", "--limit", 8]
+        sopeval("run", "--model", "reference", *tasks, "--out", seed_run)
+        write_run(seed_run, run, count)
+        began = time.perf_counter()
+        sopeval("report", run, "--format", "html", "--out", report)
+        made, usage = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+        print(f"{count:,} trials, {sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB of records")
+        print(f"made in {made:.1f} s and {usage.ru_maxrss / 1e3:.0f} MB: {report.stat().st_size / 1e6:.1f} MB")
+        with sync_playwright() as playwright:
+            openings = [open_report(playwright, report) for _ in range(OPENINGS)]
+    for step, times in zip(("open", "lift to trials", "trial to trace"), zip(*openings, strict=True), strict=True):
+        print(f"{step}: {', '.join(f'{seconds:.2f}' for seconds in times)} s")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else PAPER_TRIALS)

@@ -1,0 +1,153 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from sopeval.report.trace import trace
+from tests.support.endpoint import call, say, script
+from tests.support.runs import assert_refused, trial, trials, write_trials
+
+HOSTILE = "[red]alarm[/red] \x1b[2J\x1b]0;title\x07 \u202e"
+
+
+@pytest.fixture
+def task(cli):
+    cli("run --model reference --domain dangerous_goods --limit 2 --out run")
+    return next(record for record in trials() if len(record["expected_tools"]) == 4)["task_id"]
+
+
+def step(number, *calls):
+    return {"step": number, "tool_calls": list(calls), "outputs": {}}
+
+
+def made(name, **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+def laid_out(record, *conversations):
+    return [
+        (section.title, event.title, event.mark, event.note)
+        for section in trace(record, conversations)
+        for event in section.events
+    ]
+
+
+def result(content):
+    return {"role": "tool", "tool_call_id": "call00001", "content": json.dumps(content)}
+
+
+@pytest.mark.parametrize("mode", ["prompt", "mcp"])
+def test_a_faithful_trial_has_its_calls_at_the_step_that_asks_for_them(cli, task, mode):
+    shown = cli("show run --task", task, "--mode", mode)
+    assert shown.status == 0
+    assert "The answer is correct. Expected tools called: 4 of 4." in shown.out
+    step_2 = re.split(r"(?m)^Step \d ", shown.out)[2]
+    assert len(re.findall(r"(?m)^\+ calculate_\w+  \[as expected\]", step_2)) == 4
+    assert "> handling_score: " in step_2
+    assert ("Report of step 2" in step_2) == (mode == "mcp")
+    assert not re.search(r"(?m)^[x?] ", shown.out)
+    assert all(len(line) <= 80 for line in shown.out.splitlines())
+
+
+def test_the_system_prompt_is_whole_only_when_asked_for(cli, task):
+    short, full = (cli(f"show run --mode prompt --task {task} {flag}").out for flag in ("", "--full"))
+    assert "more lines, which --full prints" in short
+    assert "Add up and classify" not in short
+    assert "Add up and classify" in full
+
+
+def test_an_ambiguous_choice_lists_flags_that_each_leave_one_trial(cli, task):
+    refused = cli("show run")
+    assert_refused(refused, "4 trials match", "--task, --mode")
+    *candidates, _ = refused.err.splitlines()
+    assert len({cli(f"show run {flags}").out.splitlines()[0] for flags in candidates}) == 4
+
+
+def test_bad_choices_and_files_are_refused(cli, task):
+    assert_refused(cli("show run --task nope"), "--task 'nope'", task)
+    assert_refused(cli("show absent"), "absent")
+    assert_refused(cli("show", write_trials([])), "no trial")
+    assert_refused(cli("show", write_trials([trial(1), {"model": "m", "domain": "d", "mode": "x"}])), "2", "task_id")
+
+
+def test_the_last_line_of_a_trial_counts(cli):
+    path = write_trials([trial(1, status="error", correct=False), trial(1), trial(1, repeat=1, correct=False)])
+    assert "The answer is correct" in cli("show", path, "--repeat", 0).out
+    assert "The answer is not correct" in cli("show", path, "--repeat", 1).out
+
+
+def test_a_trial_of_another_harness_shows_its_calls_against_those_expected(cli):
+    shown = cli("show", write_trials([trial(7, called="axa", expected="ab")])).out
+    assert "No transcript is stored" in shown
+    assert re.findall(r"(?m)^[+?x] .*", shown) == [
+        "+ a  [as expected]",
+        "? x  [not expected for this task]",
+        "? a  [called again]",
+        "x b  [never called]",
+    ]
+
+
+def test_a_transcript_that_is_gone_or_is_another_trials_is_not_shown(cli, task):
+    first, second, *_ = trials()
+    write_trials([first | {"transcript_at": second["transcript_at"]}], "run/trials.jsonl")
+    assert "No transcript is stored" in cli("show run").out
+    Path("run/transcripts.jsonl").unlink()
+    assert "No transcript is stored" in cli("show run").out
+
+
+def test_what_a_model_writes_stays_text(cli, endpoint):
+    replies = call("lookup", note=HOSTILE), say(HOSTILE), call("submit_answer", hazard_class=HOSTILE)
+    url = endpoint(script(*replies)).url
+    cli("run --model [blue]m --domain dangerous_goods --mode prompt --limit 1 --out run --base-url", url)
+    shown = cli("show run").out
+    assert shown.count(r"[red]alarm[/red] \x1b[2J") == 4
+    assert shown.startswith("[blue]m, prompt")
+    assert all(line.isprintable() for line in shown.splitlines())
+    assert re.search(r"x hazard_class  \[expected \w", shown)
+
+
+def test_each_departure_from_the_sop_is_marked_where_it_happened():
+    record = {
+        "expected_steps": [step(1, made("a", id="7")), step(2, made("b", id="7")), step(3, made("c"))],
+        "tool_calls": [made("b", id="8"), made("a", id=7) | {"ok": False}, made("a", id=7)],
+        "expected": {"x": "yes", "y": 2},
+        "answer": {"x": True},
+        "status": "max_turns",
+    }
+    assert laid_out(record) == [
+        ("Step 2", "b", "bad", "expected id = 7"),
+        ("Step 2", "a", "bad", "failed; belongs to step 1"),
+        ("Step 2", "a", "odd", "belongs to step 1"),
+        ("Step 3", "c", "bad", "never called"),
+        ("Answer", "x", "good", "correct"),
+        ("Answer", "y", "bad", "expected 2"),
+        ("Answer", "Ended", "bad", "max_turns"),
+    ]
+
+
+def test_an_audit_trail_shows_steps_and_refusals_and_judges_no_call():
+    delivered = {"step": 1, "instruction": "Do a.", "refusals": ["Call a first."], "step_output": "done"}
+    assert laid_out({"steps": [delivered], "tool_calls": [made("a") | {"step": 1}]}) == [
+        ("Step 1", "Instruction", "", ""),
+        ("Step 1", "a", "", ""),
+        ("Step 1", "Report of step 1", "bad", "refused"),
+        ("Step 1", "Report of step 1", "", ""),
+    ]
+
+
+def test_each_context_stands_at_its_step_and_a_cut_off_call_is_not_taken_as_made():
+    system = {"role": "system", "content": "Work."}
+    record = {
+        "steps": [{"step": 1, "instruction": ""}, {"step": 2, "instruction": ""}],
+        "tool_calls": [made("a") | {"step": 1}, made("b") | {"step": 2}],
+        "expected_tools": ["a", "b"],
+    }
+    first, second = [system, call("a"), result(1)], [system, call("b"), result(2), call("b")]
+    assert laid_out(record, first, second) == [
+        ("Start", "System prompt (context 1 of 2)", "", ""),
+        ("Step 1", "a", "good", "as expected"),
+        ("Step 2", "System prompt (context 2 of 2)", "", ""),
+        ("Step 2", "b", "good", "as expected"),
+        ("Step 2", "b", "odd", "written, but not run"),
+    ]
