@@ -1,5 +1,7 @@
 """What the agent loop needs of a model."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -13,8 +15,12 @@ from sopeval.values import Json
 REFERENCE = "reference"
 LOCAL_PREFIX = "local/"
 DEFAULT_MODEL = f"{LOCAL_PREFIX}ibm-granite/granite-4.0-350m"
+CHARACTERS_PER_TOKEN = 4  # for estimates
 _DEFAULT_CAP = 4096
 _DEFAULT_MODEL_CAP = 512  # it writes ten tokens a second, so one rambling reply could take minutes
+_SECRET_FIELD = re.compile(r'([_-]key|_token|secret|password|authorization)": "', re.IGNORECASE)
+_OUR_FIELDS = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_completion_tokens"}
+_OUR_FIELDS |= {"temperature", "top_p", "logprobs", "timeout", "max_retries", "num_retries", "logger_fn"}
 
 
 class Prices(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -33,7 +39,7 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     name: str = Field(min_length=1)
     alias: str | None = Field(default=None, min_length=1)
     base_url: str | None = None
-    api_key_env: str | None = None
+    api_key_env: str | None = Field(default=None, min_length=1)
     temperature: float | None = Field(default=0.0, ge=0)
     """None leaves it to the provider."""
     top_p: float | None = Field(default=None, gt=0, le=1)
@@ -64,6 +70,15 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         if parts.username or parts.password or parts.query:
             raise ValueError("it is recorded, so it may hold no password or query. Use --api-key-env")
         return url
+
+    @field_validator("extra")
+    @classmethod
+    def _check_extra(cls, extra: dict[str, Json]) -> dict[str, Json]:
+        if _SECRET_FIELD.search(json.dumps(extra)):
+            raise ValueError("it is recorded, so it may hold no key. Use api_key_env")
+        if taken := sorted(extra.keys() & _OUR_FIELDS):
+            raise ValueError(f"sopeval sets `{taken[0]}` itself, so take it out")
+        return extra
 
     @field_validator("temperature", mode="before")
     @classmethod
@@ -125,6 +140,8 @@ class Reply:
 class ContextOverflow(Exception):
     """The conversation no longer fits. This is the model's outcome, not an error."""
 
+    waited_s = 0.0
+
 
 class ModelError(Exception):
     """No reply could be had. The trial is an `error`, to be tried again on resume."""
@@ -138,6 +155,7 @@ class Model:
     scripted = False
     """Whether this is a test instrument, whose figures must never pass for a model's."""
     most_at_once: int | None = None
+    list_prices: Prices | None = None
 
     async def start(self) -> None:
         """Get ready, or raise ModelUnusable quickly."""

@@ -1,55 +1,64 @@
 """Any OpenAI-compatible endpoint, through the `openai` library."""
 
-import json
-import os
-from collections.abc import Mapping
-
+import aiohttp
+import httpx2
 import openai
+from pydantic_core import to_json
 
-from sopeval.errors import UsageError
 from sopeval.models.base import ModelSettings, ModelUnusable
-from sopeval.models.remote import RemoteModel, RequestFailed
-from sopeval.values import Json
+from sopeval.models.failures import RequestFailed
+from sopeval.models.keys import read_key
+from sopeval.models.remote import RemoteModel, Response
+from sopeval.models.request import Request
 
 _CHECK_SECONDS = 5
+# The runner bounds the connections. Servers tend to close an idle one after five seconds.
+_POOL = httpx2.Limits(max_connections=0, keepalive_expiry=4)
 
 
 class EndpointModel(RemoteModel):
     def __init__(self, settings: ModelSettings) -> None:
-        if settings.api_key_env and not os.environ.get(settings.api_key_env):
-            raise UsageError(
-                f"--api-key-env names {settings.api_key_env}, which is not set. Export the key in it."
-            )
         variable = settings.api_key_env or "OPENAI_API_KEY"
+        key = read_key(variable, required=settings.api_key_env is not None)
         super().__init__(settings.model_copy(update={"api_key_env": variable}))
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
-            api_key=os.environ.get(variable, "").strip() or "none",
-            timeout=settings.request_timeout,
+            api_key=key or "none",
+            timeout=None,  # RemoteModel times the whole request, which a trickling reply cannot outlast
             max_retries=0,
+            http_client=openai.DefaultAioHttpClient(limits=_POOL),
         )
 
     async def start(self) -> None:
         try:
-            await self._client.get("/models", cast_to=str, options={"timeout": _CHECK_SECONDS})
+            await self._client.get("/models", cast_to=httpx2.Response, options={"timeout": _CHECK_SECONDS})
         except openai.APIStatusError:
             return  # it is up, and many servers have no such route
-        except openai.APIConnectionError:
+        except (TimeoutError, openai.APIConnectionError, aiohttp.ClientError) as error:
+            # A server that took the connection is up, however it then behaved.
+            if isinstance(_root(error), aiohttp.ServerDisconnectedError | ConnectionResetError):
+                return
             raise ModelUnusable(
                 f"Nothing answers at {self.settings.base_url}. Start the server, or correct --base-url."
             ) from None
 
-    async def send(self, request: dict[str, Json]) -> Mapping[str, Json]:
+    async def send(self, request: Request) -> Response:
         try:
             # `post` skips the SDK's parsing, which hides the odd replies that we need to see.
-            body: Mapping[str, Json] = json.loads(
-                await self._client.post("/chat/completions", body=request, cast_to=str)
+            response = await self._client.post(
+                "/chat/completions", content=to_json(request), cast_to=httpx2.Response
             )
         except openai.APIStatusError as error:
-            raise RequestFailed(error.status_code, error.response.text) from None
-        except (openai.APIConnectionError, ValueError) as error:
-            raise RequestFailed(None, str(error)) from None
-        return body
+            raise RequestFailed(error.status_code, error.response.text, error.response.headers) from None
+        except (openai.APIConnectionError, aiohttp.ClientError) as error:
+            raise RequestFailed(None, str(_root(error)) or "the connection failed") from None
+        return Response(response.content.decode("utf-8-sig", errors="replace"))
 
     async def close(self) -> None:
         await self._client.close()
+
+
+def _root(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error

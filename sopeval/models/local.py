@@ -3,7 +3,6 @@
 import asyncio
 import importlib.util
 import json
-import re
 import threading
 import time
 from collections.abc import Sequence
@@ -21,13 +20,11 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
-from sopeval.models.wire import read_reply
+from sopeval.models.text_calls import split_calls
+from sopeval.models.wire import new_call_id, read_reply
 from sopeval.records import Message, Usage
 from sopeval.tools.tool import ToolSpec
-from sopeval.values import Json, structure
 
-_TOOL_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_CALL_NAME = re.compile(r'"name"\s*:\s*"([^"]+)"')
 _CACHES = 3  # modes alternate, and each has its own opening to reuse
 
 
@@ -79,12 +76,17 @@ class LocalModel(Model):
         queued = time.perf_counter()
         async with self._lock:
             waited = time.perf_counter() - queued
-            return replace(await asyncio.to_thread(self._generate, messages, tools), waited_s=waited)
+            try:
+                reply = await asyncio.to_thread(self._generate, messages, tools, sampling or Sampling())
+            except ContextOverflow as overflow:
+                overflow.waited_s = waited
+                raise
+            return replace(reply, waited_s=waited)
 
     async def close(self) -> None:
         self._stop.set()
 
-    def _generate(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+    def _generate(self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling) -> Reply:
         import torch
 
         prompt = self._tokenizer.apply_chat_template(
@@ -97,10 +99,14 @@ class LocalModel(Model):
         room = getattr(self._model.config, "max_position_embeddings", 32768) - len(prompt)
         if room <= 0:
             raise ContextOverflow(f"{len(prompt)} tokens do not fit the model's context")
-        cap, temperature = min(self._settings.output_cap, room), self._settings.temperature
-        sampling = (
-            {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature or None}
-        )
+        settings = self._settings
+        temperature = settings.temperature if sampling.temperature is None else sampling.temperature
+        options: dict[str, Any] = {"top_p": settings.top_p} if settings.top_p else {}
+        if temperature is not None:
+            options |= {"do_sample": temperature > 0, "temperature": temperature or None}
+        if sampling.seed is not None:
+            torch.manual_seed(sampling.seed)
+        wants_logprobs = settings.logprobs or sampling.logprobs
         state, reused = self._take_cache(prompt)
         ids = torch.tensor([prompt], device=self._model.device)
         with torch.inference_mode():
@@ -108,10 +114,11 @@ class LocalModel(Model):
                 ids,
                 attention_mask=torch.ones_like(ids),
                 cache=state,
-                max_new_tokens=cap,
+                max_new_tokens=min(settings.output_cap, room),
                 stopping_criteria=[lambda *_, **__: self._stop.is_set()],
                 return_dict_in_generate=True,
-                **sampling,
+                output_logits=wants_logprobs,
+                **options,
             )
         tokens = result.sequences[0].tolist()
         if getattr(result.past_key_values, "is_croppable", False):
@@ -121,7 +128,11 @@ class LocalModel(Model):
         ended = new[-1] in (ends if isinstance(ends, list) else [ends])
         usage = Usage(input_tokens=len(prompt), output_tokens=len(new), cached_tokens=reused)
         text = self._tokenizer.decode(new[:-1] if ended else new)
-        return read_reply(_as_message(text), usage, truncated=not ended)
+        reply = _read_text(text, usage, not ended, bool(tools))
+        if not wants_logprobs:
+            return reply
+        steps = zip(result.logits, new, strict=True)
+        return replace(reply, logprobs=[row[0].float().log_softmax(-1)[token].item() for row, token in steps])
 
     def _take_cache(self, prompt: list[int]) -> tuple[Any, int]:
         """The attention state that shares most with the prompt, cut to that part, and its length."""
@@ -149,14 +160,13 @@ def _for_template(message: Message) -> Message:
     return message | {"content": message["content"] or ""} | ({"tool_calls": calls} if calls else {})
 
 
-def _as_message(text: str) -> Message:
-    """Split generated text into prose and `<tool_call>` blocks, as a server's parser would."""
-    calls = [{"function": _function(block)} for block in _TOOL_CALL.findall(text)]
-    return {"content": _TOOL_CALL.sub("", text).strip(), "tool_calls": calls}
-
-
-def _function(block: str) -> Json:
-    if isinstance(parsed := structure(block.strip()), dict):
-        return parsed
-    name = _CALL_NAME.search(block)
-    return {"name": name[1] if name else "unreadable_call", "arguments": "{" + block}  # reads as malformed
+def _read_text(text: str, usage: Usage, truncated: bool, offered_tools: bool) -> Reply:
+    """Split generated text into prose and tool calls, as a server's parser would."""
+    prose, calls = split_calls(text) if offered_tools else (text.strip(), [])
+    for call in calls:
+        call.setdefault("id", new_call_id())
+        if not isinstance(arguments := call["function"].get("arguments"), str | None):
+            call["function"]["arguments"] = json.dumps(arguments)
+    return read_reply(
+        {"content": prose, "tool_calls": calls}, usage, truncated=truncated, text_calls="ignore"
+    )

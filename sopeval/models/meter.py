@@ -26,6 +26,7 @@ def cost_of(usage: Usage, prices: Prices, cache_writes: int = 0) -> float | None
 class Meter:
     settings: ModelSettings
     note: Callable[[Event], None] = lambda _: None
+    list_prices: Prices | None = None
 
     def sent(self) -> None:
         self.note({"model": self.settings.label, "event": "sent"})
@@ -34,8 +35,8 @@ class Meter:
         self.note({"model": self.settings.label, "event": "refused" if status else "lost", "status": status})
 
     def replied(self, usage: Usage, reported: float | None, cache_writes: int = 0) -> float | None:
-        """The reply's cost: by the user's prices where there are any, or else as it was reported."""
-        prices = self.settings.prices
+        """The reply's cost: by the user's prices, or else as it was reported, or else by list prices."""
+        prices = self.settings.prices or (self.list_prices if reported is None else None)
         priced = cost_of(usage, prices, cache_writes) if prices else None
         cost = reported if priced is None else priced
         self.note({"model": self.settings.label, "event": "reply", **vars(usage), "cost_usd": cost})

@@ -1,14 +1,18 @@
-"""What models behind an HTTP API share: the request, the retries, and the meaning of each failure."""
+"""What models behind an HTTP API share: the retries, and reading a reply's body."""
 
 import asyncio
-import os
+import math
 import random
 import re
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from pydantic_core import to_json
 
 from sopeval.models.base import (
+    CHARACTERS_PER_TOKEN,
     ContextOverflow,
     Model,
     ModelError,
@@ -17,98 +21,210 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
+from sopeval.models.failures import RequestFailed, lasting
+from sopeval.models.keys import Redactor
 from sopeval.models.meter import Meter
-from sopeval.models.wire import read_reply, read_usage
-from sopeval.records import Message
+from sopeval.models.request import Dialect, Request, write_request
+from sopeval.models.throttle import Throttle
+from sopeval.models.wire import AS_RECEIVED, decode, read_reply, read_usage
+from sopeval.records import Message, Usage
 from sopeval.tools.tool import ToolSpec
 from sopeval.values import Json
 
-_ATTEMPTS = 4
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum context|prompt is too long", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+FIRST_WAIT_S = 0.25
+_LONGEST_BACKOFF_S = 20
+_ATTEMPTS = 8
+_ATTEMPTS_BEFORE_ANY_REPLY = 4
+_ATTEMPTS_WHEN_TOLD_TO_WAIT = 40
 
 
-class RequestFailed(Exception):
-    """One attempt failed. `status` is None where no HTTP reply came."""
+@dataclass(frozen=True)
+class Response:
+    body: str
+    """In the chat-completions format."""
+    cost_usd: float | None = None
+    oddities: list[str] = field(default_factory=list)
 
-    def __init__(self, status: int | None, detail: str) -> None:
-        super().__init__(status, detail)
-        self.status = status
-        self.detail = detail
+
+class _Turn(dict[str, Json]):
+    """An assistant message that remembers its request, so that the next can be seen to have shrunk."""
+
+    __slots__ = ("input_tokens", "place")
+    input_tokens: int
+    place: int
 
 
 class RemoteModel(Model):
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
         self.meter = Meter(settings)
+        self.throttle = Throttle(settings.requests_per_minute, settings.tokens_per_minute)
+        self._dialect = Dialect()
+        self._redact = Redactor(settings.api_key_env)
         self._has_answered = False
+        self._failing_since: float | None = None
+        self._stopped = asyncio.Event()
+        self._why_stopped = ""
 
-    async def send(self, request: dict[str, Json]) -> Mapping[str, Json]:
-        """Make one attempt and return the reply's body, or raise RequestFailed."""
+    async def send(self, request: Request) -> Response:
+        """Make one attempt, or raise RequestFailed."""
         raise NotImplementedError
 
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
     ) -> Reply:
-        request = {"model": self.settings.name, "messages": messages, "max_tokens": self.settings.output_cap}
-        if tools:
-            request["tools"] = [tool.wire for tool in tools]
-        if self.settings.temperature is not None:
-            request["temperature"] = self.settings.temperature
-        if self.settings.logprobs:
-            request["logprobs"] = True
-        if sampling:
-            asked = {
-                "temperature": sampling.temperature,
-                "seed": sampling.seed,
-                "logprobs": sampling.logprobs or None,
-            }
-            request |= {name: value for name, value in asked.items() if value is not None}
-        began = time.perf_counter()
-        for attempt in range(1, _ATTEMPTS + 1):
-            waited = time.perf_counter() - began
+        began = time.monotonic()
+        asked = write_request(self.settings, messages, tools, sampling)
+        estimate = len(to_json(asked)) // CHARACTERS_PER_TOKEN if self.settings.tokens_per_minute else 0
+        rewrites: list[str] = []
+        failures = 0
+        while True:
+            await self.throttle.enter(estimate)
+            sent_at, request = time.monotonic(), self._dialect.apply(asked)
+            try:
+                reply = await self._attempt(request, sent_at, estimate)
+            except RequestFailed as failure:
+                if failure.is_refusal and (rewrite := self._dialect.learn(failure.detail, request)):
+                    rewrites.append(rewrite)
+                    continue
+                failures += 1
+                await self._wait_or_raise(failure, failures, sent_at - began)
+            else:
+                reply.oddities.extend(rewrites)
+                return replace(reply, message=_remembering(reply, messages), waited_s=sent_at - began)
+
+    async def _attempt(self, request: Request, sent_at: float, estimate: int) -> Reply:
+        try:
+            if self._stopped.is_set():
+                raise ModelUnusable(self._why_stopped)
             self.meter.sent()
             try:
-                reply = _read_body(await self.send(request))
-            except RequestFailed as failure:
-                self.meter.failed(failure.status)
-                self._raise_unless_passing(failure, last=attempt == _ATTEMPTS)
-                await asyncio.sleep(2**attempt * random.uniform(0.15, 0.3))
-            else:
-                break
-        self._has_answered = True
-        return replace(reply, waited_s=waited, cost_usd=self.meter.replied(reply.usage, reply.cost_usd))
+                async with asyncio.timeout(self.settings.request_timeout):
+                    response = await self.send(request)
+            except TimeoutError:
+                raise RequestFailed(None, f"no reply in {self.settings.request_timeout:g} s") from None
+            reply = self._read(response, offered_tools="tools" in request)
+        except RequestFailed as failure:
+            failure.detail = self._redact.error(failure.detail)
+            self.meter.failed(failure.status)
+            if failure.is_overload:
+                self.throttle.overloaded(sent_at)
+            raise
+        else:
+            self._has_answered, self._failing_since = True, None
+            used = (reply.usage.input_tokens or estimate) + (reply.usage.output_tokens or 0)
+            self.throttle.replied(used - estimate)
+            return reply
+        finally:
+            self.throttle.leave()
 
-    def _raise_unless_passing(self, failure: RequestFailed, *, last: bool) -> None:
-        name, status, detail = self.settings.name, failure.status, self.redact(failure.detail)[:300]
-        if status in (400, 413, 422) and _OVERFLOW.search(detail):
-            raise ContextOverflow(detail)
-        if status in (401, 402, 403):
-            variable = self.settings.api_key_env or "the provider's key variable"
-            raise ModelUnusable(
-                f"{name}: access refused (HTTP {status}: {detail}). Set a valid key in {variable}."
+    async def _wait_or_raise(self, failure: RequestFailed, failures: int, waited_s: float) -> None:
+        problem = lasting(failure, self.settings, self._has_answered) or self._give_up(failure, failures)
+        if isinstance(problem, ContextOverflow):
+            problem.waited_s = waited_s
+        if isinstance(problem, ModelUnusable) and not self._stopped.is_set():
+            self._why_stopped = str(problem)
+            self._stopped.set()
+        if problem:
+            raise problem from None
+        backoff = min(_LONGEST_BACKOFF_S, FIRST_WAIT_S * 2 ** (failures - 1)) * random.uniform(0.5, 1)
+        # Jitter, so that the requests which were told one time do not all come back together.
+        wait = max(backoff, (failure.retry_after or 0) * random.uniform(1, 1.1))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopped.wait(), wait)
+
+    def _give_up(self, failure: RequestFailed, failures: int) -> ModelError | None:
+        now, label = time.monotonic(), self.settings.label
+        if self._failing_since is None:
+            self._failing_since = now + (failure.retry_after or 0)  # a wait that was asked for is no outage
+        if now - self._failing_since > self.settings.patience:
+            return ModelUnusable(
+                f"{label}: every request has failed for {self.settings.patience:g} s ({failure}). "
+                "Check the endpoint, then run again to resume."
             )
-        if status == 404:
-            raise ModelUnusable(f"{name}: not found (HTTP 404: {detail}). Check --model and --base-url.")
-        if last and status is None and not self._has_answered:
-            raise ModelUnusable(f"{name}: no reply ({detail}). Check that the endpoint is up and reachable.")
-        if last or (status is not None and 400 <= status < 500 and status not in (408, 409, 429)):
-            raise ModelError(f"HTTP {status}: {detail}" if status else detail)
+        if failure.status == 429 or failure.retry_after is not None:
+            most = _ATTEMPTS_WHEN_TOLD_TO_WAIT
+        else:
+            most = _ATTEMPTS if self._has_answered else _ATTEMPTS_BEFORE_ANY_REPLY
+        if failures < most:
+            return None
+        if failure.status is None and not self._has_answered:
+            return ModelUnusable(
+                f"{label}: no reply ({failure}). Check that the endpoint is up and reachable."
+            )
+        return ModelError(str(failure))
 
-    def redact(self, text: str) -> str:
-        """Providers echo keys in their errors."""
-        for name, value in os.environ.items():
-            if len(value) >= 6 and (_SECRET_NAME.search(name) or name == self.settings.api_key_env):
-                text = text.replace(value, "[redacted]")
-        return " ".join(text.split())
+    def _read(self, response: Response, offered_tools: bool) -> Reply:
+        text = self._redact.reply(response.body)
+        try:
+            body = decode(text)
+            usage, cache_writes = read_usage(body.get("usage"))
+        except (ValueError, AttributeError):
+            raise RequestFailed(None, f"not a chat completion: {text}") from None
+        reported = _reported_cost(body.get("usage"))
+        try:
+            reply = self._read_choice(body, usage, offered_tools)
+        except (RequestFailed, LookupError, TypeError, AttributeError, ValueError) as problem:
+            if usage.input_tokens:  # it is of no use, but it is billed
+                self.meter.replied(usage, reported or response.cost_usd, cache_writes)
+            if isinstance(problem, RequestFailed):
+                raise
+            raise RequestFailed(None, f"not a chat completion: {text}") from None
+        reply.oddities.extend(response.oddities)
+        return replace(reply, cost_usd=self.meter.replied(usage, reported or response.cost_usd, cache_writes))
 
-
-def _read_body(body: Mapping[str, Json]) -> Reply:
-    try:
+    def _read_choice(self, body: Json, usage: Usage, offered_tools: bool) -> Reply:
+        _raise_inner_error(body.get("error"))
         choice = body["choices"][0]
-        cut = choice.get("finish_reason") == "length"
-        reply = read_reply(choice["message"], read_usage(body.get("usage")), truncated=cut)
-        tokens = [t["logprob"] for t in (choice.get("logprobs") or {}).get("content") or []]
-        return replace(reply, logprobs=tokens or None, cost_usd=(body.get("usage") or {}).get("cost"))
-    except (KeyError, IndexError, TypeError, AttributeError, ValueError):
-        raise RequestFailed(None, f"not a chat completion: {body}") from None
+        _raise_inner_error(choice.get("error"))
+        message, ending = choice["message"], choice.get("finish_reason")
+        if ending == "error":
+            raise RequestFailed(None, "the reply ended in an error")
+        # Some servers say `tool_calls` of a call that the cap cut short.
+        at_cap = bool(message.get("tool_calls")) and usage.output_tokens == self.settings.output_cap
+        text_calls = "recover" if self.settings.recover_calls else "flag"
+        reply = read_reply(
+            message,
+            usage,
+            truncated=ending == "length" or at_cap,
+            text_calls=text_calls if offered_tools else "ignore",
+        )
+        if ending == "content_filter":
+            reply.oddities.append("content_filter")
+        if host := body.get("provider"):
+            reply.message.setdefault(AS_RECEIVED, {})["provider"] = host
+        return replace(reply, logprobs=logprobs) if (logprobs := _logprobs(choice.get("logprobs"))) else reply
+
+
+def _raise_inner_error(error: Json) -> None:
+    """An error inside a reply whose own status was 200."""
+    if error and (not isinstance(error, dict) or any(error.values())):
+        code = str(error.get("code")) if isinstance(error, dict) else ""
+        raise RequestFailed(int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502, str(error))
+
+
+def _reported_cost(usage: Json) -> float | None:
+    """Gateways report 0 for a model that they have no price for, so 0 is unknown."""
+    cost = usage.get("cost") if isinstance(usage, dict) else None
+    return cost if isinstance(cost, int | float) and 0 < cost < math.inf else None
+
+
+def _logprobs(given: Json) -> list[float] | None:
+    try:
+        return [float(token["logprob"]) for token in given["content"]] if given else None
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def _remembering(reply: Reply, messages: Sequence[Message]) -> Message:
+    """Ollama cuts a conversation that is too long without a word. Only the count of tokens shows it."""
+    if (tokens := reply.usage.input_tokens) is None:
+        return reply.message
+    for place in range(len(messages) - 1, -1, -1):
+        if isinstance(earlier := messages[place], _Turn):
+            if earlier.place == place and tokens < 0.9 * earlier.input_tokens:
+                reply.oddities.append("context_shrank")
+            break
+    turn = _Turn(reply.message)
+    turn.input_tokens, turn.place = tokens, len(messages)
+    return turn

@@ -64,7 +64,8 @@ async def start_here(
         models: dict[str, Model] = {}
         for label, settings in models_by_label(work).items():
             if label in labels:
-                model, meter = work.make_model(settings), Meter(settings, note)
+                model = work.make_model(settings)
+                meter = Meter(settings, note, model.list_prices)
                 stack.push_async_callback(model.close)
                 if isinstance(model, RemoteModel):
                     model.meter = meter
