@@ -91,7 +91,7 @@ class _Scope(Guide):
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
         run = self._run
-        if run.due and run.due == self._shown and run.check.needs_no_report:
+        if run.due == self._shown and run.can_close:
             await self.report("{}")
         if run.failure:
             return Outcome("no_answer", error=run.failure)

@@ -15,6 +15,11 @@ FETCH_STEPS = (
     "that step's number as current_step and its expected output, as a JSON object, as step_output. If a Next "
     'line sends you to a later step, report each step before it with step_output "skipped".'
 )
+_FETCH_SCOPED_STEPS = (
+    f"The SOP comes one step at a time, so call {RUN_SOP} first. A tool's result may bring the next step "
+    f"with it. If not, call {RUN_SOP} with open_step as current_step and its expected output, as a JSON "
+    "object, as step_output."
+)
 STEPS_AS_MESSAGES = (
     "The SOP comes one step per message. When a step is done or does not apply, reply without a tool call, "
     "and the next step follows."
@@ -63,3 +68,12 @@ def tool_list(specs: Sequence[ToolSpec]) -> str:
         for spec in specs
     )
     return "\n".join(["Available tools:", *lines])
+
+
+def server_instructions(scoped: bool) -> str:
+    """For the agents of `sopeval serve`, which get no system prompt from us."""
+    fetching = _FETCH_SCOPED_STEPS if scoped else FETCH_STEPS
+    return (
+        f"{fetching} Pass the run_id of the first reply in every later call. {CONDUCT} "
+        f"If the SOP has an answer, end by calling {SUBMIT_ANSWER}."
+    )

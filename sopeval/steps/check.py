@@ -93,12 +93,14 @@ class StepCheck:
 
     def _is_proper(self, call: Made) -> bool:
         """A call that failed counts too, if the model is not to blame: the SOP may say how to go on."""
-        if not call.result.bad_call:
+        if call.result.ok:
             return True
-        # A tool may turn down the task's own data. The model then has nothing better to pass.
         schema = self.specs[call.name].parameters if call.name in self.specs else {}
         given = call.arguments
-        return set(schema.get("required", ())) <= set(given) <= set(schema.get("properties", ())) and all(
+        if not set(schema.get("required", ())) <= set(given) <= set(schema.get("properties", ())):
+            return False
+        # A tool may turn down the task's own data. The model then has nothing better to pass.
+        return not call.result.bad_call or all(
             key(name) in self.known and same(value, self.known[key(name)]) for name, value in given.items()
         )
 

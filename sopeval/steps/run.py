@@ -10,10 +10,11 @@ from sopeval.steps.specs import RUN_SOP_TOOL, submit_spec
 from sopeval.tools.dataset import Dataset
 from sopeval.tools.tool import ToolSpec
 from sopeval.tools.toolbox import Toolbox, ToolResult
-from sopeval.values import Json, to_text
+from sopeval.values import Json, same, to_text
 
 LARGEST_STEP_OUTPUT = 51_200  # bytes, as in sop-mcp
 COMPLETE = "SOP execution complete."
+_ACCEPTED = ToolResult('{"accepted": true}')
 
 
 class SopRun:
@@ -40,12 +41,17 @@ class SopRun:
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         try:
-            if self.failure or self.answer is not None:
-                raise ToolError(f"This run is over. {self.failure or 'It has its answer.'}")
+            if self.answer is not None:
+                if name == SUBMIT_ANSWER and same(pick_fields(arguments, list(self.answer)), self.answer):
+                    return _ACCEPTED
+                raise ToolError("This run is over. It has its answer.")
+            if self.failure:
+                raise ToolError(f"This run is over. {self.failure}")
             if name == RUN_SOP:
                 return ToolResult(to_text(self._report(**_checked(arguments))))
             if name == SUBMIT_ANSWER:
-                return ToolResult(to_text(self._submit(arguments)))
+                self._submit(arguments)
+                return _ACCEPTED
             if self.due:
                 self.steps[-1].tool_calls.append(name)
             return await self._use(name, arguments)
@@ -55,14 +61,13 @@ class SopRun:
     async def _use(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         return await self._tools.call(name, arguments)
 
-    def _submit(self, arguments: Mapping[str, Json]) -> dict[str, Json]:
+    def _submit(self, arguments: Mapping[str, Json]) -> None:
         fields = list(self.sop.answer_fields)
         answer = pick_fields(arguments, fields)
         if missing := [name for name in fields if name not in answer]:
             raise BadCall(f"{SUBMIT_ANSWER} needs a value for: {', '.join(missing)}.")
         self._admit_answer(arguments)
         self.answer = answer
-        return {"accepted": True}
 
     def _admit_answer(self, arguments: Mapping[str, Json]) -> None:
         """Raise ToolError if no answer can be taken yet."""

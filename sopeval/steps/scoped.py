@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from sopeval.records import SUBMIT_ANSWER
 from sopeval.sop.model import Sop, Step
-from sopeval.steps.check import Made, Refusal
+from sopeval.steps.check import Refusal
 from sopeval.steps.verified import VerifiedRun
 from sopeval.tools.toolbox import Toolbox, ToolResult
 from sopeval.values import Json, key, to_text
@@ -45,6 +45,11 @@ class ScopedRun(VerifiedRun):
         """Whether the answer can stand for the open step's report, which saves a turn."""
         return self.due == len(self.sop.steps)
 
+    @property
+    def can_close(self) -> bool:
+        """Whether the open step needs nothing more from the model."""
+        return bool(self.due) and self.check.needs_no_report
+
     async def _use(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         if name not in (offered := self.offered):
             if not self.due:
@@ -52,11 +57,10 @@ class ScopedRun(VerifiedRun):
             raise Refusal(
                 f"Step {self.due} does not use {name}. Its tools are: {', '.join(offered) or 'none'}."
             )
-        if objection := self.check.objection(arguments):
-            raise Refusal(objection)
-        result = await self._tools.call(name, arguments)
-        self.check.calls.append(Made(name, arguments, result))
-        return result
+        return await super()._use(name, arguments)
+
+    def _is_for(self, step: Step, tool: str) -> bool:
+        return True  # no other call gets through
 
     def _admit_answer(self, arguments: Mapping[str, Json]) -> None:
         if self.at_last_step:

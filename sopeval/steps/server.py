@@ -16,7 +16,14 @@ from sopeval.version import __version__
 _FAULT = "sopeval/fault"  # beside the result, where no model sees it
 
 
-def make_server(tools: Toolbox) -> Server[Any]:
+@dataclass(frozen=True)
+class Followed(ToolResult):
+    """A result with a second block of text, which leaves the first as the tool gave it."""
+
+    then: str = ""
+
+
+def make_server(tools: Toolbox, instructions: str | None = None) -> Server[Any]:
     async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
         return types.ListToolsResult(
             tools=[
@@ -27,13 +34,20 @@ def make_server(tools: Toolbox) -> Server[Any]:
 
     async def call_tool(_context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         result = await tools.call(params.name, params.arguments or {})
+        texts = [result.text, result.then] if isinstance(result, Followed) else [result.text]
         return types.CallToolResult(
-            content=[types.TextContent(text=result.text)],
+            content=[types.TextContent(text=text) for text in texts],
             is_error=not result.ok,
             _meta={_FAULT: result.fault} if result.fault else None,
         )
 
-    return Server("sopeval", version=__version__, on_list_tools=list_tools, on_call_tool=call_tool)
+    return Server(
+        "sopeval",
+        version=__version__,
+        instructions=instructions,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,12 @@ class VerifiedRun(SopRun):
     def __init__(
         self, sop: Sop, tools: Toolbox, inputs: Mapping[str, Json], id_name: str | None = None
     ) -> None:
-        """`id_name` is the input that tells this task from others."""
+        """`id_name` is the input that identifies the task. If not given, the first call sets it."""
         super().__init__(sop, tools)
         self._specs = {spec.name: spec for spec in tools.specs}
         self._known = {key(name): value for name, value in inputs.items()}
-        self._fixed = {key(id_name): "the task"} if id_name and key(id_name) in self._known else {}
+        self._id = key(id_name or "")
+        self._fixed = {self._id: "the task"} if self._id in self._known else {}
         self._on_branch = 1  # steps before this one are done, or passed over by a Next line
         self._unclaimed: list[Made] = []  # calls made ahead of their step
         self._refusals: list[str] = []
@@ -51,7 +52,10 @@ class VerifiedRun(SopRun):
         if objection := self.check.objection(arguments):
             raise Refusal(objection)
         made = Made(name, arguments, await super()._use(name, arguments))
-        is_due = self.due and _uses(self.check.step, name)
+        for argument, value in arguments.items():
+            if made.result.ok and self._id and key(argument) == self._id and self._id not in self._known:
+                self._known[self._id], self._fixed[self._id] = value, "an earlier call"
+        is_due = self.due and self._is_for(self.check.step, name)
         (self.check.calls if is_due else self._unclaimed).append(made)
         return made.result
 
@@ -88,9 +92,8 @@ class VerifiedRun(SopRun):
         if step.number >= self._on_branch:
             early, self._unclaimed = self._unclaimed, []
             for made in early:
-                fits = _uses(step, made.name) and not self.check.objection(made.arguments)
+                fits = self._is_for(step, made.name) and not self.check.objection(made.arguments)
                 (self.check.calls if fits else self._unclaimed).append(made)
 
-
-def _uses(step: Step, tool: str) -> bool:
-    return any(use.name == tool for use in step.tools) or any(output.tool == tool for output in step.outputs)
+    def _is_for(self, step: Step, tool: str) -> bool:
+        return any(use.name == tool for use in step.tools) or any(out.tool == tool for out in step.outputs)

@@ -1,0 +1,81 @@
+"""Serve SOPs to real agents over MCP, one step at a time, with an audit trail.
+
+examples:
+  sopeval serve order_fulfillment
+  sopeval serve sops/ --proxy "python my_tools.py" --http 8765 --out audit
+  sopeval show audit
+"""
+
+import argparse
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+
+from sopeval.cli import flags
+from sopeval.terminal import notice
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="+",
+        metavar="NAME_OR_PATH",
+        help="a built-in domain, all, a domain folder (its Python is run), an SOP file or a folder of them",
+    )
+    add(
+        "--mode",
+        choices=["mcp", "mcp-lookahead", "mcp-verified", "mcp-scoped"],
+        default="mcp-verified",
+        help="default: mcp-verified",
+    )
+    add("--proxy", metavar="COMMAND|URL", help="your own MCP server, whose tools the SOPs use")
+    add(
+        "--http",
+        metavar="[HOST:]PORT",
+        help="in place of stdio; any host but loopback needs $SOPEVAL_SERVE_TOKEN",
+    )
+    add("--out", type=Path, metavar="DIR", help="the audit trail (default: runs/serve-<time>)")
+    add(
+        "--idle",
+        type=flags.positive,
+        default=3600,
+        metavar="S",
+        help="end a run after this many seconds without a call (default: 3600)",
+    )
+    add("--data", type=Path, metavar="DIR", help="SOP-Bench's data, for the built-in domains' mock tools")
+
+
+def execute(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from sopeval.modes.wording import server_instructions
+    from sopeval.serve import transport
+    from sopeval.serve.catalog import load_catalog, require_tools
+    from sopeval.serve.service import VERIFIED, Service
+    from sopeval.serve.trail import Trail
+    from sopeval.steps.server import make_server
+    from sopeval.values import to_text
+
+    address = None if args.http is None else transport.read_address(args.http)
+    catalog = load_catalog(args.sources, args.data, args.proxy)
+    if args.mode in VERIFIED:
+        require_tools(catalog, args.mode)
+    with ExitStack() as stack:
+        listener = stack.enter_context(transport.listen(address)) if address else None
+        trail = stack.enter_context(Trail(args.out or Path(f"runs/serve-{datetime.now():%Y%m%d-%H%M%S}")))
+        service = Service(catalog, args.mode, trail, args.idle, one_client=address is None)
+        stack.enter_context(transport.closing_on_signals(service.close))
+        server = make_server(service, server_instructions(scoped=args.mode == "mcp-scoped"))
+        if address and listener:
+            place, serving = (
+                transport.url_of(address, listener),
+                transport.serve_http(server, address, listener),
+            )
+        else:
+            place, serving = "stdio", transport.serve_stdio(server)
+        if len(catalog) == 1 and (sample := next(iter(catalog.values())).sample):
+            notice(f"A task to try: {to_text(sample)}")
+        notice(f"Serving {', '.join(catalog)} under {args.mode} on {place} (audit trail: {trail.folder})")
+        asyncio.run(serving)
+    return 0

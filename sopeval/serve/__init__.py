@@ -1,0 +1,1 @@
+"""`sopeval serve`: the step server of the evaluation, for real agents. docs/serving.md describes it."""

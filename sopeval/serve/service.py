@@ -1,0 +1,180 @@
+"""Many runs of many SOPs behind one set of tools. The protocol has no session id, so each run gets one."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from time import monotonic
+
+from sopeval.errors import BadCall, ToolError
+from sopeval.records import RUN_SOP, SUBMIT_ANSWER
+from sopeval.serve.catalog import Served
+from sopeval.serve.session import RUN_ID, Session
+from sopeval.serve.trail import Trail
+from sopeval.steps.run import LookaheadRun, SopRun
+from sopeval.steps.scoped import ScopedRun
+from sopeval.steps.specs import RUN_SOP_TOOL, submit_spec
+from sopeval.steps.verified import VerifiedRun
+from sopeval.terminal import notice
+from sopeval.tools.tool import ToolSpec
+from sopeval.tools.toolbox import ToolResult
+from sopeval.values import Json, key, number, structure, to_text
+
+UNVERIFIED = {"mcp": SopRun, "mcp-lookahead": LookaheadRun}
+VERIFIED = {"mcp-verified": VerifiedRun, "mcp-scoped": ScopedRun}
+MOST_RUNS = 1_000
+LARGEST_CALL = 1024 * 1024
+_OTHER_RUN_ID = "sop_run_id"  # for a tool that has a `run_id` of its own
+_INPUTS = "inputs"
+
+
+class Service:
+    """A Toolbox that hands each call to the run that it names."""
+
+    def __init__(
+        self, catalog: Mapping[str, Served], mode: str, trail: Trail, idle_s: float, *, one_client: bool
+    ) -> None:
+        """With `one_client`, as over stdio, a call that names no run goes to the latest."""
+        self._catalog = catalog
+        self._mode = mode
+        self._trail = trail
+        self._idle_s = idle_s
+        self._one_client = one_client
+        self._sessions: dict[str, Session] = {}
+        self._broken = False
+
+    @cached_property
+    def specs(self) -> list[ToolSpec]:
+        entries = self._catalog.values()
+        tools = [tool.spec for served in entries for tool in served.tools.values()]
+        answers = [submit_spec(served.sop) for served in entries if served.sop.answer_fields]
+        by_name: dict[str, list[ToolSpec]] = {}
+        for spec in [*tools, *answers]:
+            by_name.setdefault(spec.name, []).append(spec)
+        return [self._run_sop_spec(), *(self._with_run_id(_merged(twins)) for twins in by_name.values())]
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        try:
+            if self._broken:
+                raise ToolError("The audit trail cannot be written, so this server takes no more calls.")
+            if len(to_text(dict(arguments))) > LARGEST_CALL:
+                raise BadCall(f"The arguments are over {LARGEST_CALL:,} characters. Shorten them.")
+            self.expire()
+            rest = dict(arguments)
+            run_id = rest.pop(_OTHER_RUN_ID if name in self._own_run_id else RUN_ID, None)
+            inputs = rest.pop(_INPUTS, None) if name == RUN_SOP else None
+            if name == RUN_SOP and not run_id and number(rest.get("current_step") or 0) == 0:
+                return await self._start(rest, inputs)
+            return await self._find(run_id).call(name, rest)
+        except ToolError as error:
+            return ToolResult.failure(error)
+        except OSError as error:
+            self._broken = True
+            notice(f"Cannot write the audit trail in {self._trail.folder}: {error}. Mend that, and restart.")
+            return ToolResult.failure("The call may have run, but the audit trail cannot be written.")
+
+    def expire(self) -> None:
+        cutoff = monotonic() - self._idle_s
+        for session in [s for s in self._sessions.values() if s.used_at < cutoff and not s.turn.locked()]:
+            del self._sessions[session.id]
+            if session.status is None:
+                session.record("timeout", f"No call came for {self._idle_s:g} seconds.")
+
+    def close(self) -> None:
+        with suppress(OSError):  # every call is in the trail already
+            for session in self._sessions.values():
+                if session.status is None:
+                    session.record("no_answer", "The server stopped first.")
+
+    async def _start(self, arguments: dict[str, Json], given: Json) -> ToolResult:
+        name = arguments.get("sop_name")
+        if not isinstance(name, str) or name not in self._catalog:
+            raise BadCall(f"There is no SOP named {name!r}. Available: {', '.join(self._catalog)}.")
+        inputs = structure(given) if isinstance(given, str) and given else given or {}
+        if not isinstance(inputs, dict):
+            raise BadCall(f"{_INPUTS} must be an object of the task's parameters, by name.")
+        session = Session(self._new_run(self._catalog[name], inputs), self._mode, inputs, self._trail)
+        self._make_room()
+        result = await session.call(RUN_SOP, arguments)
+        if result.ok:
+            self._sessions[session.id] = session
+        return result
+
+    def _new_run(self, served: Served, inputs: dict[str, Json]) -> SopRun:
+        tools = served.tools_for(inputs)
+        if self._mode in UNVERIFIED:
+            return UNVERIFIED[self._mode](served.sop, tools)
+        if lacking := [name for name in served.tested_inputs if key(name) not in map(key, inputs)]:
+            raise BadCall(f"This SOP branches on {', '.join(lacking)}. Start again, with that in {_INPUTS}.")
+        return VERIFIED[self._mode](served.sop, tools, inputs, served.id_name)
+
+    def _make_room(self) -> None:
+        """A run that is over is kept only to answer a repeated call, so it gives way."""
+        if len(self._sessions) >= MOST_RUNS:
+            over = next((session for session in self._sessions.values() if session.status), None)
+            if over is None:
+                raise ToolError(f"This server has {MOST_RUNS:,} runs open, its limit. Try again later.")
+            del self._sessions[over.id]
+
+    def _find(self, run_id: Json) -> Session:
+        if not run_id:
+            if self._one_client and self._sessions:
+                return next(reversed(self._sessions.values()))
+            raise BadCall(f"Start with {RUN_SOP} and current_step 0, then pass its {RUN_ID} in every call.")
+        if not isinstance(run_id, str) or run_id not in self._sessions:
+            raise BadCall(
+                f"No run has that {RUN_ID}. A run ends after {self._idle_s:g} idle seconds. "
+                f"To start anew, call {RUN_SOP} with current_step 0 and no {RUN_ID}."
+            )
+        return self._sessions[run_id]
+
+    @cached_property
+    def _own_run_id(self) -> set[str]:
+        tools = (tool.spec for served in self._catalog.values() for tool in served.tools.values())
+        answers = any(RUN_ID in served.sop.answer_fields for served in self._catalog.values())
+        return {spec.name for spec in tools if RUN_ID in _properties(spec)} | (
+            {SUBMIT_ANSWER} if answers else set()
+        )
+
+    def _with_run_id(self, spec: ToolSpec) -> ToolSpec:
+        name = _OTHER_RUN_ID if spec.name in self._own_run_id else RUN_ID
+        added = {name: {"type": "string", "description": f"The {RUN_ID} that {RUN_SOP} returned."}}
+        return _changed(
+            spec, _properties(spec) | added, [*_required(spec), *([] if self._one_client else [name])]
+        )
+
+    def _run_sop_spec(self) -> ToolSpec:
+        spec = RUN_SOP_TOOL.spec
+        added = {
+            "sop_name": {"type": "string", "enum": list(self._catalog)},
+            RUN_ID: {
+                "type": "string",
+                "description": "Leave it out to start. Then pass the one that you got.",
+            },
+            _INPUTS: {"type": "object", "description": "When starting: the task's parameters, by name."},
+        }
+        return _changed(spec, _properties(spec) | added, _required(spec))
+
+
+def _merged(twins: list[ToolSpec]) -> ToolSpec:
+    """One listing for a name that several SOPs use. The run's own tool still checks the arguments."""
+    properties: dict[str, Json] = {}
+    for spec in twins:
+        for name, schema in _properties(spec).items():
+            first = properties.setdefault(name, schema)
+            if first != schema:  # keep only what they agree on
+                properties[name] = {part: value for part, value in first.items() if schema.get(part) == value}
+    required = (name for name in _required(twins[0]) if all(name in _required(spec) for spec in twins))
+    return _changed(twins[0], properties, required)
+
+
+def _properties(spec: ToolSpec) -> dict[str, Json]:
+    return dict(spec.parameters.get("properties", {}))
+
+
+def _required(spec: ToolSpec) -> list[str]:
+    return list(spec.parameters.get("required", []))
+
+
+def _changed(spec: ToolSpec, properties: dict[str, Json], required: Iterable[str]) -> ToolSpec:
+    parameters = spec.parameters | {"properties": properties, "required": list(required)}
+    return ToolSpec(name=spec.name, description=spec.description, parameters=parameters)
