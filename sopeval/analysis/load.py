@@ -1,99 +1,145 @@
-"""Load trial records as one DataFrame, with a row for each trial."""
+"""Load run folders and files of trials as one DataFrame, with a row for each trial."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
-from pydantic import BaseModel, ValidationError
 
-from sopeval.analysis.registry import table_kinds
-from sopeval.analysis.trials import Trials
-from sopeval.errors import UsageError
-from sopeval.files.settings import first_problem
-from sopeval.records import HARNESS_TOOLS, Status, TrialKey, Usage, coverage
-from sopeval.store.manifest import read_manifest
-from sopeval.store.reader import TRIALS_FILE, read_lines
+from sopeval.analysis import selection
+from sopeval.analysis.foreign import read_records
+from sopeval.analysis.merge import merged, some
+from sopeval.analysis.registry import Derive, table_kinds
+from sopeval.analysis.rescore import rescored
+from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of
+from sopeval.analysis.schema import is_experiment
+from sopeval.analysis.trials import Record, Trials
+from sopeval.errors import UsageError, unknown
+from sopeval.records import TrialKey
+from sopeval.store.manifest import MANIFEST_FILE, Manifest, read_manifest
+from sopeval.store.reader import TRIALS_FILE
 
-_MEASURES = ["coverage", "input_tokens", "output_tokens", "cost_usd", "latency_s"]
-_ORIGIN = ["source", "line", "transcript_at"]
-COLUMNS = [
-    *TrialKey._fields,
-    "status",
-    "correct",
-    "path",
-    "scripted",
-    *_MEASURES,
-    "source",
-    "line",
-    "transcript_at",
-]
+Source = str | os.PathLike[str]
+Values = tuple[object, ...]
+_STATUS = COLUMNS.index("status")
 
 
-class _Named(BaseModel):
-    name: str
-
-
-class _Scores(BaseModel, coerce_numbers_to_str=True):
-    """The part of a record that tables need. Other harnesses may leave out what has a default."""
-
-    model: str
-    domain: str
-    task_id: str
-    mode: str
-    repeat: int = 0
-    status: Status = "ok"
-    correct: bool
-    expected_tools: list[str] | None
-    tool_calls: list[_Named | str]
-    usage: Usage | None = None
-    cost_usd: float | None = None
-    latency_s: float | None = None
-    scripted: bool = False
-    transcript_at: int | None = None
-
-
-def load_trials(sources: Sequence[Path]) -> Trials:
-    """Read run folders or JSONL files. Where a trial's key stands twice, the last line counts."""
-    rows: dict[TrialKey, tuple[object, ...]] = {}
-    experiments: dict[TrialKey, tuple[object, ...]] = {}
+def load_trials(
+    sources: Source | Sequence[Source],
+    *,
+    rescore: bool = False,
+    winnable: bool = False,
+    pool: Literal["all", "paper"] = "all",
+    expected_tools: Literal["recorded", "majority"] = "recorded",
+) -> Trials:
+    """Read run folders, or JSONL or CSV files. The other arguments are the flags of `sopeval report`."""
+    if pool not in ("all", "paper"):
+        raise unknown("pool", pool, ["all", "paper"])
+    if expected_tools not in ("recorded", "majority"):
+        raise unknown("source of expected tools", expected_tools, ["recorded", "majority"])
+    files = _files([sources] if isinstance(sources, str | os.PathLike) else sources)
     derived = {name: derive for kind in table_kinds().values() for name, derive in kind.derive.items()}
-    for source in sources:
+    read = _Reading(derived, rescore)
+    for path in files:
+        read.add(path)
+    warnings = read.warnings
+    manifests = _manifests(files, warnings)
+    frame = merged(_frame(read.rows, list(derived)), manifests, warnings)
+    experiments = merged(_frame(read.experiments, ["experiment", "measures"]), {}, warnings)
+    if not frame.empty:
+        frame = selection.with_estimated_tools(frame, warnings) if expected_tools == "majority" else frame
+        frame = selection.only_winnable(frame, warnings) if winnable else frame
+        frame = selection.paper_pool(frame, warnings) if pool == "paper" else frame
+    frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
+    warnings += _disagreements(frame)
+    again = partial(_records, rescore=rescore)
+    return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, again)
+
+
+def _files(sources: Sequence[Source]) -> list[Path]:
+    files: dict[Path, Path] = {}
+    for source in map(Path, sources):
         path = source / TRIALS_FILE if source.is_dir() else source
-        for number, record in read_lines(path):
-            try:
-                trial = _Scores.model_validate(record)
-            except ValidationError as error:
-                raise UsageError(f"{path}, line {number}: {first_problem(error)}.") from None
-            key = TrialKey(trial.model, trial.domain, trial.task_id, trial.mode, trial.repeat)
-            row = (*key, *_values(trial), str(path), number, trial.transcript_at)
-            if record.get("experiment"):
-                experiments[key] = (*row, record["experiment"], record.get("measures") or {})
-            else:
-                rows[key] = (*row, *(derive(record) for derive in derived.values()))
-    return Trials(
-        _frame(rows, [*COLUMNS, *derived]),
-        _frame(experiments, [*COLUMNS, "experiment", "measures"]),
-        {source: manifest for source in sources if (manifest := read_manifest(source))},
-    )
+        if source.is_dir() and not path.exists():
+            if (source / MANIFEST_FILE).exists():  # a run that has finished no trial
+                continue
+            raise UsageError(f"{source} has no {TRIALS_FILE}. Name a run folder, or a file of trials.")
+        files.setdefault(path.resolve(), path)
+    return list(files.values())
 
 
-def _frame(rows: dict[TrialKey, tuple[object, ...]], columns: list[str]) -> pd.DataFrame:
-    frame = pd.DataFrame([rows[key] for key in sorted(rows)], columns=columns)
-    return frame.astype(dict.fromkeys(_MEASURES, float))
+def _records(path: Path, *, rescore: bool) -> Iterator[tuple[int, Record]]:
+    for line, record in read_records(path):
+        changes = rescored(record, path) if rescore and not is_experiment(record) else None
+        yield line, record | changes if changes else record
 
 
-def _values(trial: _Scores) -> tuple[object, ...]:
-    names = (call if isinstance(call, str) else call.name for call in trial.tool_calls)
-    path = tuple(name for name in names if name not in HARNESS_TOOLS)
-    usage = trial.usage or Usage()
-    return (
-        trial.status,
-        trial.correct,
-        path,
-        trial.scripted,
-        coverage(trial.expected_tools, path),
-        usage.input_tokens,
-        usage.output_tokens,
-        trial.cost_usd,
-        trial.latency_s,
-    )
+@dataclass
+class _Reading:
+    derived: Mapping[str, Derive]
+    rescore: bool
+    rows: list[Values] = field(default_factory=list)
+    experiments: list[Values] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, path: Path) -> None:
+        """Where a trial's key stands twice in a file, the last line counts."""
+        rows: dict[Values, Values] = {}
+        experiments: dict[Values, Values] = {}
+        changed: dict[Values, bool | None] = {}
+        source, replaced = str(path), 0
+        for line, record in read_records(path, self.warnings.append):
+            key = tuple(record[name] for name in TrialKey._fields)
+            if is_experiment(record):
+                name = record["experiment"]
+                experiments[name, *key] = (*row_of(record), source, line, name, record["measures"])
+                continue
+            if self.rescore:
+                scores, was = rescored(record, path), record["correct"]
+                record.update(scores or {})
+                changed[key] = None if scores is None else record["correct"] != was
+            replaced += key in rows and rows[key][_STATUS] != "error"
+            rows[key] = (*row_of(record), source, line, *(derive(record) for derive in self.derived.values()))
+        self.rows += rows.values()
+        self.experiments += experiments.values()
+        if replaced:
+            self.warnings.append(
+                f"{path}: {replaced:,} trials are replaced by a later line with the same key. "
+                "If they are repeats, number them in `repeat`."
+            )
+        if outcomes := list(changed.values()):
+            self.warnings.append(
+                f"{path}: rescoring changed {outcomes.count(True):,} of {len(rows):,} trials."
+            )
+        if lacking := outcomes.count(None):
+            self.warnings.append(
+                f"{path}: {lacking:,} trials lack `expected` or `answer`, and keep their score."
+            )
+
+
+def _frame(rows: list[Values], more: list[str]) -> pd.DataFrame:
+    frame = pd.DataFrame(rows, columns=[*COLUMNS, "source", "line", *more])
+    kinds = dict.fromkeys(NUMBERS, float) | dict.fromkeys(["correct", "scripted", "verified"], bool)
+    return frame.astype(kinds | {"transcript_at": "Int64"})
+
+
+def _manifests(files: list[Path], warnings: list[str]) -> dict[Path, Manifest]:
+    manifests = {}
+    for folder in (path.parent for path in files if path.name == TRIALS_FILE):
+        try:
+            if manifest := read_manifest(folder):
+                manifests[folder] = manifest
+        except UsageError as problem:  # the trials can be reported without it
+            warnings.append(str(problem))
+    return manifests
+
+
+def _disagreements(frame: pd.DataFrame) -> list[str]:
+    """Files from other harnesses have no hashes, but their expected tools can still show a changed task."""
+    kinds = frame.drop_duplicates(["task", "expected_tools"]).dropna(subset="expected_tools")
+    odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
+    tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
+    return [f"Trials of one task differ in their expected tools: {some(tasks)}."] if tasks else []

@@ -1,46 +1,99 @@
-"""Score trials at a threshold, and pair them across modes."""
+"""Score trials at a threshold, and group them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from sopeval.analysis.options import Options
-from sopeval.analysis.stats import Floats
+from sopeval.analysis.stats import Floats, wilson
+from sopeval.analysis.table import Row
+
+# The statuses of a trial that a limit ended, apart from the output cap.
+STOPPED = ["max_turns", "context_overflow", "timeout"]
 
 
-def scored(trials: pd.DataFrame, threshold: float) -> pd.DataFrame:
+def scored(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:
     """The trials that count, with their outcomes as 0 or 1, and NaN where expected tools are unknown."""
-    counted = trials[trials["status"] != "error"]
-    raw = counted["correct"].astype(float)
-    adherent = (counted["coverage"] >= threshold - 1e-9).astype(float).where(counted["coverage"].notna())
-    return counted.assign(
-        raw=raw, adherent=adherent, grounded=raw * adherent, ungrounded=raw * (1 - adherent)
-    )
+    return _with_outcomes(frame[frame["status"] != "error"], threshold)
+
+
+def _with_outcomes(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    raw = frame["correct"].astype(float)
+    adherent = (frame["coverage"] >= threshold - 1e-9).astype(float).where(frame["coverage"].notna())
+    return frame.assign(raw=raw, adherent=adherent, grounded=raw * adherent, ungrounded=raw * (1 - adherent))
+
+
+class _Columns(Protocol):
+    def __call__(self, name: str) -> NDArray[Any]: ...
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """One model's outcomes on the tasks that it has in two modes: a row for each (domain, task id)."""
+class Sample:
+    """Some scored trials, in order of task and repeat. `sample[column]` is an array, with errors left out.
 
-    model: str
-    mode: str
-    tasks: pd.DataFrame
+    A report has thousands of small groups, over which pandas would take most of its time.
+    """
+
+    _columns: _Columns
+    _rows: NDArray[np.intp]
+    _error_rows: NDArray[np.intp]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._columns(name)[self._rows]
+
+    @property
+    def errors(self) -> "Sample":
+        return Sample(self._columns, self._error_rows, self._error_rows[:0])
+
+    @property
+    def counts(self) -> Row:
+        return {"trials": len(self), "errors": len(self._error_rows)}
+
+    def where(self, chosen: NDArray[np.bool_]) -> "Sample":
+        return Sample(self._columns, self._rows[chosen], self._error_rows[:0])
+
+    def mean(self, name: str) -> float | None:
+        """Undefined if there are no trials, or the value is unknown for any."""
+        return known(float(self[name].mean())) if len(self) else None
+
+    def rate(self, name: str, hits: NDArray[Any], among: NDArray[Any] | None = None) -> Row:
+        """The columns `name`, `name_low` and `name_high`. Both arrays count something in each trial.
+
+        The interval takes the task as its unit, so that repeats do not narrow it.
+        """
+        among = np.ones(len(self)) if among is None else among
+        whole = float(among.sum())
+        share = known(float(hits.sum()) / whole) if whole else None
+        low = high = None
+        if share is not None:
+            tasks = 1 + np.count_nonzero(np.diff(self["task"][among > 0]))
+            low, high = wilson(share * int(tasks), int(tasks))
+        return {name: share, f"{name}_low": low, f"{name}_high": high}
+
+    def task_sums(self, values: NDArray[Any], tasks: int) -> Floats:
+        """An array by task number."""
+        return np.bincount(self["task"], values.astype(float), minlength=tasks).astype(float)
 
 
-def differences(tasks: pd.DataFrame) -> Floats:
-    return (tasks["mode"] - tasks["baseline"]).to_numpy(dtype=float)
+def samples(frame: pd.DataFrame, threshold: float, keys: Sequence[str]) -> Iterator[tuple[Row, Sample]]:
+    """The trials of each combination of the `keys` columns, with those columns' values, in order."""
+    table = _with_outcomes(frame, threshold)
+    columns = cache(lambda name: table[name].to_numpy())
+    failed = (table["status"] == "error").to_numpy()
+    groups: dict[Any, Any] = table.groupby(list(keys)).indices if len(table) else {}
+    for values in sorted(groups):
+        rows = groups[values]
+        names = dict(zip(keys, values if len(keys) > 1 else [values], strict=True))
+        yield names, Sample(columns, rows[~failed[rows]], rows[failed[rows]])
 
 
-def paired(trials: pd.DataFrame, options: Options) -> Iterator[Pairs]:
-    """Pair each mode with the baseline. A task's outcome is its mean grounded success over repeats."""
-    outcomes = scored(trials, options.threshold)
-    for model, modes in trials.groupby("model")["mode"].unique().items():
-        own = outcomes[outcomes["model"] == model]
-        means = {
-            mode: own[own["mode"] == mode].groupby(["domain", "task_id"])["grounded"].mean() for mode in modes
-        }
-        if options.baseline in means:
-            for mode in sorted(means.keys() - {options.baseline}):
-                both = pd.DataFrame({"baseline": means[options.baseline], "mode": means[mode]}).dropna()
-                yield Pairs(str(model), mode, both)
+def known(value: float) -> float | None:
+    return None if math.isnan(value) else value

@@ -8,11 +8,25 @@ from numpy.typing import NDArray
 from scipy import stats
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Interval = tuple[float, float]
+
+ALPHA = 0.05
 Z = 1.959963984540054  # norm.ppf(0.975)
+POWER = 0.8
 _RESAMPLES = 9999
+_MOST_ENUMERATED = 100_000
+_ROUNDING = 1e-9
 
 
-def lift_interval(groups: Sequence[Floats]) -> tuple[float, float]:
+def wilson(k: float, n: float) -> Interval:
+    """Wilson's interval. scipy's takes only a whole `k`, and with repeats it is a sum of task means."""
+    centre = (k + Z**2 / 2) / (n + Z**2)
+    margin = Z * math.sqrt(max(0.0, k * (n - k)) / n + Z**2 / 4) / (n + Z**2)
+    return 0.0 if k <= 0 else centre - margin, 1.0 if k >= n else centre + margin
+
+
+def lift_interval(groups: Sequence[Floats]) -> Interval:
     """A 95% interval for the mean of the groups' mean paired differences.
 
     With one group this is Bonett and Price's: two pseudo-tasks, +1 and -1, keep it honest where every
@@ -28,17 +42,42 @@ def lift_interval(groups: Sequence[Floats]) -> tuple[float, float]:
     return max(-1.0, centre - margin), min(1.0, centre + margin)
 
 
+def new_domain_interval(lifts: Sequence[float]) -> Interval | None:
+    """A t interval for the mean lift over domains like these. None unless the lifts vary."""
+    if len(lifts) < 2 or np.ptp(lifts) < _ROUNDING:
+        return None
+    low, high = stats.t.interval(1 - ALPHA, len(lifts) - 1, np.mean(lifts), stats.sem(lifts))
+    return max(-1.0, float(low)), min(1.0, float(high))
+
+
 def paired_p_value(differences: Floats) -> float:
-    """Flip the signs of the tasks' differences. Where all have one size, that is exactly McNemar's test."""
-    moved = np.sort(differences[np.abs(differences) > 1e-12])  # sorted, so that row order cannot matter
+    """Flip the signs of the tasks' differences. Where all have one size, that is exactly McNemar's test.
+
+    Among differences of one size, only the number that are positive matters, and it is binomial. That
+    makes this far quicker than scipy's `permutation_test`, and exact in many more cases.
+    """
+    moved = differences[np.abs(differences) > 1e-13]
     if len(moved) == 0:
         return 1.0
-    if np.allclose(np.abs(moved), abs(moved[0])):
-        return float(stats.binomtest(int((moved > 0).sum()), len(moved)).pvalue)
-    test = stats.permutation_test(
-        (moved,), np.mean, permutation_type="samples", n_resamples=_RESAMPLES, batch=500, rng=0
-    )
-    return float(test.pvalue)
+    moved = np.round(moved / np.abs(moved).max(), 12)
+    sizes, counts = np.unique(np.abs(moved), return_counts=True)
+    reached = abs(math.fsum(moved)) - _ROUNDING * len(moved)
+    if reached <= 0:
+        return 1.0
+    if len(sizes) == 1:
+        rarer = min((moved > 0).sum(), (moved < 0).sum())
+        return min(1.0, 2 * float(stats.binom.cdf(rarer, len(moved), 0.5)))
+    if math.prod((counts + 1).tolist()) <= _MOST_ENUMERATED:
+        sums, chances = np.zeros(1), np.ones(1)
+        for size, count in zip(sizes, counts, strict=True):
+            positive = np.arange(count + 1)
+            sums = np.add.outer(sums, size * (2 * positive - count)).ravel()
+            chances = np.outer(chances, stats.binom.pmf(positive, count, 0.5)).ravel()
+        return min(1.0, float(chances[np.abs(sums) >= reached].sum()))
+    rng, sums = np.random.default_rng(0), np.zeros(_RESAMPLES)
+    for size, count in zip(sizes, counts, strict=True):
+        sums += size * (2 * rng.binomial(count, 0.5, _RESAMPLES) - count)
+    return (1 + int((np.abs(sums) >= reached).sum())) / (1 + _RESAMPLES)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -47,3 +86,43 @@ def holm(p_values: Sequence[float]) -> list[float]:
         highest = max(highest, (len(p_values) - rank) * p_values[index])
         adjusted[index] = min(1.0, highest)
     return adjusted
+
+
+def cost_interval(costs: Floats, successes: Floats) -> tuple[float | None, float | None]:
+    """A bootstrap over tasks for cost ÷ successes. It resamples the inverse, which is defined with none."""
+    if len(costs) < 2 or costs.min() <= 0:
+        return None, None
+    inverse = stats.bootstrap(
+        (successes, costs),
+        lambda won, spent, axis: won.sum(axis) / spent.sum(axis),
+        paired=True,
+        method="percentile",
+        n_resamples=1999,
+        batch=200,
+        rng=0,
+    ).confidence_interval
+    low, high = (1 / float(bound) if bound > 0 else None for bound in (inverse.high, inverse.low))
+    return low, high
+
+
+def signed_rank_p_value(differences: Floats) -> float:
+    moved = differences[np.abs(differences) > _ROUNDING]
+    return float(stats.wilcoxon(moved).pvalue) if len(moved) else 1.0
+
+
+def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
+    """How many tasks give McNemar's exact test 80% power, if `discordance` of them differ between modes."""
+    lift = abs(lift)
+    discordance = min(1.0, max(discordance, lift))
+    z_test, z_power = stats.norm.ppf([1 - alpha / 2, POWER])
+    # The normal approximation is a little short, so the search starts from it.
+    n = math.ceil(
+        (z_test * math.sqrt(discordance) + z_power * math.sqrt(discordance - lift**2)) ** 2 / lift**2
+    )
+    while True:
+        discordant = np.arange(n + 1)
+        most_against = stats.binom.ppf(alpha / 2, discordant, 0.5) - 1
+        rejects = stats.binom.cdf(most_against, discordant, (1 - lift / discordance) / 2)
+        if stats.binom.pmf(discordant, n, discordance) @ rejects >= POWER:
+            return n
+        n += 1 + n // 1000

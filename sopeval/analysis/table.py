@@ -1,7 +1,7 @@
 """A table of results, before it is given a format."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import pandas as pd
@@ -10,6 +10,9 @@ from sopeval.values import Json
 
 Row = dict[str, Json]
 Unit = Literal["name", "count", "rate", "points", "p", "number", "ratio", "usd", "text"]
+
+# What `domain` holds in a row that pools the tasks of all domains, and in one that averages the domains.
+POOLED, DOMAIN_MEAN = "ALL", "MEAN"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Column:
     """The columns that hold this figure's 95% interval, which people see beside it."""
     detail: bool = False
     """Whether it is left out of the formats that people read. CSV and JSON hold every column."""
+    undefined: str = ""
+    """Why a row may have no value here. It becomes a note when one has none."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Table:
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def shown(self) -> list[Column]:
+        return [column for column in self.columns if not column.detail]
+
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.rows, columns=[column.name for column in self.columns])
 
@@ -40,16 +49,28 @@ MODEL = Column("model", "model", "name")
 DOMAIN = Column("domain", "domain", "name")
 MODE = Column("mode", "mode", "name")
 BASELINE = Column("baseline", "baseline", "name")
+TRIALS = Column("trials", "trials", "count")
+ERRORS = Column("errors", "errors", "count")
 
 
-def with_interval(name: str, heading: str, unit: Unit, bounds: tuple[str, str] | None = None) -> list[Column]:
+def with_interval(
+    name: str, heading: str, unit: Unit, bounds: tuple[str, str] | None = None, undefined: str = ""
+) -> list[Column]:
     """A figure's column and those of its bounds, which are `<name>_low` and `<name>_high` by default."""
     low, high = bounds or (f"{name}_low", f"{name}_high")
     return [
-        Column(name, heading, unit, interval=(low, high)),
+        Column(name, heading, unit, interval=(low, high), undefined=undefined),
         Column(low, f"{heading} low", unit, detail=True),
         Column(high, f"{heading} high", unit, detail=True),
     ]
+
+
+def rate_columns(name: str, heading: str, undefined: str = "") -> list[Column]:
+    return with_interval(name, heading, "rate", undefined=undefined)
+
+
+def details(*columns: Column) -> list[Column]:
+    return [replace(column, detail=True) for column in columns]
 
 
 def mean(values: "pd.Series[float]") -> float | None:

@@ -1,13 +1,12 @@
 """The trials that a report is about."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from sopeval.store.manifest import Manifest
-from sopeval.store.reader import read_lines
 from sopeval.values import Json
 
 Record = dict[str, Json]
@@ -19,14 +18,15 @@ class Trials:
     """A row for each SOP trial, sorted by its key. docs/reports.md lists the columns."""
     experiments: pd.DataFrame
     """The same for records that name an `experiment`, with their `measures`. No ordinary table reads it."""
-    manifests: dict[Path, Manifest] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    manifests: dict[Path, Manifest]
+    warnings: list[str]
     """What a reader should know of how the trials were put together."""
+    _read: Callable[[Path], Iterator[tuple[int, Record]]]
 
     def records(self, rows: pd.DataFrame) -> Iterator[tuple[int, Record]]:
         """Read again the whole record of each of some rows of `frame`, with the row's label."""
         for source, group in rows.groupby("source"):
             labels = dict(zip(group["line"], group.index, strict=True))
-            for line, record in read_lines(Path(str(source))):
+            for line, record in self._read(Path(str(source))):
                 if line in labels:
                     yield labels[line], record

@@ -1,9 +1,19 @@
-"""Say in plain words what the tables show."""
+"""Say in plain words which mode each model should use, or why the run cannot tell."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sopeval.analysis import caveats
+from sopeval.analysis.caveats import is_shown, points
 from sopeval.analysis.options import Options
+from sopeval.analysis.pairs import ModelRuns, compare, correct, models
+from sopeval.analysis.stats import ALPHA, tasks_needed
+from sopeval.analysis.table import Row
 from sopeval.analysis.trials import Trials
+
+# The least lift that a run is asked to detect. An interval wholly under it rules out a useful gain.
+WORTHWHILE = 0.05
+SCRIPTED = "a scripted executor, not a model. Its figures test the harness and the benchmark"
 
 
 @dataclass(frozen=True)
@@ -14,6 +24,7 @@ class Finding:
     headline: str
     details: list[str]
     warnings: list[str]
+    tasks_needed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,124 @@ class Verdict:
     """About the report as a whole."""
 
 
+@dataclass(frozen=True)
+class _Advice:
+    headline: str
+    mode: str | None = None
+    tasks_needed: int | None = None
+
+
 def verdict(trials: Trials, options: Options) -> Verdict:
-    scripted = trials.frame.loc[trials.frame["scripted"].astype(bool), "model"].unique()
-    headline = "A scripted executor, not a model. Its figures test the harness and the benchmark."
-    return Verdict([Finding(model, None, headline, [], []) for model in scripted], trials.warnings)
+    """It rests on the pooled lift in grounded TSR, corrected over every model and mode."""
+    runs = list(models(trials, options.threshold))
+    lifts = [
+        [contrast.names | compare([contrast.pairs("grounded")]) for contrast in run.against(options.baseline)]
+        for run in runs
+    ]
+    lifts = [sorted((row for row in rows if row["pairs"]), key=lambda row: -row["lift"]) for rows in lifts]
+    family = [row for rows in lifts for row in rows]
+    correct(family)
+    findings = [_finding(run, rows, options, len(family)) for run, rows in zip(runs, lifts, strict=True)]
+    return Verdict(findings, caveats.about_trials(trials))
+
+
+def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> Finding:
+    if any(side["scripted"].any() for sample in run.modes.values() for side in (sample, sample.errors)):
+        return Finding(run.name, None, f"This is {SCRIPTED}.", list(_by_construction(run)), [])
+    if not lifts:
+        warnings = [line for mode, sample in run.modes.items() for line in caveats.about_mode(mode, sample)]
+        details = [*_rates(run), *_by_construction(run)]
+        return Finding(run.name, None, _why_no_lift(run, options), details, warnings)
+    advice = _advice(run, lifts, options, tests)
+    details = [*(_described(run, row) for row in lifts), *_runner_up(run, lifts), *_by_construction(run)]
+    warnings = [
+        line
+        for row in lifts
+        for line in caveats.about_comparison(run.contrast(row["baseline"], row["mode"]), row)
+    ]
+    return Finding(
+        run.name, advice.mode, advice.headline, details, list(dict.fromkeys(warnings)), advice.tasks_needed
+    )
+
+
+def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> _Advice:
+    baseline = options.baseline
+    if best := next((row for row in lifts if is_shown(row) and row["lift"] > 0), None):
+        gain = f"it gains {100 * best['lift']:.1f} points of grounded TSR over {baseline}"
+        return _Advice(f"Use {best['mode']}: {gain}{_spend(run, best)}.", best["mode"])
+    if not any(row["baseline_tsr"] or row["mode_tsr"] for row in lifts):
+        return _Advice("No mode can be advised: none gave a grounded answer on the tasks compared.")
+    others = lifts[0]["mode"] if len(lifts) == 1 else "every other mode"
+    if all(map(is_shown, lifts)):
+        loss = f"{'' if len(lifts) == 1 else 'at least '}{-100 * lifts[0]['lift']:.1f}"
+        return _Advice(f"Use {baseline}: {others} loses {loss} points of grounded TSR.", baseline)
+    open_rows = [row for row in lifts if not is_shown(row)]
+    if (most := max(row["ci_high"] for row in open_rows)) < WORTHWHILE:
+        gain = f"{100 * most:.1f} points at most" if most > 0 else "nothing"
+        return _Advice(f"Keep {baseline}: {others} gains {gain} in grounded TSR.", baseline)
+    leader = next(row for row in open_rows if row["ci_high"] >= WORTHWHILE)
+    changes = run.contrast(baseline, leader["mode"]).pairs("grounded").differences
+    target = max(WORTHWHILE, round(abs(leader["lift"]), 2))
+    # Padded like the interval, so that a few tasks with no difference do not promise an easy test.
+    discordance = (float((changes**2).sum()) + 2) / (len(changes) + 2)
+    needed = max(tasks_needed(target, discordance, ALPHA / tests), len(changes) + 1)
+    return _Advice(
+        f"Too few tasks to tell {leader['mode']} from {baseline}. With {len(changes):,} now, "
+        f"about {needed:,} would have an 80% chance of showing a {100 * target:.0f}-point difference.",
+        tasks_needed=needed,
+    )
+
+
+def _described(run: ModelRuns, row: Row) -> str:
+    chance = "p < 0.001" if row["p_holm"] < 0.001 else f"p = {row['p_holm']:.3f}"
+    return (
+        f"{row['mode']}: {row['mode_tsr']:.1%} grounded against {row['baseline_tsr']:.1%}, "
+        f"{points(row['lift'])} points (95% interval {points(row['ci_low'])} to {points(row['ci_high'])}, "
+        f"{chance}){_spend(run, row)}."
+    )
+
+
+def _spend(run: ModelRuns, row: Row) -> str:
+    contrast = run.contrast(row["baseline"], row["mode"])
+    cost, tokens, time = map(contrast.ratio, ("cost_usd", "input_tokens", "latency_s"))
+    amounts = {"cost": cost} if cost is not None else {"input tokens": tokens}
+    parts = [f"{x:.1f}x the {what}" for what, x in (amounts | {"time": time}).items() if x is not None]
+    return f", for {' and '.join(parts)}" if parts else ""
+
+
+def _runner_up(run: ModelRuns, lifts: list[Row]) -> Iterator[str]:
+    """Beating the baseline by the most is not beating the other modes that beat it."""
+    winners = [row["mode"] for row in lifts if is_shown(row) and row["lift"] > 0]
+    duels = {mode: compare([run.contrast(mode, winners[0]).pairs("grounded")]) for mode in winners[1:]}
+    correct(list(duels.values()))
+    if close := [mode for mode, duel in duels.items() if not (is_shown(duel) and duel["lift"] > 0)]:
+        yield f"This run does not show that {winners[0]} beats {' or '.join(close)}, so cost may decide."
+
+
+def _by_construction(run: ModelRuns) -> Iterator[str]:
+    if verified := [mode for mode, sample in run.modes.items() if sample["verified"].any()]:
+        yield (
+            f"Under {' and '.join(verified)} the server checks each step, so a finished trial is adherent by "
+            "construction. Read raw TSR too."
+        )
+
+
+def _rates(run: ModelRuns) -> Iterator[str]:
+    for mode, sample in run.modes.items():
+        if (raw := sample.mean("raw")) is not None:
+            grounded = sample.mean("grounded")
+            also = "" if grounded is None else f", {grounded:.1%} grounded"
+            yield f"{mode}: {raw:.1%} correct{also}; trials: {len(sample):,}."
+
+
+def _why_no_lift(run: ModelRuns, options: Options) -> str:
+    scored = [mode for mode, sample in run.modes.items() if len(sample)]
+    if not scored:
+        return "No verdict: every trial ended in an error. Run again to retry them."
+    if len(run.modes) == 1:
+        return f"No verdict: only {scored[0]} was run. Add a second mode to compare it with."
+    if options.baseline not in run.modes:
+        return f"No verdict: the baseline, {options.baseline}, was not run. Name another with --baseline."
+    if any(len(contrast.pairs("raw")) for contrast in run.against(options.baseline)):
+        return "No verdict: the expected tools are unknown, so no answer is known to be grounded."
+    return f"No verdict: no task was scored under both {options.baseline} and another mode."

@@ -1,26 +1,154 @@
-"""Tokens, money and time."""
+"""What a mode spends: `cost` in tokens and money, `latency` in time, and `limits` in errors and output."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from sopeval.analysis.options import Options
-from sopeval.analysis.outcomes import scored
+from sopeval.analysis.outcomes import STOPPED, Sample, known
+from sopeval.analysis.pairs import P_HOLM, P_VALUE, Contrast, correct, models
 from sopeval.analysis.registry import table
-from sopeval.analysis.table import MODE, MODEL, Column, Table, mean, ratio
+from sopeval.analysis.stats import Floats, cost_interval, signed_rank_p_value
+from sopeval.analysis.table import (
+    ERRORS,
+    MODE,
+    MODEL,
+    TRIALS,
+    Column,
+    Row,
+    Table,
+    details,
+    rate_columns,
+    ratio,
+    with_interval,
+)
 from sopeval.analysis.trials import Trials
 
+_NO_COUNT = "a trial has no token count"
+_NO_TIME = "a trial has no recorded time"
 _MEANS = [
-    Column("input_tokens", "input tokens", "number"),
-    Column("output_tokens", "output tokens", "number"),
-    Column("cost_usd", "cost", "usd"),
-    Column("latency_s", "seconds", "number"),
+    Column("input_tokens", "input tokens", "number", undefined=_NO_COUNT),
+    Column("output_tokens", "output tokens", "number", undefined=_NO_COUNT),
+    Column("cost_usd", "cost", "usd", undefined="a trial has no known price"),
+    Column("latency_s", "seconds", "number", undefined=_NO_TIME),
 ]
+_NO_RATIO = "no task has a known amount under both that mode and the baseline"
 
 
-@table("cost", order=60)
+def _modes(trials: Trials, options: Options) -> Iterator[tuple[Row, Sample, Contrast | None]]:
+    """Each model and mode, set against the baseline if the model has one. The baseline meets itself."""
+    for model in models(trials, options.threshold):
+        for mode, sample in model.modes.items():
+            contrast = model.contrast(options.baseline, mode) if options.baseline in model.modes else None
+            yield {"model": model.name, "mode": mode} | sample.counts, sample, contrast
+
+
+def _ratio(contrast: Contrast | None, name: str) -> float | None:
+    return contrast.ratio(name) if contrast else None
+
+
+def _has(*names: str) -> Callable[[Trials], bool]:
+    return lambda trials: bool(trials.frame[list(names)].notna().to_numpy().any())
+
+
+@table("cost", main=True, applies=_has(*(column.name for column in _MEANS)), order=60)
 def cost(trials: Trials, options: Options) -> Table:
     rows = []
-    for (model, mode), group in trials.frame.groupby(["model", "mode"]):
-        counted = scored(group, options.threshold)
-        means = {column.name: mean(counted[column.name]) for column in _MEANS}
-        per_grounded = ratio(means["cost_usd"], mean(counted["grounded"]))
-        rows.append({"model": model, "mode": mode, **means, "cost_per_grounded": per_grounded})
-    columns = [MODEL, MODE, *_MEANS, Column("cost_per_grounded", "cost per grounded", "usd")]
-    return Table("Mean cost of a trial", columns, rows, ["A dash is an unknown price or token count."])
+    for row, sample, contrast in _modes(trials, options):
+        for column in _MEANS:
+            row[column.name] = sample.mean(column.name)
+            row[f"{column.name}_ratio"] = _ratio(contrast, column.name)
+        row |= {"cached_tokens": sample.mean("cached_tokens"), "turns": sample.mean("turns")}
+        row |= {"error_cost_usd": known(float(sample.errors["cost_usd"].sum()))}
+        rows.append(row | sample.rate("grounded_tsr", sample["grounded"]) | _per_grounded(sample))
+    columns = [MODEL, MODE, *details(TRIALS, ERRORS)]
+    for column in _MEANS:
+        columns += [column, Column(f"{column.name}_ratio", "ratio", "ratio", undefined=_NO_RATIO)]
+    columns += with_interval(
+        "cost_per_grounded", "cost per grounded", "usd", undefined="it needs a price and a grounded answer"
+    )
+    columns += details(
+        Column("cached_tokens", "cached tokens", "number"),
+        Column("turns", "turns", "number"),
+        Column("error_cost_usd", "cost of errors", "usd"),
+        *rate_columns("grounded_tsr", "grounded TSR"),
+    )
+    notes = [f"Failed trials are included. Each ratio is to {options.baseline}, on the tasks that have both."]
+    if wasted := sum(row["error_cost_usd"] or 0 for row in rows):
+        notes.append(f"Trials left in error cost at least a further ${wasted:,.4f} in all.")
+    return Table("Mean cost of a trial", columns, rows, notes)
+
+
+def _per_grounded(sample: Sample) -> Row:
+    each = ratio(sample.mean("cost_usd"), sample.mean("grounded"))
+    low = high = None
+    if each is not None:
+        tasks = np.unique(sample["task"])
+        low, high = cost_interval(*(sample.task_sums(sample[n], 0)[tasks] for n in ("cost_usd", "grounded")))
+    return {"cost_per_grounded": each, "cost_per_grounded_low": low, "cost_per_grounded_high": high}
+
+
+@table("latency", applies=_has("latency_s"), order=62)
+def latency(trials: Trials, options: Options) -> Table:
+    rows = []
+    for row, sample, contrast in _modes(trials, options):
+        row |= {"median_s": _quantile(sample["latency_s"], 0.5), "p90_s": _quantile(sample["latency_s"], 0.9)}
+        row |= {"latency_s": sample.mean("latency_s"), "median_ratio": None, "p_value": None}
+        if contrast and row["mode"] != options.baseline:
+            pairs = contrast.pairs("latency_s")
+            timed = (pairs.baseline > 0) & (pairs.mode > 0)
+            if len(logs := np.log(pairs.mode[timed] / pairs.baseline[timed])):
+                row |= {"median_ratio": float(np.exp(np.median(logs))), "p_value": signed_rank_p_value(logs)}
+        rows.append(row)
+    correct(rows)
+    columns = [
+        *(MODEL, MODE, TRIALS, *details(ERRORS)),
+        Column("latency_s", "mean", "number", undefined=_NO_TIME),
+        Column("median_s", "median", "number", undefined=_NO_TIME),
+        Column("p90_s", "90th percentile", "number", undefined=_NO_TIME),
+        Column("median_ratio", "median ratio", "ratio", undefined="the row is the baseline, or has no pair"),
+        *(*details(P_VALUE), P_HOLM),
+    ]
+    note = (
+        f"Waits to retry are left out. The ratio is each task's time over its time under {options.baseline}."
+    )
+    return Table("Seconds for a trial", columns, rows, [note])
+
+
+@table("limits", order=64)
+def limits(trials: Trials, options: Options) -> Table:
+    rows = []
+    for row, sample, contrast in _modes(trials, options):
+        row |= {"tool_calls": sample.mean("calls"), "tool_calls_ratio": _ratio(contrast, "calls")}
+        row |= sample.rate("tool_error_rate", sample["failed_calls"], among=sample["calls"])
+        row |= {"tool_errors_ratio": _ratio(contrast, "failed_calls")}
+        row |= {"longest_reply_ratio": _ratio(contrast, "longest_reply_tokens")}
+        row |= sample.rate("unparsed_rate", np.minimum(sample["unparsed_calls"], 1))
+        row |= sample.rate("truncated_rate", sample["status"] == "truncated")
+        row |= sample.rate("stopped_rate", np.isin(sample["status"], STOPPED))
+        used = sample["longest_reply_tokens"] / np.where(
+            sample["max_tokens"] > 0, sample["max_tokens"], np.nan
+        )
+        used = used[~np.isnan(used)]  # a trial that got no reply used none of the cap
+        rows.append(row | {"cap_use_median": _quantile(used, 0.5), "cap_use_max": _quantile(used, 1)})
+    no_cap = "the records lack the output cap or the lengths of replies"
+    columns = [
+        *(MODEL, MODE, *details(TRIALS, ERRORS), Column("tool_calls", "calls a trial", "number")),
+        *rate_columns(
+            "tool_error_rate", "calls that failed", "no call was made, or its result is not recorded"
+        ),
+        *rate_columns("unparsed_rate", "had an unparsed call", "the records do not say"),
+        *rate_columns("truncated_rate", "cut off by cap"),
+        *rate_columns("stopped_rate", "hit other limit"),
+        Column("cap_use_median", "cap used, median", "rate", undefined=no_cap),
+        Column("cap_use_max", "cap used, most", "rate", undefined=no_cap),
+        *details(
+            *(Column(f"{n}_ratio", "ratio", "ratio") for n in ("tool_calls", "tool_errors", "longest_reply"))
+        ),
+    ]
+    note = "Cap used: a trial's longest reply over the output cap. Other limits are turns, context and time."
+    return Table("Tool errors and limits", columns, rows, [note])
+
+
+def _quantile(values: Floats, share: float) -> float | None:
+    return known(float(np.quantile(values, share))) if len(values) else None

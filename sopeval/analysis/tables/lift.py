@@ -1,87 +1,128 @@
-"""What a mode gains over the baseline: `lift` by domain, `thresholds` as adherence gets stricter."""
+"""What a mode gains over the baseline: by domain, pooled against averaged, and by threshold."""
 
 from dataclasses import replace
-from statistics import fmean
 
-import numpy as np
-import pandas as pd
-
+from sopeval.analysis.caveats import points
 from sopeval.analysis.options import Options
-from sopeval.analysis.outcomes import differences, paired
+from sopeval.analysis.pairs import (
+    BASELINE_TSR,
+    LIFT,
+    MODE_TSR,
+    P_HOLM,
+    P_VALUE,
+    PAIRS,
+    compare,
+    contrasts,
+    correct,
+    has_contrast,
+    no_contrast,
+)
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import holm, lift_interval, paired_p_value
-from sopeval.analysis.table import BASELINE, DOMAIN, MODE, MODEL, Column, Row, Table
+from sopeval.analysis.stats import new_domain_interval
+from sopeval.analysis.table import (
+    BASELINE,
+    DOMAIN,
+    DOMAIN_MEAN,
+    MODE,
+    MODEL,
+    POOLED,
+    Column,
+    Row,
+    Table,
+    details,
+    with_interval,
+)
 from sopeval.analysis.trials import Trials
 
-POOLED, DOMAIN_MEAN = "ALL", "MEAN"
-_COMPARISON = [
-    Column("pairs", "pairs", "count"),
-    Column("baseline_tsr", "base", "rate"),
-    Column("mode_tsr", "mode", "rate"),
-    Column("lift", "lift", "points"),
-    Column("ci_low", "low", "points"),
-    Column("ci_high", "high", "points"),
-    Column("p_value", "p", "p"),
-]
+_COMPARISON = [PAIRS, BASELINE_TSR, MODE_TSR, *LIFT]
+_MISSING = details(
+    Column("errors", "errors", "count"),
+    Column("baseline_errors", "baseline errors", "count"),
+    Column("mode_errors", "mode errors", "count"),
+    Column("unpaired", "unpaired tasks", "count"),
+    Column("lift_min", "least lift", "points"),
+    Column("lift_max", "greatest lift", "points"),
+)
 
 
 @table("lift", main=True, order=20)
 def lift(trials: Trials, options: Options) -> Table:
     rows: list[Row] = []
-    pooled_rows, mean_rows = [], []
-    for pairs in paired(trials.frame, options):
-        names = {"model": pairs.model, "mode": pairs.mode, "baseline": options.baseline}
-        domains = {str(name): tasks for name, tasks in pairs.tasks.groupby(level="domain")}
-        by_domain = [names | {"domain": name} | _compare([tasks]) for name, tasks in domains.items()]
-        _correct(by_domain)
-        pooled_rows.append(names | {"domain": POOLED} | _compare([pairs.tasks]))
-        mean_rows.append(names | {"domain": DOMAIN_MEAN} | _compare(list(domains.values())))
-        rows += [*by_domain, pooled_rows[-1], mean_rows[-1]]
-    _correct(pooled_rows)
-    _correct(mean_rows)
-    note = f"Lift is in points, with its 95% interval. {POOLED} pools tasks; {DOMAIN_MEAN} averages domains."
-    columns = [MODEL, DOMAIN, MODE, BASELINE, *_COMPARISON, Column("p_holm", "Holm", "p")]
-    return Table("Lift in grounded TSR", columns, rows, [note if rows else _no_pairs(options)])
+    pooled, means, notes = [], [], []
+    for contrast in contrasts(trials, options):
+        pairs, domains = contrast.pairs("grounded"), contrast.domains
+        by_domain = [
+            {"domain": name}
+            | contrast.names
+            | compare([pairs.of(name)])
+            | contrast.missing("grounded", [[name]])
+            for name in domains
+        ]
+        correct(by_domain)
+        pooled.append({"domain": POOLED} | contrast.names | compare([pairs]))
+        pooled[-1] |= contrast.missing("grounded", [domains])
+        means.append({"domain": DOMAIN_MEAN} | contrast.names | compare(pairs.by_domain()))
+        means[-1] |= contrast.missing("grounded", [[name] for name in domains])
+        rows += [*by_domain, pooled[-1], means[-1]]
+        notes += _missing_note(pooled[-1])
+    correct(pooled)
+    correct(means)
+    note = f"Lift is in points. {POOLED} pools the tasks, and {DOMAIN_MEAN} averages the domains."
+    columns = [MODEL, DOMAIN, MODE, BASELINE, *_COMPARISON, *details(P_VALUE), P_HOLM, *_MISSING]
+    return Table("Lift in grounded TSR", columns, rows, [note, *notes] if rows else [no_contrast(options)])
 
 
-@table("thresholds", order=50)
+def _missing_note(row: Row) -> list[str]:
+    if not (row["errors"] or row["unpaired"]) or row["lift_min"] is None:
+        return []
+    return [
+        f"Left out for {row['model']}, {row['mode']}: unpaired tasks {row['unpaired']:,}; errors "
+        f"{row['baseline_errors']:,} under {row['baseline']} and {row['mode_errors']:,} under {row['mode']}. "
+        f"Whatever their outcomes, {POOLED} is {points(row['lift_min'])} to {points(row['lift_max'])}."
+    ]
+
+
+@table("pooling", applies=lambda t: has_contrast(t) and t.frame["domain"].nunique() > 1, order=52)
+def pooling(trials: Trials, options: Options) -> Table:
+    rows = []
+    for contrast in contrasts(trials, options):
+        pairs = contrast.pairs("grounded")
+        domains = pairs.by_domain()
+        lifts = [float(domain.differences.mean()) for domain in domains]
+        pooled, mean, new = compare([pairs]), compare(domains, test=False), new_domain_interval(lifts)
+        figures = {
+            "pooled": (pooled["lift"], pooled["ci_low"], pooled["ci_high"]),
+            "domain_mean": (mean["lift"], mean["ci_low"], mean["ci_high"]),
+            "new_domains": (mean["lift"], *new) if new else (None, None, None),
+        }
+        row = contrast.names | {"domains": len(domains)}
+        row |= {"better": sum(x > 1e-12 for x in lifts), "worse": sum(x < -1e-12 for x in lifts)}
+        for name, values in figures.items():
+            row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+        rows.append(row)
+    columns = [
+        *(MODEL, MODE, BASELINE),
+        *(Column(name, name, "count") for name in ("domains", "better", "worse")),
+        *with_interval("pooled", "pooled", "points", undefined="no task was scored under both modes"),
+        *with_interval("domain_mean", "domain mean", "points"),
+        *with_interval("new_domains", "in other domains", "points", undefined="it needs lifts that differ"),
+    ]
+    note = (
+        "Lift in grounded TSR, in points. Large domains dominate the pooled lift. The domain mean's interval "
+        "is for these domains; the last is for the mean over others like them."
+    )
+    return Table("Pooled against domain mean", columns, rows, [note if rows else no_contrast(options)])
+
+
+@table("thresholds", applies=has_contrast, order=50)
 def thresholds(trials: Trials, options: Options) -> Table:
     rows = [
-        {"model": pairs.model, "mode": pairs.mode, "baseline": options.baseline, "threshold": threshold}
-        | _compare([pairs.tasks])
-        for threshold in sorted({*options.thresholds, options.threshold})
-        for pairs in paired(trials.frame, replace(options, threshold=threshold))
+        contrast.names | {"threshold": float(threshold)} | compare([contrast.pairs("grounded")])
+        for threshold in options.sweep
+        for contrast in contrasts(trials, replace(options, threshold=threshold))
     ]
     rows.sort(key=lambda row: (row["model"], row["mode"]))
-    note = "Every row scores the same trials, so the p-values are not corrected."
+    note = "Every row scores the same trials, so none is a further test. At 0, grounded TSR is raw TSR."
     columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "number"), *_COMPARISON]
-    return Table("Lift by adherence threshold", columns, rows, [note if rows else _no_pairs(options)])
-
-
-def _compare(groups: list[pd.DataFrame]) -> Row:
-    """Compare two modes, with equal weight on each group of tasks."""
-    if not any(len(tasks) for tasks in groups):
-        return dict.fromkeys(column.name for column in _COMPARISON) | {"pairs": 0}
-    changes = [differences(tasks) for tasks in groups]
-    low, high = lift_interval(changes)
-    return {
-        "pairs": sum(len(tasks) for tasks in groups),
-        "baseline_tsr": fmean(tasks["baseline"].mean() for tasks in groups),
-        "mode_tsr": fmean(tasks["mode"].mean() for tasks in groups),
-        "lift": fmean(change.mean() for change in changes),
-        "ci_low": low,
-        "ci_high": high,
-        "p_value": paired_p_value(np.concatenate([change / len(change) for change in changes])),
-    }
-
-
-def _correct(family: list[Row]) -> None:
-    tested = [row for row in family if row["p_value"] is not None]
-    for row in family:
-        row["p_holm"] = None
-    for row, adjusted in zip(tested, holm([row["p_value"] for row in tested]), strict=True):
-        row["p_holm"] = adjusted
-
-
-def _no_pairs(options: Options) -> str:
-    return f"A lift needs one model's trials under the baseline, {options.baseline}, and under another mode."
+    columns += details(P_VALUE)
+    return Table("Lift by adherence threshold", columns, rows, [note if rows else no_contrast(options)])

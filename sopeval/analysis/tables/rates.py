@@ -1,64 +1,95 @@
-"""Success, adherence and path consistency: `summary` over all domains, `cells` for each."""
-
-from collections import Counter
-from statistics import fmean
-
-import pandas as pd
+"""Success and adherence: `summary` over all domains, `cells` for each, and the ungrounded share."""
 
 from sopeval.analysis.options import Options
-from sopeval.analysis.outcomes import scored
+from sopeval.analysis.outcomes import Sample, samples
+from sopeval.analysis.paths import NO_ADHERENT, average, branch_share, modal_share, path_counts
 from sopeval.analysis.registry import table
-from sopeval.analysis.table import DOMAIN, MODE, MODEL, Column, Row, Table, mean, ratio
+from sopeval.analysis.table import (
+    DOMAIN,
+    ERRORS,
+    MODE,
+    MODEL,
+    TRIALS,
+    Column,
+    Row,
+    Table,
+    details,
+    rate_columns,
+)
 from sopeval.analysis.trials import Trials
 
-_RATES = [
-    Column("trials", "trials", "count"),
-    Column("errors", "errors", "count"),
-    Column("raw_tsr", "raw", "rate"),
-    Column("grounded_tsr", "grounded", "rate"),
-    Column("ungrounded_rate", "ungrounded", "rate"),
-    Column("ungrounded_share", "ungrounded share", "rate"),
-    Column("adherence", "adherence", "rate"),
-    Column("acc_given_adherent", "right if adherent", "rate"),
-    Column("path_consistency", "path consistency", "rate"),
-    Column("distinct_paths", "distinct paths", "number"),
+_COUNTS = [TRIALS, ERRORS]
+_RAW = rate_columns("raw_tsr", "raw TSR")
+_GROUNDED = rate_columns("grounded_tsr", "grounded TSR")
+_UNGROUNDED = rate_columns("ungrounded_rate", "ungrounded rate")
+_SHARE = rate_columns("ungrounded_share", "ungrounded share", "no answer is known to be correct")
+_ADHERENCE = rate_columns("adherence", "adherence")
+_ACCURACY = rate_columns("acc_given_adherent", "right if adherent", NO_ADHERENT)
+_STRICT = rate_columns("strict_adherence", "strictly adherent", "the records lack the expected calls")
+_STRICT_TSR = rate_columns("strict_tsr", "strict TSR")
+_PATHS = [
+    Column("path_consistency", "on one path", "rate", undefined=NO_ADHERENT),
+    Column("distinct_paths", "paths", "number", undefined=NO_ADHERENT),
 ]
+_REST = details(
+    *_UNGROUNDED, *_SHARE, *_ACCURACY, *_STRICT_TSR, Column("branch_consistency", "in branch", "rate")
+)
 
 
 @table("summary", main=True, order=10)
 def summary(trials: Trials, options: Options) -> Table:
-    return _table("Summary", [MODEL, MODE], trials.frame, options)
+    columns = [MODEL, MODE, *_COUNTS, *_RAW, *_GROUNDED, *_ADHERENCE, *_STRICT, *_REST, *details(*_PATHS)]
+    return Table("Summary", columns, _rows(trials, options, ["model", "mode"]), [definitions(options)])
 
 
 @table("cells", order=30)
 def cells(trials: Trials, options: Options) -> Table:
-    return _table("Summary by domain", [MODEL, DOMAIN, MODE], trials.frame, options)
+    shown = [*_COUNTS, *_RAW, *_GROUNDED, *_ADHERENCE, *_PATHS]
+    note = "On one path: the share of adherent trials on their commonest sequence of tools."
+    rows = _rows(trials, options, ["model", "domain", "mode"])
+    columns = [MODEL, DOMAIN, MODE, *shown, *details(*_STRICT), *_REST]
+    return Table("Summary by domain", columns, rows, [definitions(options), note])
 
 
-def _table(title: str, keys: list[Column], trials: pd.DataFrame, options: Options) -> Table:
-    names = [column.name for column in keys]
+@table("ungrounded", order=46)
+def ungrounded(trials: Trials, options: Options) -> Table:
     rows = [
-        dict(zip(names, values, strict=True)) | _rates(group, options.threshold)
-        for values, group in trials.groupby(names)
+        names | sample.counts | {"correct": int(sample["raw"].sum())} | _ungrounded(sample)
+        for names, sample in samples(trials.frame, options.threshold, ["model", "domain", "mode"])
     ]
-    note = f"Adherent: called at least {options.threshold:.0%} of the expected tools. Errors are in no rate."
-    return Table(title, [*keys, *_RATES], rows, [note])
+    columns = [MODEL, DOMAIN, MODE, *_COUNTS, Column("correct", "correct", "count"), *_UNGROUNDED, *_SHARE]
+    note = "Ungrounded: correct and not adherent. The rate is of all trials, and the share of correct ones."
+    return Table("Correct answers without the work", columns, rows, [note])
 
 
-def _rates(group: pd.DataFrame, threshold: float) -> Row:
-    counted = scored(group, threshold)
-    raw, adherence = mean(counted["raw"]), mean(counted["adherent"])
-    grounded, ungrounded = mean(counted["grounded"]), mean(counted["ungrounded"])
-    paths = [Counter(cell) for _, cell in counted[counted["adherent"] == 1].groupby("domain")["path"]]
+def definitions(options: Options) -> str:
+    return (
+        f"Raw TSR: correct. Adherent: called at least {100 * options.threshold:g}% of the expected tools. "
+        "Grounded TSR: both."
+    )
+
+
+def _rows(trials: Trials, options: Options, keys: list[str]) -> list[Row]:
+    return [names | _rates(sample) for names, sample in samples(trials.frame, options.threshold, keys)]
+
+
+def _ungrounded(sample: Sample) -> Row:
+    hits = sample["ungrounded"]
+    return sample.rate("ungrounded_rate", hits) | sample.rate("ungrounded_share", hits, among=sample["raw"])
+
+
+def _rates(sample: Sample) -> Row:
+    paths = path_counts(sample, "domain").values()
     return {
-        "trials": len(counted),
-        "errors": len(group) - len(counted),
-        "raw_tsr": raw,
-        "grounded_tsr": grounded,
-        "ungrounded_rate": ungrounded,
-        "ungrounded_share": ratio(ungrounded, raw),
-        "adherence": adherence,
-        "acc_given_adherent": ratio(grounded, adherence),
-        "path_consistency": fmean(max(c.values()) / c.total() for c in paths) if paths else None,
-        "distinct_paths": fmean(len(c) for c in paths) if paths else None,
+        **sample.counts,
+        **sample.rate("raw_tsr", sample["raw"]),
+        **sample.rate("grounded_tsr", sample["grounded"]),
+        **_ungrounded(sample),
+        **sample.rate("adherence", sample["adherent"]),
+        **sample.rate("acc_given_adherent", sample["grounded"], among=sample["adherent"]),
+        **sample.rate("strict_adherence", sample["strict"]),
+        **sample.rate("strict_tsr", sample["strict"] * sample["raw"]),
+        "path_consistency": average(map(modal_share, paths)),
+        "distinct_paths": average(map(len, paths)),
+        "branch_consistency": branch_share(sample),
     }

@@ -1,31 +1,44 @@
-"""Make tables from run folders or files of trials. No model is called.
+"""Give a verdict and tables for run folders or files of trials. No model is called.
 
 examples:
   sopeval report runs/demo
-  sopeval report runs/demo --table lift --threshold 1 --format csv --out lift.csv
+  sopeval report runs/demo --format html --out report.html
+  sopeval report runs/a runs/b --table lift --threshold 1 --format latex
+  sopeval report trials.csv --table thresholds --thresholds 0.3,0.6,0.9 --format csv
 """
 
 import argparse
 from pathlib import Path
 
 from sopeval.cli import flags
-from sopeval.errors import unknown
+from sopeval.errors import UsageError, unknown
+from sopeval.terminal import notice
+
+_FOR_SCRIPTS = ("csv", "json")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "sources", nargs="+", type=Path, metavar="RUN_OR_FILE", help="a run folder, or a JSONL file of trials"
+        "sources", nargs="+", type=Path, metavar="RUN_OR_FILE", help="a run folder, or trials as JSONL or CSV"
     )
     add(
         "--table",
         action="append",
         default=[],
         metavar="NAME",
-        help="summary, cells, lift, thresholds or cost; may be repeated (default: all)",
+        help="such as summary, cells, lift, thresholds, cost or all; may be repeated "
+        "(default: the main ones, and a list of the rest)",
     )
-    add("--format", choices=["text", "markdown", "csv", "json"], default="text", help="default: text")
+    add(
+        "--format",
+        choices=["text", "markdown", "csv", "json", "latex", "html"],
+        default="text",
+        help="default: text",
+    )
     add("--out", type=Path, metavar="FILE", help="default: stdout")
+    add("--figures", type=Path, metavar="DIR", help="also write each figure there, as SVG and PDF")
+    add = parser.add_argument_group("scoring").add_argument
     add(
         "--threshold",
         type=flags.fraction,
@@ -33,18 +46,68 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="coverage that is adherent (default: 0.5)",
     )
+    add(
+        "--thresholds",
+        type=_fractions,
+        metavar="X,Y,...",
+        help="the rows of the thresholds table (default: 0,0.25,0.5,0.75,1 and --threshold)",
+    )
     add("--baseline", metavar="MODE", help="the mode that lifts are measured from (default: prompt)")
+    add("--rescore", action="store_true", help="read and score each answer again, from its transcript")
+    add("--winnable", action="store_true", help="only tasks that a faithful executor gets right")
+    add = parser.add_argument_group("comparing with the paper").add_argument
+    add("--pool", choices=["all", "paper"], default="all", help="paper: its 12 domains (default: all)")
+    add(
+        "--expected-tools",
+        choices=["recorded", "majority"],
+        default="recorded",
+        help="majority: those of most correct prompt trials (default: recorded)",
+    )
+
+
+def _fractions(text: str) -> tuple[float, ...]:
+    return tuple(flags.fraction(part.strip()) for part in text.split(","))
 
 
 def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.load import load_trials
     from sopeval.analysis.options import Options
-    from sopeval.report.build import build_tables
+    from sopeval.report.build import EVERY_TABLE, build_report, build_tables, check_names
     from sopeval.report.formats import FORMATS
 
-    trials = load_trials(args.sources)
-    if args.baseline and args.baseline not in (modes := sorted(set(trials.frame["mode"]))):
+    names = args.table or ([EVERY_TABLE] if args.format in ("json", "html") else [])
+    check_names(names)
+    if args.format == "csv" and (len(set(names)) != 1 or EVERY_TABLE in names):
+        raise UsageError("A CSV file holds one table. Name it with --table, such as --table summary.")
+    _refuse_overwriting(args.out, args.sources)
+    trials = load_trials(
+        args.sources,
+        rescore=args.rescore,
+        winnable=args.winnable,
+        pool=args.pool,
+        expected_tools=args.expected_tools,
+    )
+    if args.baseline and (modes := sorted(set(trials.frame["mode"]))) and args.baseline not in modes:
         raise unknown("--baseline", args.baseline, modes)
-    options = Options(threshold=args.threshold, baseline=args.baseline or Options.baseline)
-    flags.write_result(FORMATS[args.format](build_tables(trials, args.table or ["all"], options)), args.out)
+    options = Options(args.threshold, args.baseline or Options.baseline, args.thresholds)
+    report = build_report(trials, names, options)
+    if args.figures:
+        from sopeval.report.figures.export import write_figures
+
+        write_figures(build_tables(trials, [EVERY_TABLE], options), args.figures)
+    flags.write_result(FORMATS[args.format](report), args.out)
+    if args.format in _FOR_SCRIPTS:  # which have no place for them
+        for warning in report.verdict.warnings:
+            notice(warning)
     return 0
+
+
+def _refuse_overwriting(out: Path | None, sources: list[Path]) -> None:
+    from sopeval.store.manifest import MANIFEST_FILE
+    from sopeval.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE
+
+    kept = [
+        source / name for source in sources for name in ("", TRIALS_FILE, TRANSCRIPTS_FILE, MANIFEST_FILE)
+    ]
+    if out and out.is_file() and any(path.is_file() and out.samefile(path) for path in kept):
+        raise UsageError(f"--out: {out} is one of the files that the report reads. Name another file.")

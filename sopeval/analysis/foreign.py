@@ -1,0 +1,135 @@
+"""Read a file of trials, be it JSONL, a JSON list or CSV, in whatever way it was saved."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, checked
+from sopeval.analysis.trials import Record
+from sopeval.errors import UsageError
+from sopeval.files.table import LARGEST_TABLE, TableRow, read_table
+from sopeval.files.text import encoding_of, read_text
+from sopeval.store.reader import parse_lines, read_lines
+from sopeval.values import Json, key, structure
+
+Warn = Callable[[str], None]
+Numbered = Iterator[tuple[int, Record]]
+
+_BLOCK = 1 << 20
+_FLAGS = ("correct", "scripted", "verified", "winnable")
+_COUNTS = ("repeat", "turns", "longest_reply_tokens", "max_tokens", *TOKEN_COUNTS)
+_DECIMALS = ("cost_usd", "latency_s")
+_OPTIONAL = ("status", "expected", "answer", *_FLAGS, *_COUNTS, *_DECIMALS)
+_UNKNOWN = {"", "null", "none", "nan", "na", "n/a", "#n/a", "-", "unknown"}
+# A spreadsheet writes true and false in the language of its menus.
+_TRUTH = {
+    **dict.fromkeys(["true", "yes", "y", "t", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero"], True),
+    **dict.fromkeys(["false", "no", "n", "f", "0", "0.0", "0,0", "falsch", "faux", "falso"], False),
+}
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
+_NOT_DIGITS = re.compile(r"[\s$'’]|USD")  # noqa: RUF001
+
+
+def read_records(path: Path, warn: Warn = lambda message: None) -> Numbered:
+    """Each record, checked and in one form, with its line (in a JSON list, its place)."""
+    for line, record in _unchecked(path, warn):
+        yield line, checked(record, f"{path}, line {line}")
+
+
+def _unchecked(path: Path, warn: Warn) -> Numbered:
+    if _is_utf8_jsonl(path):  # the one form that is not held in memory whole
+        return read_lines(path, warn)
+    text = read_text(path, LARGEST_TABLE)
+    start = text.lstrip()[:1]
+    if start in ("{", ""):
+        return parse_lines((line.encode() for line in re.split(r"(?<=\n)", text)), path, warn)
+    if start == "[" and path.suffix.lower() != ".csv":
+        listed = structure(text)
+        if not (isinstance(listed, list) and all(isinstance(record, dict) for record in listed)):
+            raise UsageError(f"{path} is not a JSON list of objects. Mend it, or write one object a line.")
+        return enumerate(listed, 1)
+    return _from_table(path)
+
+
+def _is_utf8_jsonl(path: Path) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        with path.open("rb") as file:
+            block = file.read(_BLOCK)
+            if encoding_of(block) or block.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
+                return False
+            if b"\r" in block and b"\n" not in block:
+                return False
+            while block:
+                decoder.decode(block)
+                block = file.read(_BLOCK)
+    except (OSError, UnicodeDecodeError):
+        return False  # `read_text` tries other encodings, and says what is wrong
+    return True
+
+
+def _from_table(path: Path) -> Numbered:
+    rows = [
+        TableRow(row.line, {_column(name): cell for name, cell in row.cells.items()})
+        for row in read_table(path, REQUIRED)
+    ]
+    point = _decimal_point([row.cells.get(name, "") for row in rows for name in _DECIMALS])
+    # An empty list and an unknown one are both saved as a blank. A whole column of them is no knowledge.
+    any_expected = any(row.cells["expected_tools"] for row in rows)
+    for row in rows:
+        record: Record = {name: row.cells[name] for name in REQUIRED}
+        for name in (name for name in _OPTIONAL if name in row.cells):
+            try:
+                record[name] = _value(name, row.cells[name], point)
+            except ValueError as problem:
+                cell = row.cells[name][:40]
+                raise UsageError(f"{path}, line {row.line}: `{name}` is {cell!r}. {problem}") from None
+        if record["expected_tools"].casefold() in (_UNKNOWN - {"", "none"} if any_expected else _UNKNOWN):
+            record["expected_tools"] = None
+        for name in ("expected_tools", "tool_calls"):
+            if record[name] and record[name].casefold() in _UNKNOWN:
+                record[name] = []
+        yield row.line, record
+
+
+def _column(name: str) -> str:
+    return key(name).removeprefix("usage_")  # as `pandas.json_normalize` names the token counts
+
+
+def _value(name: str, cell: str, point: str | None) -> Json:
+    if name in ("expected", "answer"):
+        return structure(cell) if cell.startswith("{") else cell or None
+    if cell.casefold() in _UNKNOWN:
+        return None
+    if name == "status":
+        return key(cell)
+    if name in _FLAGS:
+        if cell.casefold() not in _TRUTH:
+            raise ValueError("Write true or false.")
+        return _TRUTH[cell.casefold()]
+    return _number(_NOT_DIGITS.sub("", cell), point, whole=name in _COUNTS)
+
+
+def _number(text: str, point: str | None, *, whole: bool) -> float:
+    if _GROUPED.fullmatch(text) and whole:
+        return float(re.sub("[.,]", "", text))
+    if _GROUPED.fullmatch(text) and "," in text and point is None:
+        raise ValueError("That comma may be a decimal point or may group thousands. Write a point, or none.")
+    if point == "," or (whole and "," in text):
+        text = text.replace(".", "").replace(",", ".") if "," in text else text
+    elif re.match(r"[1-9]\d{0,2}(,\d{3})+(\.|$)", text):
+        text = text.replace(",", "")
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError("Write a number, or leave it empty.") from None
+
+
+def _decimal_point(cells: list[str]) -> str | None:
+    """The decimal mark of the first cell that proves it, as `0,25` does and `1,250` does not."""
+    for cell in cells:
+        text = _NOT_DIGITS.sub("", cell)
+        if (marks := re.findall(r"\d([.,])(?=\d)", text)) and not _GROUPED.fullmatch(text):
+            return str(marks[-1])
+    return None
