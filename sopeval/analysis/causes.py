@@ -6,10 +6,10 @@ from sopeval.analysis.strict import MISSES, Call, missing_fact
 from sopeval.analysis.trials import Record
 
 # In the order in which they are looked for.
-CAUSES = {
+CAUSES: dict[str, str] = {
     "benchmark_defect": "benchmark defect",
     "no_answer": "no answer",
-    **{miss: words for miss, words in MISSES.items() if miss != "wrong_order"},
+    **{str(miss): words for miss, words in MISSES.items() if miss != "wrong_order"},
     "wrong_decision": "wrong decision",
     "unknown": "unknown",
 }

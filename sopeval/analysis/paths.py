@@ -71,7 +71,11 @@ def shared_tasks(baseline: Sample, mode: Sample) -> list[TaskPaths]:
     before, after = path_counts(baseline, "task"), path_counts(mode, "task")
     side = adherent(baseline)
     places = dict(zip(side["task"], zip(side["domain"], side["branch"], strict=True), strict=True))
-    return [TaskPaths(*places[task], before[task], after[task]) for task in places if task in after]
+    return [
+        TaskPaths(domain, branch, before[task], after[task])
+        for task, (domain, branch) in places.items()
+        if task in after
+    ]
 
 
 def between_tasks(tasks: list[TaskPaths], *, same_branch: bool) -> Row:

@@ -116,7 +116,7 @@ def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
     discordance = min(1.0, max(discordance, lift))
     z_test, z_power = stats.norm.ppf([1 - alpha / 2, POWER])
     # The normal approximation is a little short, so the search starts from it.
-    n = math.ceil(
+    n: int = math.ceil(
         (z_test * math.sqrt(discordance) + z_power * math.sqrt(discordance - lift**2)) ** 2 / lift**2
     )
     while True:

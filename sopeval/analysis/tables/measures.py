@@ -59,7 +59,9 @@ def adherence(trials: Trials, options: Options) -> Table:
 
 
 @table(
-    "bridge", applies=lambda t: has_contrast(t) and t.frame["mode"].str.startswith("plain").any(), order=21
+    "bridge",
+    applies=lambda t: has_contrast(t) and bool(t.frame["mode"].isin(["plain", "plain-tools"]).any()),
+    order=21,
 )
 def bridge(trials: Trials, options: Options) -> Table:
     rungs = [
