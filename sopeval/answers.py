@@ -22,7 +22,7 @@ _PLACEHOLDERS = ("", "...", "\N{HORIZONTAL ELLIPSIS}")
 
 def read_answer(message: str, fields: Sequence[str]) -> Answer | None:
     """The answer that a message gives in tags, or None unless it gives every field."""
-    answer = gather(_mentions(_without_thinking(message), fields))
+    answer = gather(_mentions(without_thinking(message), fields))
     return answer if len(answer) == len(fields) else None
 
 
@@ -49,7 +49,7 @@ def is_correct(answer: Mapping[str, Json] | None, expected: Mapping[str, Json]) 
     return all(field in answer and same(answer[field], value) for field, value in expected.items())
 
 
-def _without_thinking(message: str) -> str:
+def without_thinking(message: str) -> str:
     """What follows the last think block. An unclosed block runs to the end."""
     return _THINK_START.split(_THINK_END.split(message)[-1])[0]
 

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from sopeval.domain.loader import builtin_domains
-from tests.support.runs import BENCH, DATA, needs_bench
+from tests.support.runs import BENCH, DATA, ROOT, needs_bench
 
 SOP = """\
 # Grade
@@ -111,7 +111,21 @@ def test_domains_lists_every_built_in_one_within_80_columns(cli):
 
 
 @needs_bench
-def test_majority_baselines_agree_with_an_independent_count(cli):
-    for audit in json.loads(cli("audit --format json --data", DATA).out):
+def test_the_manual_and_an_independent_count_agree_with_the_audit(cli):
+    upstream = json.loads(cli("audit --tools upstream --format json --data", DATA).out)
+    repaired = json.loads(cli("domains --format json --data", DATA).out)
+    manual = (ROOT / "docs" / "domains.md").read_text()
+    assert sum(audit["tasks"] for audit in upstream) == 2154
+    for audit, row in zip(upstream, repaired, strict=True):
         facts = json.loads((BENCH / "facts" / f"{audit['domain']}.json").read_text())
         assert audit["majority_baseline"] == pytest.approx(facts["majority_baseline"], abs=1e-3)
+        # Content flagging's tools are random upstream, so its figure is a mean over draws.
+        slack = 0.03 if audit["domain"] == "content_flagging" else 1e-3
+        assert audit["ceiling"] == pytest.approx(facts["ceiling"], abs=slack)
+        rates = " | ".join(
+            f"{rate:.1%}" for rate in (row["ceiling"], audit["ceiling"], audit["majority_baseline"])
+        )
+        assert f"(#{audit['domain']}) | {audit['tasks']} | {row['shape']} | {rates} |" in manual
+    warehouse = upstream[-1]
+    lost = {finding["subject"]: len(finding["tasks"]) for finding in warehouse["findings"]}
+    assert (len(warehouse["unwinnable"]), lost["validateBarcode"]) == (70, 62)

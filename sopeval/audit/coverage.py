@@ -33,7 +33,8 @@ def unused_branches(sop: Sop, tasks: list[Task]) -> Iterator[Finding]:
 
 def unused_labels(sop: Sop, tasks: list[Task]) -> Iterator[Finding]:
     for name, field in sop.answer_fields.items():
-        used = {canonical(task.expected[name]) for task in tasks}
+        # A null label only lets a model report a blank, so tasks without blanks lack nothing.
+        used = {canonical(None), *(canonical(task.expected[name]) for task in tasks)}
         if unused := [label for label in field.labels if canonical(label) not in used]:
             yield Finding(
                 kind="unused_label", subject=name, message=f"No task's {name} is: {', '.join(unused)}."

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sopeval.answers import is_correct
 from sopeval.audit.coverage import unused_branches, unused_labels
 from sopeval.audit.leaks import leaks
 from sopeval.audit.model import Audit, Finding
 from sopeval.audit.tools import tool_faults
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import Selection, TaskSet, load_tasks
-from sopeval.sop.model import Sop
-from sopeval.values import canonical, same
+from sopeval.domain.walk import walk
+from sopeval.tools.tool import Tool
+from sopeval.values import canonical
 
 # A run's default is too few to show that a generator reaches every branch.
 _GENERATED = 500
@@ -25,7 +27,7 @@ def audit(domain: Domain, selection: Selection) -> Audit:
     tasks = task_set.tasks
     findings = [*_lost_tasks(task_set)]
     if task_set.data.upstream:
-        findings += _lost_to_tools(task_set, load_tasks(domain, replace(selection, tools="repaired")))
+        findings += _lost_to_tools(task_set)
     findings += [*_duplicate_ids(tasks), *leaks(tasks), *tool_faults(task_set)]
     findings += [*unused_branches(domain.sop, tasks), *unused_labels(domain.sop, tasks)]
     return Audit(
@@ -56,28 +58,26 @@ def _lost_tasks(task_set: TaskSet) -> Iterator[Finding]:
         yield Finding(kind="unknown_ceiling", message=message)
 
 
-def _lost_to_tools(upstream: TaskSet, repaired: TaskSet) -> Iterator[Finding]:
-    """Blame each task that the repairs would win on the tool where the two walks first part."""
-    lost: dict[str, list[str]] = {}
-    for broken, mended in zip(upstream.tasks, repaired.tasks, strict=True):
-        if (
-            mended.winnable
-            and not broken.winnable
-            and (tool := _first_to_differ(upstream.domain.sop, broken, mended))
-        ):
-            lost.setdefault(tool, []).append(broken.id)
-    for tool, ids in lost.items():
-        message = f"{len(ids)} tasks are lost to {tool}, whose result contradicts the task's data."
-        yield Finding(kind="tool_defect", subject=tool, message=message, tasks=ids)
+def _lost_to_tools(task_set: TaskSet) -> Iterator[Finding]:
+    """Leave one tool broken and repair the rest, to find the lost tasks that it is enough to lose."""
+    domain = task_set.domain
+
+    def wins(task: Task, broken: str | None) -> bool:
+        tools = {name: tool if name == broken else _repaired(tool) for name, tool in domain.tools.items()}
+        answer = walk(
+            domain.sop, domain.rules, task.inputs, replace(task_set.tools_for(task), tools=tools)
+        ).answer
+        return is_correct(answer, task.expected)
+
+    mendable = [task for task in task_set.tasks if task.winnable is False and wins(task, None)]
+    for name in domain.tools:
+        if ids := [task.id for task in mendable if not wins(task, name)]:
+            message = f"{name} contradicts the data, which is enough to lose {len(ids)} of those tasks."
+            yield Finding(kind="tool_defect", subject=name, message=message, tasks=ids)
 
 
-def _first_to_differ(sop: Sop, one: Task, other: Task) -> str | None:
-    for a, b in zip(one.expected_steps or [], other.expected_steps or [], strict=False):
-        step = sop.steps[a.step - 1]
-        for output in step.outputs:
-            if not same(a.outputs.get(output.name), b.outputs.get(output.name)):
-                return output.tool or " or ".join(use.name for use in step.tools)
-    return None
+def _repaired(tool: Tool) -> Tool:
+    return replace(tool, run=lambda data, arguments: tool.run(replace(data, upstream=False), arguments))
 
 
 def _duplicate_ids(tasks: list[Task]) -> Iterator[Finding]:
