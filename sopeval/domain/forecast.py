@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sopeval.domain.rules import Facts, Rules
-from sopeval.domain.walk import CannotFollow, Executor, Unstated
+from sopeval.domain.walk import CannotFollow, Executor, Unstated, successful_call
 from sopeval.errors import ToolError
 from sopeval.records import ExpectedStep, ToolCall
 from sopeval.sop.model import Branch, Output, Sop, Step
@@ -187,8 +187,8 @@ class _Forecaster(Executor):
         calls = []
         for arguments in planned:
             try:
-                facts.add_result(tool, self._tools.run(tool, arguments))
-                calls.append(ToolCall(name=tool, arguments=arguments))
+                facts.add_result(tool, result := self._tools.run(tool, arguments))
+                calls.append(successful_call(tool, arguments, result))
             except ToolError as error:
                 facts.unseen |= {tool} if isinstance(error, ToolCrash) else set()
                 self._timeouts[tool] += isinstance(error, ToolTimeout)

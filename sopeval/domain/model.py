@@ -11,7 +11,7 @@ from sopeval.domain.generate import Generator
 from sopeval.domain.rules import Rules
 from sopeval.records import ExpectedStep, Split
 from sopeval.sop.model import Sop
-from sopeval.tools.tool import DEFAULT_TIMEOUT, Tool
+from sopeval.tools.tool import DEFAULT_TIMEOUT, Tool, ToolSpec
 from sopeval.values import Json
 
 ROW_NUMBER = "row_number"
@@ -86,6 +86,7 @@ class SpecFile:
     """A `toolspecs.json`, and the code behind it. They are written apart, so they can disagree."""
 
     path: Path
+    specs: list[ToolSpec]
     functions: Mapping[str, Callable[..., Json]]
     """The public functions or methods in tools.py."""
 

@@ -94,7 +94,9 @@ def specified_tools(path: Path, module: ModuleType | None) -> tuple[list[Tool], 
         raise UsageError(f"{path} is not a list of tools. Write one, each with a `name`.")
     functions = _functions(module) if module else {}
     specs = [_spec(entry, position, path) for position, entry in enumerate(entries, 1)]
-    return [Tool(spec, partial(_run, functions, spec.name)) for spec in specs], SpecFile(path, functions)
+    return [Tool(spec, partial(_run, functions, spec.name)) for spec in specs], SpecFile(
+        path, specs, functions
+    )
 
 
 def _spec(entry: Json, position: int, path: Path) -> ToolSpec:

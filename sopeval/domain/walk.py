@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from sopeval.domain.rules import Facts, Rules
 from sopeval.errors import ToolError
-from sopeval.records import ExpectedStep, ToolCall
+from sopeval.records import ExpectedStep, ToolCall, result_hash
 from sopeval.sop.model import Output, Sop, Step
 from sopeval.tools.tool import ToolSpec
-from sopeval.tools.toolbox import DomainTools
+from sopeval.tools.toolbox import DomainTools, result_text
 from sopeval.values import Json, key, number, same, structure
 
 # Makes a call and returns its result, or raises ToolError.
@@ -44,8 +44,8 @@ class Executor:
         for tool in step.required_tools:
             for arguments in self._calls_to(tool, step, facts):
                 try:
-                    facts.add_result(tool, call(tool, arguments))
-                    calls.append(ToolCall(name=tool, arguments=arguments))
+                    facts.add_result(tool, result := call(tool, arguments))
+                    calls.append(successful_call(tool, arguments, result))
                 except ToolError as error:
                     calls.append(ToolCall(name=tool, arguments=arguments, ok=False, error=str(error)))
         outputs = {}
@@ -92,6 +92,10 @@ class Executor:
             if key(name) == key(output.name):
                 return value
         raise Unstated(f"step {step.number} yields `{output.name}`, which no tool or rule gives")
+
+
+def successful_call(tool: str, arguments: dict[str, Json], result: Json) -> ToolCall:
+    return ToolCall(name=tool, arguments=arguments, result_hash=result_hash(result_text(result)))
 
 
 def _apply(rule: Callable[[Facts], Json], facts: Facts, step: Step) -> Json:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import cast
 
-from sopeval.sop.model import Branch, Condition, Kind, Operator, Output, Step, ToolUse
+from sopeval.sop.model import Branch, Condition, Kind, Line, Operator, Output, Step, ToolUse
 from sopeval.values import number
 
 _LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
@@ -22,12 +22,6 @@ _BRANCH = re.compile(
     re.IGNORECASE,
 )
 _PLAIN_KINDS = ("text", "number", "yes/no", "list")
-
-
-class Line(NamedTuple):
-    number: int
-    text: str
-    quoted: bool = False  # inside a code fence, where nothing is markup
 
 
 class SopSyntaxError(Exception):
@@ -55,7 +49,12 @@ def parse_step(position: int, title: str, heading_line: int, lines: list[Line]) 
         outputs=tuple(output for item in under("expected output") if (output := _output(item))),
         branches=tuple(_branch(item) for item in under("next")),
         line=heading_line,
+        prose=tuple(item for label, item in items if not _is_markup(label, item)),
     )
+
+
+def _is_markup(label: str, item: Line) -> bool:
+    return label in ("tools", "next") or (label == "expected output" and _output(item) is not None)
 
 
 def _items(lines: list[Line]) -> Iterator[tuple[str, Line]]:
@@ -77,9 +76,9 @@ def _items(lines: list[Line]) -> Iterator[tuple[str, Line]]:
         elif continues:
             last = items[-1][1]
             items[-1] = (label, Line(last.number, f"{last.text} {line.text}"))
-        elif items and items[-1][0] == label:
-            label = ""  # a paragraph after a block ends it
         else:
+            if items and items[-1][0] == label:
+                label = ""  # a paragraph after a block ends it
             items.append((label, line))
             continues = True
     return ((name, Line(item.number, " ".join(item.text.split()))) for name, item in items)

@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sopeval.values import Json, key, number, same
 
 Kind = Literal["text", "number", "yes/no", "list", "one of"]
 Operator = Literal["is", "is not", "is below", "is above", "is at least", "is at most"]
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    quoted: bool = False  # inside a code fence, where nothing is markup
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,8 @@ class Step:
     outputs: tuple[Output, ...]
     branches: tuple[Branch, ...]
     line: int
+    prose: tuple[Line, ...] = ()
+    """Each bullet or paragraph that is not markup, on one line."""
 
     @cached_property
     def text(self) -> str:

@@ -9,8 +9,8 @@ import yaml
 
 from sopeval.errors import UsageError
 from sopeval.files.text import MEGABYTE, read_text
-from sopeval.sop.blocks import Line, SopSyntaxError, parse_step
-from sopeval.sop.model import Sop, Step
+from sopeval.sop.blocks import SopSyntaxError, parse_step
+from sopeval.sop.model import Line, Sop, Step
 from sopeval.values import key
 
 LARGEST_SOP = 2 * MEGABYTE

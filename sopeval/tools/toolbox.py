@@ -35,6 +35,10 @@ class ToolResult:
         return str(body.get("error", self.text)) if isinstance(body, dict) else self.text
 
 
+def result_text(result: Json) -> str:
+    return to_text(result) or '""'  # some providers refuse an empty tool message
+
+
 class Toolbox(Protocol):
     @property
     def specs(self) -> Sequence[ToolSpec]: ...
@@ -67,7 +71,7 @@ class DomainTools:
             result = work() if tool.timeout is None else await await_isolated(name, work, tool.timeout)
         except ToolError as error:
             return ToolResult.failure(error)
-        return ToolResult(to_text(result) or '""')  # some providers refuse an empty tool message
+        return ToolResult(result_text(result))
 
     def _find(self, name: str) -> Tool:
         if name not in self.tools:

@@ -1,0 +1,34 @@
+"""Find faults in an SOP, its tools and its tasks, without a model.
+
+examples:
+  sopeval lint my_domain
+  sopeval lint all --format json
+  sopeval lint drafts/refund.sop.md
+"""
+
+import argparse
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="+",
+        metavar="NAME_OR_PATH",
+        help="a built-in domain, all, an SOP file, or a domain's folder, whose Python is run",
+    )
+    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+
+
+def execute(args: argparse.Namespace) -> int:
+    from sopeval.cli import flags
+    from sopeval.domain.loader import find_folders
+    from sopeval.lint import lint_path
+    from sopeval.lint.output import as_json, as_text
+
+    paths: list[Path] = []
+    for name in args.names:
+        paths += [Path(name).resolve()] if Path(name).is_file() else find_folders([name])
+    findings = list(dict.fromkeys(finding for path in dict.fromkeys(paths) for finding in lint_path(path)))
+    flags.write_result(as_json(findings) if args.format == "json" else as_text(findings), None)
+    return 1 if findings else 0
