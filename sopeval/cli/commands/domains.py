@@ -32,7 +32,6 @@ def execute(args: argparse.Namespace) -> int:
     rows = [
         {
             "domain": one.domain.name,
-            "source": one.source,
             "tasks": len(one.tasks),
             "tools": len(one.domain.tools),
             "steps": len(one.domain.sop.steps),
@@ -42,14 +41,11 @@ def execute(args: argparse.Namespace) -> int:
         for one in task_sets
     ]
     if args.format == "json":
-        described = zip(rows, task_sets, strict=True)
-        print(
-            json.dumps(
-                [row | {"description": one.domain.config.description} for row, one in described], indent=2
-            )
-        )
+        for row, one in zip(rows, task_sets, strict=True):
+            row |= {"source": one.source, "description": one.domain.config.description}
+        print(json.dumps(rows, indent=2))
         return 0
-    words = ("domain", "source", "shape")
+    words = ("domain", "shape")
     columns = [
         Column(name, justify="left" if name in words else "right", overflow="fold") for name in rows[0]
     ]
@@ -58,8 +54,7 @@ def execute(args: argparse.Namespace) -> int:
         shown = row | {"ceiling": "-" if row["ceiling"] is None else f"{row['ceiling']:.1%}"}
         table.add_row(*(printable(str(cell)) for cell in shown.values()))
     Console(markup=False, highlight=False, emoji=False).print(table)
-    if any(one.source == "generated" for one in task_sets):
-        notice(
-            "--limit sets the number of generated tasks. For SOP-Bench's official ones, run `sopeval fetch`."
-        )
+    sources = sorted({one.source for one in task_sets})
+    hint = " For SOP-Bench's official ones, run `sopeval fetch`." if sources == ["generated"] else ""
+    notice(f"Tasks: {', '.join(sources)}.{hint}")
     return 0
