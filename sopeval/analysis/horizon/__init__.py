@@ -1,0 +1,1 @@
+"""Score the experiments of docs/horizon.md. Their tables are `tables/horizon*.py`."""

@@ -1,0 +1,93 @@
+"""Measure how long a procedure a model can execute.
+
+experiments:
+  length             keep a running sum over many turns, and find the horizon
+  self-conditioning  answer one turn after a history with errors in it
+  window             the running sum with only the latest turns in view
+  vote               the running sum with a majority vote at each turn
+  single-turn        search for the most keys summed in one turn
+  sop                follow generated SOPs of several lengths, under each delivery mode
+
+examples:
+  sopeval horizon --model my-model --base-url http://127.0.0.1:8080/v1 --turns 50 --out runs/sums
+  sopeval horizon --model reference --experiment sop --steps 5 --steps 20 --samples 3
+"""
+
+import argparse
+
+from sopeval.cli import batch, flags
+from sopeval.errors import UsageError
+
+_MANY_TURNS = {"dataset", "cot", "turns", "keys_per_turn"}
+_OWN_FLAGS = {
+    "length": _MANY_TURNS,
+    "self-conditioning": {*_MANY_TURNS, "error_rate"},
+    "window": {*_MANY_TURNS, "window"},
+    "vote": {*_MANY_TURNS, "votes"},
+    "single-turn": {"dataset", "cot"},
+    "sop": {"steps", "branching", "mode"},
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--experiment",
+        choices=_OWN_FLAGS,
+        default="length",
+        metavar="NAME",
+        help="listed below (default: length)",
+    )
+    add("--samples", type=flags.count, metavar="N", help="rollouts or tasks in each setting (default: 20)")
+    add("--seed", type=int, metavar="N", help="generates the tasks (default: 0)")
+    add = parser.add_argument_group("the running sum").add_argument
+    add("--dataset", metavar="DIR", help="holds test.jsonl and dictionary.json (default: generate them)")
+    add("--turns", type=flags.count, metavar="N", help="turns in a rollout (default: 100)")
+    add("--cot", action="store_true", default=None, help="ask the model to show its working")
+    group = parser.add_argument_group("settings to compare", "Each may be repeated.")
+    for flag, kind, metavar, meaning in [
+        ("--keys-per-turn", flags.count, "K", "keys in a turn of the running sum (default: 1)"),
+        (
+            "--error-rate",
+            flags.fraction,
+            "X",
+            "self-conditioning: share of wrong turns (default: 0 to 1 by 0.25)",
+        ),
+        ("--window", flags.count, "N", "window: earlier turns in view (default: 1, 25)"),
+        ("--votes", flags.count, "N", "vote: replies in each vote (default: 10)"),
+        ("--steps", flags.count, "N", "sop: its length, from 5 to 500 (default: 5, 10, 20, 50)"),
+        ("--branching", flags.fraction, "X", "sop: share of steps that fork (default: 0)"),
+        ("--mode", str, "MODE", "sop: delivery mode (default: prompt, mcp, mcp-scoped)"),
+    ]:
+        group.add_argument(flag, action="append", type=kind, metavar=metavar, help=meaning)
+    batch.add_model_flags(parser)
+    batch.add_batch_flags(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    _refuse_idle_flags(args)
+    from sopeval.horizon.chain_work import plan_chains
+    from sopeval.horizon.settings import HorizonSettings
+    from sopeval.horizon.sum_work import plan_sums
+
+    values = batch.given(args, HorizonSettings) | {"models": batch.model_settings(args)}
+    settings, folder = batch.checked(HorizonSettings, values), batch.run_folder(args)
+    if settings.experiment == "sop":
+        return batch.conclude(batch.run_watched(plan_chains(settings), folder, settings), folder)
+    work = plan_sums(settings)
+    while True:
+        state = batch.run_watched(work, folder, settings)
+        following = work.next_probes(folder, [model for model, lane in state.lanes.items() if not lane.left])
+        if following is None:
+            return batch.conclude(state, folder)
+        work = following
+
+
+def _refuse_idle_flags(args: argparse.Namespace) -> None:
+    for name in sorted(set().union(*_OWN_FLAGS.values()) - _OWN_FLAGS[args.experiment]):
+        if getattr(args, name) is not None:
+            owners = " or ".join(experiment for experiment, own in _OWN_FLAGS.items() if name in own)
+            raise UsageError(
+                f"--{name.replace('_', '-')} does nothing in the {args.experiment} experiment. "
+                f"Leave it out, or use --experiment {owners}."
+            )

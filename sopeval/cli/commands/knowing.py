@@ -1,0 +1,34 @@
+"""Compare what a model knows of an SOP with what it does.
+
+On each task the model says what the SOP requires, writes a plan that is run without it, and executes.
+
+examples:
+  sopeval knowing --model reference --limit 5
+  sopeval knowing --model my-model --base-url http://127.0.0.1:8080/v1 --domain all --out runs/gap
+"""
+
+import argparse
+
+from sopeval.cli import batch, flags
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mode",
+        action="append",
+        dest="modes",
+        metavar="MODE",
+        help="the delivery under which it executes; may be repeated (default: prompt)",
+    )
+    flags.add_task_flags(parser, "order_fulfillment")
+    batch.add_model_flags(parser)
+    batch.add_batch_flags(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from sopeval.horizon.knowing_work import plan_knowing
+    from sopeval.runner.settings import RunSettings
+
+    values = {"modes": ["prompt"]} | batch.given(args, RunSettings) | {"models": batch.model_settings(args)}
+    settings, folder = batch.checked(RunSettings, values), batch.run_folder(args)
+    return batch.conclude(batch.run_watched(plan_knowing(settings), folder, settings), folder)

@@ -1,0 +1,1 @@
+"""Experiments on why a model fails an SOP: it does not know what to do, or it cannot keep doing it."""

@@ -1,0 +1,54 @@
+"""Plan knowing against doing for the runner: an ordinary run, with two more trials of each task."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from sopeval.files.text import read_text
+from sopeval.horizon.knower import Knower
+from sopeval.horizon.planning import Planning
+from sopeval.horizon.saying import Saying
+from sopeval.models.base import Model, ModelSettings
+from sopeval.records import Transcript, Trial, TrialKey
+from sopeval.runner.job import Job
+from sopeval.runner.plan import Plan, make_plan
+from sopeval.runner.settings import RunSettings
+from sopeval.runner.trial import run_trial
+from sopeval.sop.parser import LARGEST_SOP
+
+_QUESTIONS: dict[str, type[Saying | Planning]] = {"knowing-say": Saying, "knowing-plan": Planning}
+
+
+@dataclass(frozen=True)
+class KnowingPlan(Plan):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return plan_knowing, (self.settings,)
+
+    def keys(self, model: str) -> Iterator[TrialKey]:
+        for task, executions in groupby(super().keys(model), lambda key: key._replace(mode="")):
+            yield from (task._replace(mode=question) for question in _QUESTIONS)
+            yield from executions
+
+    async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
+        if key.mode not in _QUESTIONS:
+            return await super().run(key, models)
+        task_set, task = self._tasks[key.domain, key.task_id]
+        sop, informal = task_set.domain.sop, task_set.informal_sop
+        text = read_text(informal, LARGEST_SOP).strip() if informal and not sop.steps else sop.text
+        question = _QUESTIONS[key.mode](text, task.expected_steps or [])
+        cap = next(model.output_cap for model in self.models if model.label == key.model)
+        trial, transcript = await run_trial(
+            Job(key, task_set, task, question, self.settings, cap), models[key.model]
+        )
+        trial.experiment, trial.measures = question.measures.experiment, question.measures.model_dump()
+        return trial, transcript
+
+    def make_model(self, settings: ModelSettings) -> Model:
+        model = super().make_model(settings)
+        return Knower([task_set.domain for task_set in self.task_sets]) if model.scripted else model
+
+
+def plan_knowing(settings: RunSettings) -> KnowingPlan:
+    plan = make_plan(settings)
+    return KnowingPlan(plan.settings, plan.modes, plan.task_sets)

@@ -1,0 +1,132 @@
+"""Ask for a whole plan of tool calls, and run it without its author."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sopeval.agent.episode import Episode, Outcome
+from sopeval.agent.loop import take_turn, tell
+from sopeval.analysis.horizon.measures import PlanRun
+from sopeval.answers import without_thinking
+from sopeval.domain.rules import Facts
+from sopeval.errors import BadCall
+from sopeval.models.base import Reply
+from sopeval.records import HARNESS_TOOLS, ExpectedStep, ToolCall, result_hash
+from sopeval.sop.model import Sop
+from sopeval.tools.toolbox import ToolResult
+from sopeval.values import Json, structure
+
+ORDER = (
+    'Reply with the plan alone, as a JSON list: [{"tool": "<name>", "arguments": {"<argument>": <value>}}]. '
+    'Where an argument is the result of an earlier call, write "$" and that result\'s name, as in "$status". '
+    "Where a step depends on a branch, include its calls."
+)
+_MOST_CALLS = 2000
+_REFERENCE = re.compile(r"\$\{?([^\W\d][\w.-]*)\}?")
+_OBJECT = re.compile(r'\{\s*"(?:tool|name|arguments)"')
+
+PlannedCall = tuple[str, Json]
+
+
+@dataclass
+class Planning:
+    """Called as a mode is. The plan's calls become the trial's."""
+
+    sop_text: str
+    faithful: Sequence[ExpectedStep]
+    _first_failure: int | None = None
+
+    @property
+    def measures(self) -> PlanRun:
+        return PlanRun(first_failure=self._first_failure)
+
+    async def __call__(self, episode: Episode) -> Outcome:
+        sop = episode.domain.sop
+        role = (
+            f'You plan the tool calls that the SOP named "{sop.name}" (a standard operating procedure) '
+            "requires for a task. The plan will be run in order without you, so you will see no result."
+        )
+        tools = "\n".join(["The tools:", *(spec.model_dump_json() for spec in episode.tools.specs)])
+        messages = episode.open("\n\n".join([role, self.sop_text, tools]), ORDER)
+        while True:
+            reply = await take_turn(episode, messages, [])
+            if isinstance(reply, Outcome):
+                return reply
+            if plan := read_plan(reply):
+                await self._run(episode, plan[:_MOST_CALLS])
+                return Outcome("ok")
+            if episode.reminded:
+                return Outcome("no_answer")
+            episode.reminded = True
+            tell(messages, f"That reply held no plan. {ORDER}")
+
+    async def _run(self, episode: Episode, plan: Sequence[PlannedCall]) -> None:
+        known = Facts(episode.inputs)
+        excused = {
+            (call.name, call.error) for step in self.faithful for call in step.tool_calls if not call.ok
+        }
+        for position, (name, written) in enumerate(plan, 1):
+            arguments = written if isinstance(written, dict) else {}
+            try:
+                if not isinstance(written, dict):
+                    raise BadCall("The arguments are not a JSON object.")
+                arguments = _resolved(written, known)
+                result = await episode.tools.call(name, arguments)
+                _learn(known, episode.domain.sop, name, result)
+            except BadCall as problem:
+                result = ToolResult.failure(problem)
+            if not result.ok and (name, result.error) not in excused:
+                self._first_failure = self._first_failure or position
+            digest = result_hash(result.text) if result.ok else None
+            episode.tool_calls.append(
+                ToolCall(name=name, arguments=arguments, ok=result.ok, error=result.error, result_hash=digest)
+            )
+
+
+def read_plan(reply: Reply) -> list[PlannedCall]:
+    """Each object with a tool's name, in order, whatever prose, fence or list surrounds it."""
+    calls = [(call.name, call.arguments) for call in reply.calls] or _calls_in(without_thinking(reply.text))
+    return [(name, arguments) for name, arguments in calls if name not in HARNESS_TOOLS]
+
+
+def _calls_in(text: str) -> Iterator[PlannedCall]:
+    position = 0
+    while found := _OBJECT.search(text, position):
+        try:
+            value, position = json.JSONDecoder(parse_constant=str).raw_decode(text, found.start())
+        except (ValueError, RecursionError):
+            position = found.end()
+            continue
+        if isinstance(name := value.get("tool", value.get("name")), str):
+            arguments = value.get("arguments") or {}
+            yield name, structure(arguments) if isinstance(arguments, str) else arguments
+
+
+def _resolved(value: Json, known: Facts) -> Json:
+    if isinstance(value, dict):
+        return {name: _resolved(item, known) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_resolved(item, known) for item in value]
+    if not (isinstance(value, str) and (reference := _REFERENCE.fullmatch(value))):
+        return value
+    for name in (reference[1], reference[1].rpartition(".")[2]):
+        if name in known:
+            return known[name]
+    raise BadCall(f"No input or earlier result is named {reference[1]}.")
+
+
+def _learn(known: Facts, sop: Sop, tool: str, result: ToolResult) -> None:
+    """A result goes by its tool's name, by its fields' names, and by what the SOP calls it."""
+    value = structure(result.text)
+    value = result.text if value is None else value
+    if result.ok:
+        known.add(tool, value)
+        for name, item in value.items() if isinstance(value, dict) else ():
+            known.add(name, item)
+            known.add(f"{tool}.{name}", item)
+    for output in (output for step in sop.steps for output in step.outputs if output.tool == tool):
+        try:
+            known.add(output.name, output.find_in(value) if result.ok else None)
+        except KeyError:
+            known.add(output.name, None)

@@ -1,0 +1,28 @@
+"""Accuracy against tokens, for each way of choosing among repeats."""
+
+from collections.abc import Mapping
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from sopeval.analysis.table import Table
+from sopeval.report.figures.horizon_lines import Chart
+from sopeval.report.figures.style import NothingToDraw
+
+TITLE = "What repeats buy"
+CAPTION = "Each point is a number of repeats. Up and to the left is better. Bands are 95% intervals."
+TABLE = "selection"
+ORDER = 250
+
+
+def draw(tables: Mapping[str, Table]) -> Figure:
+    rows = [row for row in tables[TABLE].rows if row["tokens"] is not None]
+    if not rows:
+        raise NothingToDraw("The trials have no token counts.")
+    chart = Chart(rows, 1, lambda row: f"{row['model']}\n{row['mode']}", lambda row: row["method"])
+    for line in chart.lines:
+        line.plot(0, "tokens", "accuracy")
+    for axes in chart.rate_panels(0, "tokens for a task", "accuracy of the chosen answer"):
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return chart.figure

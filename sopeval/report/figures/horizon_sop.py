@@ -1,0 +1,49 @@
+"""Grounded TSR and input tokens against the length of a generated SOP."""
+
+from collections.abc import Mapping
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
+from sopeval.analysis.table import Row, Table
+from sopeval.report.figures.horizon_lines import Chart, log_x
+from sopeval.report.figures.style import MUTED
+
+TITLE = "How long an SOP each mode can carry"
+CAPTION = (
+    "A mode's horizon is where its grounded TSR falls through the dotted line. Bands are 95% intervals. "
+    "Both token axes are logarithmic, so growth in step with the length runs parallel to the grey line."
+)
+TABLE = "sop_length"
+ORDER = 230
+
+
+def draw(tables: Mapping[str, Table]) -> Figure:
+    rows = [row for row in tables[TABLE].rows if row["trials"]]
+    counted = [row for row in rows if row["input_tokens"]]
+    chart = Chart(rows, 2 if counted else 1, _title, lambda row: row["mode"])
+    lengths = [row["steps"] for row in rows]
+    for line in chart.lines:
+        line.plot(0, "steps", "grounded_tsr")
+    for axes in chart.rate_panels(0, "steps in the SOP", "grounded TSR"):
+        axes.axhline(0.5, color=MUTED, linewidth=0.7, linestyle=":")
+        log_x(axes, lengths)
+    if not counted:
+        return chart.figure
+    for line in chart.lines:
+        line.plot(1, "steps", "input_tokens")
+    ends, per_step = (min(lengths), max(lengths)), 0.6 * min(r["input_tokens"] / r["steps"] for r in counted)
+    for axes in chart.panels(1, "steps in the SOP", "input tokens in a trial"):
+        axes.plot(ends, [per_step * steps for steps in ends], color=MUTED, linewidth=0.6)
+        corner = (ends[1], per_step * ends[1])
+        axes.annotate("linear", corner, (0, -14), textcoords="offset points", ha="right", color=MUTED)
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        log_x(axes, lengths)
+    return chart.figure
+
+
+def _title(row: Row) -> str:
+    return f"{row['model']}\n{row['branching']:.0%} of steps fork" if row["branching"] else str(row["model"])
