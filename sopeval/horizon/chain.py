@@ -120,4 +120,4 @@ def _cases(route: list[_Visit], rng: Random) -> Iterator[dict[str, object]]:
             result = _stamp(f"{visit.desk}_desk", result["code"])
             if result["colour"] == visit.skip_on:
                 next(visits)
-        yield {"case_id": case} | _stamp("close_case", result["code"])
+        yield {"case_id": case, **_stamp("close_case", result["code"])}

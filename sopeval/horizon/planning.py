@@ -118,8 +118,8 @@ def _resolved(value: Json, known: Facts) -> Json:
 
 def _learn(known: Facts, sop: Sop, tool: str, result: ToolResult) -> None:
     """A result goes by its tool's name, by its fields' names, and by what the SOP calls it."""
-    value = structure(result.text)
-    value = result.text if value is None else value
+    decoded = structure(result.text)
+    value = result.text if decoded is None else decoded
     if result.ok:
         known.add(tool, value)
         for name, item in value.items() if isinstance(value, dict) else ():

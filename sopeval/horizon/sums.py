@@ -79,7 +79,7 @@ class Dialogue:
         ):
             raise ContextOverflow(f"The reply was cut off after {written} tokens, short of --max-tokens.")
         self._oddities.update(
-            filter(None, [*reply.oddities, reading.oddity, reply.truncated and "truncated"])
+            filter(None, [*reply.oddities, reading.oddity, "truncated" if reply.truncated else None])
         )
         return reading.total
 

@@ -69,7 +69,8 @@ class Repeats:
 
     def _stopping(self, size: int, threshold: float) -> Choice:
         weak = self.turn_confidence < threshold
-        abandoned, reached = weak.any(axis=2), np.cumsum(weak, axis=2) - weak == 0
+        abandoned = weak.any(axis=2)
+        reached: Bools = np.cumsum(weak, axis=2) - weak == 0
         kept = ~abandoned & (self.answers >= 0)
         spent = np.where(abandoned, self.turn_tokens.sum(axis=2, where=reached), self.tokens)
 

@@ -14,6 +14,7 @@ examples:
 """
 
 import argparse
+from functools import partial
 
 from sopeval.cli import batch, flags
 from sopeval.errors import UsageError
@@ -45,21 +46,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--turns", type=flags.count, metavar="N", help="turns in a rollout (default: 100)")
     add("--cot", action="store_true", default=None, help="ask the model to show its working")
     group = parser.add_argument_group("settings to compare", "Each may be repeated.")
-    for flag, kind, metavar, meaning in [
-        ("--keys-per-turn", flags.count, "K", "keys in a turn of the running sum (default: 1)"),
-        (
-            "--error-rate",
-            flags.fraction,
-            "X",
-            "self-conditioning: share of wrong turns (default: 0 to 1 by 0.25)",
-        ),
-        ("--window", flags.count, "N", "window: earlier turns in view (default: 1, 25)"),
-        ("--votes", flags.count, "N", "vote: replies in each vote (default: 10)"),
-        ("--steps", flags.count, "N", "sop: its length, from 5 to 500 (default: 5, 10, 20, 50)"),
-        ("--branching", flags.fraction, "X", "sop: share of steps that fork (default: 0)"),
-        ("--mode", str, "MODE", "sop: delivery mode (default: prompt, mcp, mcp-scoped)"),
-    ]:
-        group.add_argument(flag, action="append", type=kind, metavar=metavar, help=meaning)
+    add = partial(group.add_argument, action="append", type=flags.count, metavar="N")
+    add("--keys-per-turn", metavar="K", help="keys in a turn of the running sum (default: 1)")
+    add(
+        "--error-rate",
+        type=flags.fraction,
+        metavar="X",
+        help="self-conditioning: share of wrong turns (default: 0, 0.25, 0.5, 0.75, 1)",
+    )
+    add("--window", help="window: earlier turns in view (default: 1, 25)")
+    add("--votes", help="vote: replies in each vote (default: 10)")
+    add("--steps", help="sop: its length, from 5 to 500 (default: 5, 10, 20, 50)")
+    add("--branching", type=flags.fraction, metavar="X", help="sop: share of steps that fork (default: 0)")
+    add("--mode", type=str, metavar="MODE", help="sop: delivery mode (default: prompt, mcp, mcp-scoped)")
     batch.add_model_flags(parser)
     batch.add_batch_flags(parser)
 
