@@ -40,7 +40,8 @@ Rules:
 in that constraint.
 - Start each constraint with You MUST, You MUST NOT, You SHOULD or You MAY.
 - Name only the tools that you are given, each under **Tools:** in the step that calls it.
-- Under **Expected Output:**, declare each value that a later step or a Next line needs. Its type is text, \
+- Under **Expected Output:**, declare each value that a later step or a Next line needs. Its type is \
+text, \
 number, yes/no, list, or "one of:" with its labels.
 - **Next:** is optional. Its tests are: is, is not, is below, is above, is at least, is at most, joined with \
 "and". A line ends with "go to step N", for a later step, or "finish with `name` = `value`". Any other \
@@ -139,7 +140,7 @@ def _feedback(errors: list[Finding], text: str) -> Message:
 
 
 def open_thresholds(informal: Informal, drafted: Source) -> Iterator[str]:
-    """What the source leaves unstated: by its own wording, by the model's account, and by invented figures."""
+    """What the source leaves unstated: by its wording, by the model's account, and by invented figures."""
     for finding in unstated_thresholds(informal.source):
         yield f"{finding.place}: {finding.message}"
     stated = {number(figure.replace(",", "")) for figure in _figures(informal.source.text)}
