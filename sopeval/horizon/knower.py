@@ -1,9 +1,10 @@
 """What `reference` is in knowing against doing: it also says and plans by rule, from what it is shown."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sopeval.domain.model import Domain
+from sopeval.domain.rules import Facts
 from sopeval.domain.walk import CannotFollow, Executor
 from sopeval.errors import ToolError
 from sopeval.horizon.planning import ORDER
@@ -28,7 +29,7 @@ class Knower(ReferenceModel):
             each for each in self._domains if f'SOP named "{each.sop.name}"' in messages[0]["content"]
         )
         if rest.startswith(ORDER):
-            return {"role": "assistant", "content": json.dumps(_plan(domain))}
+            return {"role": "assistant", "content": json.dumps(list(_plan(domain, inputs)))}
         facts = [json.loads(line) for line in rest.partition("\n\n")[0].split("\n")[1:]]
         try:
             function = {"name": SUBMIT_ANSWER, "arguments": json.dumps(_statement(domain, inputs, facts))}
@@ -37,15 +38,15 @@ class Knower(ReferenceModel):
         return {"role": "assistant", "tool_calls": [{"id": "call00001", "function": function}]}
 
 
-def _plan(domain: Domain) -> list[Json]:
-    """The plan that the SOP's markup spells out: each tool, with arguments taken by name."""
-    tools = [
-        domain.tools[use.name].spec for step in domain.sop.steps for use in step.tools if not use.optional
-    ]
-    return [
-        {"tool": tool.name, "arguments": {name: f"${name}" for name in tool.parameters.get("required", [])}}
-        for tool in tools
-    ]
+def _plan(domain: Domain, inputs: dict[str, str]) -> Iterator[Json]:
+    """Each tool of the SOP. An argument that the task's inputs do not settle is referred to by its name."""
+    for tool in (use.name for step in domain.sop.steps for use in step.tools if not use.optional):
+        named = {name: f"${name}" for name in domain.tools[tool].spec.parameters.get("required", [])}
+        try:
+            calls = domain.rules.tool_calls[tool](Facts(inputs))
+        except KeyError:  # there is no rule, or it needs a result
+            calls = [{}]
+        yield from ({"tool": tool, "arguments": named | given} for given in calls)
 
 
 def _statement(domain: Domain, inputs: dict[str, str], facts: list[Json]) -> dict[str, Json]:

@@ -23,7 +23,7 @@ _QUESTIONS: dict[str, type[Saying | Planning]] = {"knowing-say": Saying, "knowin
 @dataclass(frozen=True)
 class KnowingPlan(Plan):
     def __reduce__(self) -> tuple[Any, ...]:
-        return plan_knowing, (self.settings,)
+        return _extended, (Plan(self.settings, self.modes, self.task_sets),)
 
     def keys(self, model: str) -> Iterator[TrialKey]:
         for task, executions in groupby(super().keys(model), lambda key: key._replace(mode="")):
@@ -50,5 +50,8 @@ class KnowingPlan(Plan):
 
 
 def plan_knowing(settings: RunSettings) -> KnowingPlan:
-    plan = make_plan(settings)
+    return _extended(make_plan(settings))
+
+
+def _extended(plan: Plan) -> KnowingPlan:
     return KnowingPlan(plan.settings, plan.modes, plan.task_sets)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,8 @@ from sopeval.values import Json, structure
 ORDER = (
     'Reply with the plan alone, as a JSON list: [{"tool": "<name>", "arguments": {"<argument>": <value>}}]. '
     'Where an argument is the result of an earlier call, write "$" and that result\'s name, as in "$status". '
-    "Where a step depends on a branch, include its calls."
+    "The outputs of earlier steps can be named in the same way. Include the calls of every branch: those "
+    "that this task turns out not to take are skipped."
 )
 _MOST_CALLS = 2000
 _REFERENCE = re.compile(r"\$\{?([^\W\d][\w.-]*)\}?")
@@ -31,7 +33,11 @@ PlannedCall = tuple[str, Json]
 
 @dataclass
 class Planning:
-    """Called as a mode is. The plan's calls become the trial's."""
+    """Called as a mode is. The plan's calls become the trial's.
+
+    Its author sees no result, so what rests on one is done for it, as a faithful executor would: the
+    branches are taken, and a step's outputs can be named once the plan has made the calls up to there.
+    """
 
     sop_text: str
     faithful: Sequence[ExpectedStep]
@@ -63,10 +69,19 @@ class Planning:
 
     async def _run(self, episode: Episode, plan: Sequence[PlannedCall]) -> None:
         known = Facts(episode.inputs)
+        judged = {each.name for step in episode.domain.sop.steps for each in step.outputs if not each.tool}
         excused = {
             (call.name, call.error) for step in self.faithful for call in step.tool_calls if not call.ok
         }
+        off_path, steps_ahead = _off_path(episode.domain.sop, self.faithful), deque(self.faithful)
         for position, (name, written) in enumerate(plan, 1):
+            if name in off_path:
+                continue
+            made = {call.name for call in episode.tool_calls}
+            while steps_ahead and made.issuperset(call.name for call in steps_ahead[0].tool_calls):
+                for output, value in steps_ahead.popleft().outputs.items():
+                    if output in judged:
+                        known.add(output, value)
             arguments = written if isinstance(written, dict) else {}
             try:
                 if not isinstance(written, dict):
@@ -82,6 +97,12 @@ class Planning:
             episode.tool_calls.append(
                 ToolCall(name=name, arguments=arguments, ok=result.ok, error=result.error, result_hash=digest)
             )
+
+
+def _off_path(sop: Sop, faithful: Sequence[ExpectedStep]) -> set[str]:
+    """The SOP's tools that a faithful executor has no use for in this task, where its path is known."""
+    named = {use.name for step in sop.steps for use in step.tools} if faithful else set()
+    return named - {call.name for step in faithful for call in step.tool_calls}
 
 
 def read_plan(reply: Reply) -> list[PlannedCall]:

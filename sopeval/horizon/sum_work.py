@@ -49,12 +49,10 @@ class SumWork(Work):
 
     def describe(self) -> list[str]:
         settings, rollouts = self.settings, self.rollouts
-        lines = [
-            f"{DOMAIN}: {rollouts.samples} samples, "
-            + (f"from {settings.dataset}" if rollouts.published else "generated")
-        ]
+        source = f"from {settings.dataset}" if rollouts.published else "generated"
+        lines = [f"{DOMAIN}: {rollouts.samples} samples, {source}"]
         if settings.experiment == "single-turn":
-            return lines
+            return [f"{lines[0]}; probe {max(map(len, self.conditions.values()))} of the search"]
         if rollouts.most_steps < settings.turns * max(settings.keys_per_turn):
             lines.append(
                 f"The dataset's rollouts end sooner than --turns asks: after {rollouts.most_steps:,} keys."
@@ -88,6 +86,7 @@ class SumWork(Work):
         """
         if self.settings.experiment != "single-turn" or not finished:
             return None
+        # These load pandas, which no other running-sum experiment needs before its report.
         from sopeval.analysis.horizon.samples import samples_of
         from sopeval.analysis.horizon.search import bracket, next_probe, probes_of
         from sopeval.analysis.load import load_trials

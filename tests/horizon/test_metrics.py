@@ -103,7 +103,7 @@ def test_a_full_context_sets_no_horizon_for_a_mode(cli):
     assert (row["horizon"], row["more_than"], row["limit"], row["fitted_horizon"]) == (
         None,
         5,
-        "context window",
+        "the context window filled",
         None,
     )
 

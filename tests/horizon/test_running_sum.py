@@ -132,8 +132,8 @@ def test_an_error_is_left_out_and_tried_again(cli, endpoint):
     ("respond", "finding"),
     [
         (erring(lambda seen: 0.95 - 0.7 * seen.wrong_share), "self-conditioning"),
-        (erring(lambda _: 0.7), "none shown"),
-        (lambda request: answer(sum(Conversation(request).added)), "none shown"),
+        (erring(lambda _: 0.7), "no self-conditioning shown"),
+        (lambda request: answer(sum(Conversation(request).added)), "no self-conditioning shown"),
         (erring(lambda _: 0), "cannot tell: never right"),
     ],
     ids=["errs after errors", "errs at random", "repairs", "hopeless"],
@@ -197,7 +197,7 @@ def test_the_single_turn_search_doubles_then_bisects_and_resumes(cli, endpoint):
     assert [trial["measures"]["keys"] for trial in trials()][::2] == [1, 2, 4, 8, 16, 12, 10, 11]
     horizon(cli, server, "--experiment single-turn --samples 3")
     (row,) = table(cli, "run", "single_turn")
-    assert (row["longest"], row["limit"], len(server.requests)) == (11, "accuracy", 8 * 3)
+    assert (row["longest"], row["limit"], len(server.requests)) == (11, "accuracy fell", 8 * 3)
 
 
 def test_a_search_says_when_accuracy_did_not_end_it(cli, endpoint):
@@ -207,7 +207,10 @@ def test_a_search_says_when_accuracy_did_not_end_it(cli, endpoint):
     horizon(cli, server, "--experiment single-turn --dataset data")
     assert cli("horizon --model reference --out run --experiment single-turn --dataset data").status == 0
     rows = table(cli, "run", "single_turn")
-    assert [(row["longest"], row["limit"]) for row in rows] == [(2, "censored"), (5, "no more keys")]
+    assert [(row["longest"], row["limit"]) for row in rows] == [
+        (2, "the context window filled"),
+        (5, "held at every length tried"),
+    ]
 
 
 def test_reference_never_errs_and_is_called_scripted(cli):

@@ -67,6 +67,14 @@ def test_the_facts_handed_over_are_enough_in_every_domain(cli):
     assert {(row["says"], row["does"]) for row in table(cli, "run", "knowing")} == {(1, 1)}
 
 
+def test_a_plan_has_its_branches_taken_and_its_judgements_supplied(cli):
+    domains = "--domain customer_service --domain video_classification"
+    assert cli(f"knowing --model reference {domains} --limit 8 --out run").status == 0
+    assert {(row["plans"], row["plan_runs"]) for row in table(cli, "run", "knowing")} == {(1, 1)}
+    planned = [trial for trial in trials() if trial["mode"] == "knowing-plan"]
+    assert all({call["name"] for call in t["tool_calls"]} == set(t["expected_tools"]) for t in planned)
+
+
 def test_the_facts_do_not_give_the_branch_away(cli, endpoint):
     server = endpoint(lambda _: say("No."))
     cli(f"knowing --model m --base-url {server.url} --domain customer_service --limit 8 --out run")

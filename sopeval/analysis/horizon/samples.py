@@ -20,7 +20,6 @@ K = TypeVar("K", bound=tuple[Any, ...])
 KEYS_PER_TURN = Column("keys_per_turn", "keys a turn", "name")
 PROMPT = Column("prompt", "prompt", "name")
 SAMPLES = Column("samples", "samples", "count")
-ERRORS = Column("errors", "errors", "count")
 CENSORED = Column("censored", "censored", "count")
 FORMAT_FAILURES = Column("format_failures", "format failures", "rate")
 

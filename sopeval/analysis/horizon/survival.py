@@ -13,6 +13,7 @@ from sopeval.analysis.stats import Floats
 Bools = NDArray[np.bool_]
 Bounds = tuple[int | None, int | None]
 _RESAMPLES = 1000
+_FEWEST_FOR_AN_INTERVAL = 6  # with fewer, not even their whole range holds the median 95% of the time
 _TIE = 1e-9  # 5/10 reached as a product of fractions is not below a half
 
 
@@ -67,8 +68,10 @@ class Survival:
 
     def interval(self, level: float) -> Bounds:
         """A 95% percentile bootstrap over rollouts. A bound is None where it lies past the last turn."""
+        if len(self._last) < _FEWEST_FOR_AN_INTERVAL:
+            return None, None
         turns = sorted(
-            self._first_below(level, weights) or math.inf for weights in resamples(len(self._last))
+            self._first_below(level, weights) or math.inf for weights in _resamples(len(self._last))
         )
         low, high = turns[_RESAMPLES // 40], turns[-1 - _RESAMPLES // 40]
         return None if low == math.inf else int(low), None if high == math.inf else int(high)
@@ -83,16 +86,8 @@ class Survival:
         return np.cumprod(1 - failures / np.maximum(at_risk, 1)), at_risk, failures
 
 
-def resamples(size: int) -> Iterator[Floats]:
+def _resamples(size: int) -> Iterator[Floats]:
     """How often each sample is drawn, in each round of a seeded bootstrap."""
     rng = np.random.default_rng(0)
     for _ in range(_RESAMPLES):
         yield np.bincount(rng.integers(size, size=size), minlength=size).astype(float)
-
-
-def mean_interval(values: Floats) -> tuple[float, float]:
-    """A 95% percentile bootstrap of a mean over samples."""
-    low, high = np.quantile(
-        [weights @ values / len(values) for weights in resamples(len(values))], [0.025, 0.975]
-    )
-    return float(low), float(high)

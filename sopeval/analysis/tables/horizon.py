@@ -11,7 +11,6 @@ import numpy as np
 from sopeval.analysis.horizon.measures import Rollout
 from sopeval.analysis.horizon.samples import (
     CENSORED,
-    ERRORS,
     FORMAT_FAILURES,
     KEYS_PER_TURN,
     PROMPT,
@@ -23,11 +22,11 @@ from sopeval.analysis.horizon.samples import (
     rows_of,
     samples_of,
 )
-from sopeval.analysis.horizon.survival import Bools, Survival, closed_form, mean_interval, turns_right
+from sopeval.analysis.horizon.survival import Bools, Survival, closed_form, turns_right
 from sopeval.analysis.options import Options
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import paired_p_value, wilson
-from sopeval.analysis.table import MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.stats import lift_interval, paired_p_value, wilson
+from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, ratio, with_interval
 from sopeval.analysis.trials import Trials
 
 Remedy = Literal["window", "votes"]
@@ -137,7 +136,7 @@ def horizon(trials: Trials, options: Options) -> Table:
 @table("horizon_levels", applies=has(Rollout), order=201)
 def horizon_levels(trials: Trials, options: Options) -> Table:
     rows = [c.names | {"level": level} | c.horizon(level) for c in _conditions(trials) for level in _LEVELS]
-    columns = [*_NAMES, Column("level", "task accuracy", "rate"), *_HORIZON, _PREDICTED]
+    columns = [*_NAMES, Column("level", "task accuracy", "name"), *_HORIZON, _PREDICTED]
     return Table("Horizon at each level of task accuracy", columns, rows)
 
 
@@ -233,7 +232,7 @@ def _gain(condition: _Condition, plain: _Condition | None) -> Row:
     if not changes:
         return dict.fromkeys(["gain", "gain_low", "gain_high", "p_value"])
     paired = np.array(changes)
-    low, high = mean_interval(paired) if len(paired) > 1 else (None, None)
+    low, high = lift_interval([paired])
     return {
         "gain": float(paired.mean()),
         "gain_low": low,

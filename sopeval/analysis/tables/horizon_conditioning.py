@@ -7,7 +7,6 @@ import numpy as np
 from sopeval.analysis.horizon.measures import Continuation
 from sopeval.analysis.horizon.samples import (
     CENSORED,
-    ERRORS,
     FORMAT_FAILURES,
     KEYS_PER_TURN,
     PROMPT,
@@ -18,11 +17,10 @@ from sopeval.analysis.horizon.samples import (
     has,
     samples_of,
 )
-from sopeval.analysis.horizon.survival import mean_interval
 from sopeval.analysis.options import Options
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import paired_p_value, wilson
-from sopeval.analysis.table import MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.stats import ALPHA, lift_interval, paired_p_value, wilson
+from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, ratio, with_interval
 from sopeval.analysis.trials import Trials
 
 _NAMES = [MODEL, KEYS_PER_TURN, PROMPT, Column("turn", "turn", "name")]
@@ -73,7 +71,7 @@ def self_conditioning(trials: Trials, options: Options) -> Table:
         )
     columns = [
         *_NAMES,
-        Column("error_rate", "error rate", "rate"),
+        Column("error_rate", "error rate", "name"),
         Column("realised_rate", "realised", "rate"),
         SAMPLES,
         ERRORS,
@@ -113,12 +111,15 @@ def _trend(samples: list[Sample[Continuation]]) -> Row:
         turn = sample.measures
         outcomes[sample.task].append((turn.error_rate, _continued(turn) or _repaired(turn)))
     fits = [np.array(points, dtype=float).T for points in outcomes.values() if len(points) > 1]
-    slopes = np.array([(x - x.mean()) @ (y - y.mean()) / ((x - x.mean()) ** 2).sum() for x, y in fits])
+    weights = [(x - x.mean()) / ((x - x.mean()) ** 2).sum() for x, _ in fits]
+    slopes = np.array([weight @ (y - y.mean()) for weight, (_, y) in zip(weights, fits, strict=True)])
     if len(slopes) < 2:
         unknown = dict.fromkeys(["slope", "slope_low", "slope_high", "p_value"])
         return unknown | {"samples": len(slopes), "finding": "too few samples or rates"}
-    slope, p_value, (low, high) = float(slopes.mean()), paired_p_value(slopes), mean_interval(slopes)
-    finding = "self-conditioning" if slope < 0 and p_value < 0.05 else "none shown"
+    steepest = max(float(np.abs(weight).sum()) / 2 for weight in weights)
+    low, high = (steepest * bound for bound in lift_interval([slopes / steepest]))
+    slope, p_value = float(slopes.mean()), paired_p_value(slopes)
+    finding = "self-conditioning" if slope < 0 and p_value < ALPHA else "no self-conditioning shown"
     if not any(y.any() for _, y in fits):
         finding = "cannot tell: never right"
     figures = {"slope": slope, "slope_low": low, "slope_high": high, "p_value": p_value}

@@ -4,16 +4,15 @@ import numpy as np
 import pandas as pd
 
 from sopeval.analysis.horizon.measures import PlanRun, Statement
-from sopeval.analysis.horizon.samples import ERRORS, has, rows_of, samples_of
+from sopeval.analysis.horizon.samples import has, rows_of, samples_of
 from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.registry import table
 from sopeval.analysis.stats import lift_interval, paired_p_value, wilson
-from sopeval.analysis.table import DOMAIN, MODE, MODEL, Column, Row, Table, with_interval
+from sopeval.analysis.table import DOMAIN, ERRORS, MODE, MODEL, POOLED, Column, Row, Table, with_interval
 from sopeval.analysis.trials import Trials
 from sopeval.records import coverage
 
-POOLED = "ALL"
 _TASK = ["model", "domain", "task_id"]
 _RATES = ("says", "plans", "does")
 _GAPS = (("says", "does"), ("plans", "does"), ("says", "plans"))

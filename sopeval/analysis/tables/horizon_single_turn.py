@@ -3,7 +3,6 @@
 from sopeval.analysis.horizon.measures import SingleTurn
 from sopeval.analysis.horizon.samples import (
     CENSORED,
-    ERRORS,
     FORMAT_FAILURES,
     PROMPT,
     SAMPLES,
@@ -16,7 +15,7 @@ from sopeval.analysis.horizon.search import PASS_MARK, Probe, bracket, next_prob
 from sopeval.analysis.options import Options
 from sopeval.analysis.registry import table
 from sopeval.analysis.stats import wilson
-from sopeval.analysis.table import MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, ratio, with_interval
 from sopeval.analysis.trials import Trials
 
 
@@ -33,12 +32,12 @@ def single_turn(trials: Trials, options: Options) -> Table:
     for names, probes in _searches(trials):
         passed, failed = bracket(probes)
         if next_probe(passed, failed.keys if failed else None, probes[-1].samples[0].measures.most_keys):
-            limit = "unfinished"
+            limit = "the search is unfinished"
         elif failed is None:
-            limit = "no more keys"
+            limit = "held at every length tried"
         else:
-            limit = "accuracy" if failed.scored else "censored"
-        longest = passed if passed or limit == "accuracy" else None
+            limit = "accuracy fell" if failed.scored else "the context window filled"
+        longest = passed if passed or (failed and failed.scored) else None
         rows.append(names | {"longest": longest, "limit": limit, "probes": len(probes)})
     columns = [
         MODEL,
@@ -49,7 +48,7 @@ def single_turn(trials: Trials, options: Options) -> Table:
     ]
     note = (
         f"The most keys summed with at least {PASS_MARK:.0%} accuracy. "
-        "It is only a lower bound unless accuracy ended the search."
+        "It is only a lower bound unless accuracy fell."
     )
     return Table("Longest task in a single turn", columns, rows, [note])
 

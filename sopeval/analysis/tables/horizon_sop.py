@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from sopeval.analysis.horizon.samples import CENSORED, ERRORS
+from sopeval.analysis.horizon.samples import CENSORED
 from sopeval.analysis.horizon.survival import closed_form
 from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.registry import table
 from sopeval.analysis.stats import Floats, Z, wilson
-from sopeval.analysis.table import MODE, MODEL, Column, Row, Table, mean, with_interval
+from sopeval.analysis.table import ERRORS, MODE, MODEL, TRIALS, Column, Row, Table, mean, with_interval
 from sopeval.analysis.trials import Record, Trials
 
 _NAMES = [MODEL, Column("branching", "branching", "name"), MODE]
-_TRIALS = Column("trials", "trials", "count")
 
 
 def _shape(record: Record) -> tuple[float, int] | None:
@@ -65,7 +64,7 @@ def sop_length(trials: Trials, options: Options) -> Table:
     columns = [
         *_NAMES,
         Column("steps", "steps", "name"),
-        _TRIALS,
+        TRIALS,
         ERRORS,
         CENSORED,
         *with_interval("grounded_tsr", "grounded", "rate"),
@@ -88,7 +87,7 @@ def sop_horizon(trials: Trials, options: Options) -> Table:
         rows.append(names | total | _measured(lengths) | _fitted(lengths))
     columns = [
         *_NAMES,
-        _TRIALS,
+        TRIALS,
         Column("horizon", "horizon", "count"),
         Column("more_than", "more than", "count"),
         Column("limit", "ended by", "text"),
@@ -108,11 +107,11 @@ def _measured(lengths: list[Row]) -> Row:
     held = None
     for row in lengths:
         if row["grounded_tsr"] + row["censored"] / row["trials"] < 0.5:
-            return {"horizon": row["steps"], "more_than": held, "limit": "accuracy"}
+            return {"horizon": row["steps"], "more_than": held, "limit": "accuracy fell"}
         if row["grounded_tsr"] < 0.5:
-            return {"horizon": None, "more_than": held, "limit": "context window"}
+            return {"horizon": None, "more_than": held, "limit": "the context window filled"}
         held = row["steps"]
-    return {"horizon": None, "more_than": held, "limit": "no longer SOP"}
+    return {"horizon": None, "more_than": held, "limit": "held at every length tried"}
 
 
 def _fitted(lengths: list[Row]) -> Row:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from sopeval.analysis.table import Table
-from sopeval.analysis.tables.horizon_knowing import POOLED
+from sopeval.analysis.table import POOLED, Table
 from sopeval.report.figures.style import COLOURS, NothingToDraw, label, panels
 
 TITLE = "Knowing against doing"
