@@ -266,7 +266,7 @@ def test_one_run_cannot_mix_two_tasks():
             await send(client, "getBusinessProfile", business_id=one.id, run_id=run_id)
             return await send(client, "getBankData", business_id=two.id, run_id=run_id)
 
-    assert "business_id is not the value" in asyncio.run(work())["error"]
+    assert "business_id is not this task's" in asyncio.run(work())["error"]
 
 
 def test_under_mcp_scoped_a_result_brings_the_next_step():

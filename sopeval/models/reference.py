@@ -31,7 +31,8 @@ CHARACTERS_PER_TOKEN = 4
 RETRIES = 2
 _SOP_NAME = re.compile(r'SOP named "([^"]+)"')
 _PLACE = re.compile(r"^Step ([0-9]+) of ([0-9]+)$", re.MULTILINE)
-_ORDER = re.compile(r"\n\nCall [^\n]* now\.\Z")
+_ORDER = re.compile(r"\n\nCall [^\n]*\Z")  # the line that ends a fresh context
+_INVITES_RETRY = re.compile(r"try again|repeat the call", re.IGNORECASE)
 
 
 class ReferenceModel(Model):
@@ -151,7 +152,7 @@ class _View:
             result = self._results.popleft()
             if not _is_error(result):
                 break
-            if not retries_left or not str(result["error"]).endswith("Try again."):
+            if not retries_left or not _INVITES_RETRY.search(str(result["error"])):
                 raise ToolError(result["error"])
         return result
 

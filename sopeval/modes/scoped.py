@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from sopeval.agent.episode import Episode, Outcome
 from sopeval.agent.loop import Guide, converse, tell
 from sopeval.modes import wording
-from sopeval.records import REPORT_STEP, RUN_SOP, Message
-from sopeval.steps.reading import read_report
+from sopeval.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message
 from sopeval.steps.scoped import ScopedRun
 from sopeval.steps.server import connect, make_server
 from sopeval.steps.specs import report_spec, submit_spec
@@ -51,6 +50,8 @@ class _Scope(Guide):
         return [*tools, submit_spec(run.sop, asked) if run.at_last_step else report_spec(asked)]
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        if self._run.due not in (self._shown, None):  # the rest of a turn whose report was accepted
+            return ToolResult.failure(f"Step {self._shown} is closed, and the next has not been shown yet.")
         if name == REPORT_STEP:
             return await self.report(to_text(arguments.get("step_output") or dict(arguments)))
         result = await self._server.call(name, arguments)
@@ -73,17 +74,16 @@ class _Scope(Guide):
     def _order(self) -> str:
         run = self._run
         if run.due is None:
-            return wording.SUBMIT_NOW
+            return wording.call_now([SUBMIT_ANSWER])
         if pending := run.check.pending:
             return wording.call_now(pending)
-        return wording.SUBMIT_NOW if run.at_last_step else wording.REPORT_NOW
+        closing = SUBMIT_ANSWER if run.at_last_step else REPORT_STEP
+        return wording.call_when_done(closing) if run.offered else wording.call_now([closing])
 
     async def on_prose(self, text: str, messages: list[Message]) -> bool:
         """Words that hold the step's outputs are as good as a call to report them."""
-        check = self._run.check
-        if not self._run.due or self._run.at_last_step or check.pending or not text.strip():
-            return False
-        if check.asked and not read_report(text, check.step.outputs):
+        run = self._run
+        if not run.due or run.at_last_step or not run.check.reads_as_report(text):
             return False
         if not (result := await self.report(text)).ok:
             tell(messages, result.error or "")

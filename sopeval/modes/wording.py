@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sopeval.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
+from sopeval.records import RUN_SOP, SUBMIT_ANSWER
 from sopeval.sop.model import Sop
 from sopeval.tools.tool import ToolSpec
 
@@ -28,8 +28,6 @@ WRITE_THE_PLAN = (
     "Write the plan for this task. Start each step with a heading such as `### 1. Check the stock`. In each, "
     "name the tools to call, and give every rule and threshold that the executor needs, for the answer too."
 )
-REPORT_NOW = f"Call {REPORT_STEP} now."
-SUBMIT_NOW = f"Call {SUBMIT_ANSWER} now."
 # A line after the task says how to start. Small models miss an order that is only in the system prompt.
 START_AT_STEP_1 = "Start with step 1 of the SOP."
 
@@ -53,6 +51,10 @@ def scoped_role(sop: Sop) -> str:
 
 def call_now(tools: Sequence[str]) -> str:
     return f"Call {', then '.join(tools)} now."
+
+
+def call_when_done(tool: str) -> str:
+    return f"Call any tool that this step needs. When it is done, call {tool}."
 
 
 def planner_role(sop: Sop) -> str:

@@ -156,13 +156,12 @@ class Service:
 
 
 def _merged(twins: list[ToolSpec]) -> ToolSpec:
-    """One listing for a name that several SOPs use. The run's own tool still checks the arguments."""
+    """One listing for a name that SOPs share. It says what they agree on; each run's tool checks the rest."""
     properties: dict[str, Json] = {}
     for spec in twins:
         for name, schema in _properties(spec).items():
-            first = properties.setdefault(name, schema)
-            if first != schema:  # keep only what they agree on
-                properties[name] = {part: value for part, value in first.items() if schema.get(part) == value}
+            so_far: dict[str, Json] = properties.get(name, schema)
+            properties[name] = {part: value for part, value in so_far.items() if schema.get(part) == value}
     required = (name for name in _required(twins[0]) if all(name in _required(spec) for spec in twins))
     return _changed(twins[0], properties, required)
 

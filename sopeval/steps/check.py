@@ -3,14 +3,15 @@
 A reason names what is missing or wrong, and never the right value.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sopeval.sop.model import Output, Step
 from sopeval.steps.reading import as_declared, is_of_type, read_report
 from sopeval.tools.tool import ToolSpec
 from sopeval.tools.toolbox import ToolResult
-from sopeval.values import Json, key, same, structure
+from sopeval.values import Json, canonical, key, same, structure, to_text
 
 
 class Refusal(Exception):
@@ -25,39 +26,68 @@ class Made:
     arguments: Mapping[str, Json]
     result: ToolResult
 
-    @property
+    @cached_property
     def value(self) -> Json:
-        nested = structure(self.result.text) if self.result.text[:1] in ("{", "[") else None
-        return self.result.text if nested is None else nested
+        text = self.result.text
+        nested = structure(text) if text[:1] in ("{", "[") else None
+        return {'""': "", "null": None}.get(text, text) if nested is None else nested
+
+
+@dataclass
+class Ledger:
+    """What a run has established. Names are reduced by `key`."""
+
+    values: dict[str, Json]
+    """The task's inputs, and the outputs accepted so far."""
+    id_name: str | None
+    steps: dict[str, int] = field(default_factory=dict)
+    """The step that gave each output."""
 
 
 @dataclass
 class StepCheck:
     step: Step
     specs: Mapping[str, ToolSpec]
-    known: Mapping[str, Json]
-    """The task's inputs and the outputs accepted so far, by `key(name)`."""
-    fixed: Mapping[str, str]
-    """Those that an argument of the same name must equal, each with where it came from."""
+    ledger: Ledger
     calls: list[Made] = field(default_factory=list)
+    _questioned: set[tuple[str, object]] = field(default_factory=set)
 
     def objection(self, arguments: Mapping[str, Json]) -> str | None:
         """Why a call with these arguments would be no evidence for this task."""
+        known = self.ledger.values
         for name, value in arguments.items():
-            if key(name) not in self.fixed or same(value, self.known[key(name)]):
-                continue
-            # This step's own results may have a newer value under the name.
-            if not any(
-                same(value, seen) for call in self.calls if call.result.ok for seen in _parts(call.value)
+            held = known.get(key(name))
+            if (
+                held in (None, "")
+                or isinstance(held, list | dict)
+                or same(value, held)
+                or self._has_seen(value)
             ):
-                return f"{name} is not the value that {self.fixed[key(name)]} gave. Pass it unchanged."
+                continue
+            if key(name) == self.ledger.id_name:
+                if not any(same(value, part) for part in _parts(known)):
+                    return f"{name} is not this task's. Pass it unchanged."
+            # An argument can share its name with an output by chance, so this doubt is raised only once.
+            elif (
+                key(name) in self.ledger.steps and (doubt := (name, canonical(value))) not in self._questioned
+            ):
+                self._questioned.add(doubt)
+                return (
+                    f"{name} is not the value that step {self.ledger.steps[key(name)]} gave. "
+                    "Pass that value, or repeat the call if this step needs another."
+                )
         return None
+
+    def _has_seen(self, value: Json) -> bool:
+        """Whether the step quotes the value, or one of its own results holds it."""
+        results = [call.value for call in self.calls if call.result.ok]
+        return f"`{to_text(value)}`" in self.step.body or any(same(value, part) for part in _parts(results))
 
     @property
     def pending(self) -> list[str]:
         """The required tools that have not been called properly yet."""
         tried = {call.name for call in self.calls if self._is_proper(call)}
-        return [use.name for use in self.step.tools if not use.optional and use.name not in tried]
+        return [name for name in self.step.required_tools if name not in tried]
 
     @property
     def asked(self) -> list[Output]:
@@ -86,6 +116,14 @@ class StepCheck:
         checked = {o.name: self._checked(o, given[o.name]) for o in self.step.outputs if o.name in given}
         return self.found | checked
 
+    def reads_as_report(self, text: str) -> bool:
+        """Whether words that a model wrote unasked hold the step's outputs, rather than mere talk."""
+        asked = self.asked
+        if self.pending or not text.strip():
+            return False
+        is_bare = len(asked) == 1 and asked[0].kind not in ("text", "list") and is_of_type(asked[0], text)
+        return not asked or is_bare or bool(read_report(text, self.step.outputs))
+
     def require_tools(self) -> None:
         if pending := self.pending:
             names = ", ".join(pending)
@@ -101,7 +139,8 @@ class StepCheck:
             return False
         # A tool may turn down the task's own data. The model then has nothing better to pass.
         return not call.result.bad_call or all(
-            key(name) in self.known and same(value, self.known[key(name)]) for name, value in given.items()
+            key(name) in self.ledger.values and same(value, self.ledger.values[key(name)])
+            for name, value in given.items()
         )
 
     def _checked(self, output: Output, value: Json) -> Json:
@@ -126,16 +165,16 @@ class StepCheck:
         for call in self.calls:
             if call.name == output.tool and call.result.ok:
                 try:
-                    values.append(output.find_in(call.value))
+                    value = output.find_in(call.value)
                 except KeyError:
                     continue
+                is_bare = value is call.value and is_of_type(output, value)  # it came as text, whatever it is
+                values.append(as_declared(output, value) if is_bare else value)
         return values
 
 
 def _parts(value: Json) -> Iterator[Json]:
     yield value
-    inside: Sequence[Json] = (
-        list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ()
-    )
-    for item in inside:
-        yield from _parts(item)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parts(item)

@@ -7,10 +7,12 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from sopeval.sop.model import Output
-from sopeval.values import Json, canonical, key, number, same, structure
+from sopeval.values import Json, key, number, same, structure
 
 _DECORATION = "\"'`* \t"
 _LINK = r"[\"'`*]{0,3}[ \t]{0,4}(?:[:=]|\bis\b:?|\bwas\b)[ \t*]{0,8}"
+_REMARK = re.compile(r"[,;(]|\. | (?:because|since|as) ")
+_JOINING = re.compile(r" (?:and|and the|the)\Z", re.IGNORECASE)
 _FIRST_WORD = re.compile(r"[^\s,;()]+")
 
 
@@ -23,7 +25,7 @@ def read_report(text: str, outputs: Sequence[Output], sole: Output | None = None
     written = structure(text[start : end + 1]) if 0 <= start < end else None
     found = _in_object(written, outputs) if isinstance(written, dict) else {}
     found = found or _in_text(text, outputs)
-    if sole and sole.name not in found and not found and written != {}:
+    if sole and not found and written != {}:
         bare = next(iter(written.values())) if isinstance(written, dict) and len(written) == 1 else text
         value = _fitted(sole, bare) if isinstance(bare, str) else bare
         if is_of_type(sole, value):
@@ -91,10 +93,10 @@ def _in_text(text: str, outputs: Sequence[Output]) -> dict[str, Json]:
 
 def _fitted(output: Output, written: str) -> Json:
     """The value in a stretch of text, without the words that follow it."""
-    written = written.strip(_DECORATION + "\n").removesuffix(" and").rstrip(_DECORATION + ",;.")
+    written = _JOINING.sub("", written.strip(_DECORATION + "\n")).rstrip(_DECORATION + ",;.")
     if output.labels and not is_of_type(output, written):
-        named = [label for label in output.labels if _starts_with(written, label)]
-        return max(named, key=len, default=written)
+        before = _REMARK.split(written, maxsplit=1)[0]  # "paid or unpaid" has no such break, and is no label
+        return before if is_of_type(output, before) else written
     if output.kind in ("number", "yes/no") and (word := _FIRST_WORD.match(written)):
         first = word[0].strip(_DECORATION + "$%").rstrip(".")
         grouped = re.match(r"\$?-?[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?", written)
@@ -104,13 +106,3 @@ def _fitted(output: Output, written: str) -> Json:
         return from_json(written, allow_inf_nan=False) if written[:1] in ("[", "{") else written
     except ValueError:
         return written
-
-
-def _starts_with(written: str, label: str) -> bool:
-    return (
-        re.match(
-            rf"{re.escape(str(canonical(label)))}(?:[\"'`*]*[,;.(]| \(| because\b| as\b| since\b)",
-            str(canonical(written)),
-        )
-        is not None
-    )

@@ -76,7 +76,7 @@ class ScopedRun(VerifiedRun):
         outputs = self.check.accept(step_output, fill=True)
         self.steps[-1].step_output = to_text(outputs) if outputs else step_output
         target = self._follow(step, outputs)
-        branch = step.branch_taken(self._known)
+        branch = step.branch_taken(self._ledger.values)
         learned = (outputs or self._notes(step, step_output)) | dict(branch.finish_with if branch else ())
         for name, value in learned.items():
             self._facts.pop(name, None)  # so that the newest stands last
@@ -100,7 +100,7 @@ class ScopedRun(VerifiedRun):
                 del self._facts[name]
 
     def _find_last_named(self) -> dict[str, int]:
-        last = {}
+        last: dict[str, int] = {}
         for step in self.sop.steps:
             specs = [self._specs[use.name] for use in step.tools if use.name in self._specs]
             arguments = [name for spec in specs for name in spec.parameters.get("properties", {})]

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from sopeval.errors import BadCall
 from sopeval.records import RUN_SOP
 from sopeval.sop.model import Sop, Step
-from sopeval.steps.check import Made, Refusal, StepCheck
+from sopeval.steps.check import Ledger, Made, Refusal, StepCheck
 from sopeval.steps.run import SopRun
 from sopeval.tools.toolbox import Toolbox, ToolResult
-from sopeval.values import Json, key, same
+from sopeval.values import Json, key
 
 RETRIES = 3
 
@@ -22,13 +22,11 @@ class VerifiedRun(SopRun):
         """`id_name` is the input that identifies the task. If not given, the first call sets it."""
         super().__init__(sop, tools)
         self._specs = {spec.name: spec for spec in tools.specs}
-        self._known = {key(name): value for name, value in inputs.items()}
-        self._id = key(id_name or "")
-        self._fixed = {self._id: "the task"} if self._id in self._known else {}
+        self._ledger = Ledger({key(name): value for name, value in inputs.items()}, id_name and key(id_name))
         self._on_branch = 1  # steps before this one are done, or passed over by a Next line
         self._unclaimed: list[Made] = []  # calls made ahead of their step
         self._refusals: list[str] = []
-        self.check = StepCheck(sop.steps[0], self._specs, self._known, self._fixed)
+        self.check = StepCheck(sop.steps[0], self._specs, self._ledger)
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         try:
@@ -53,8 +51,8 @@ class VerifiedRun(SopRun):
             raise Refusal(objection)
         made = Made(name, arguments, await super()._use(name, arguments))
         for argument, value in arguments.items():
-            if made.result.ok and self._id and key(argument) == self._id and self._id not in self._known:
-                self._known[self._id], self._fixed[self._id] = value, "an earlier call"
+            if made.result.ok and key(argument) == self._ledger.id_name:
+                self._ledger.values.setdefault(key(argument), value)
         is_due = self.due and self._is_for(self.check.step, name)
         (self.check.calls if is_due else self._unclaimed).append(made)
         return made.result
@@ -73,11 +71,8 @@ class VerifiedRun(SopRun):
     def _follow(self, step: Step, outputs: Mapping[str, Json]) -> int | None:
         """Take in a step's outputs. Returns the step that its Next lines lead to, or None to finish."""
         for name, value in outputs.items():
-            self._known[key(name)] = value
-            self._fixed.pop(key(name), None)
-            if not (isinstance(value, list | dict) or same(value, None) or value == ""):
-                self._fixed[key(name)] = f"step {step.number}"
-        branch = step.branch_taken(self._known)
+            self._ledger.values[key(name)], self._ledger.steps[key(name)] = value, step.number
+        branch = step.branch_taken(self._ledger.values)
         target = branch.go_to if branch else step.number + 1
         self._on_branch = target or self._on_branch
         return target
@@ -88,7 +83,7 @@ class VerifiedRun(SopRun):
 
     def _open(self, step: Step) -> None:
         super()._open(step)
-        self.check = StepCheck(step, self._specs, self._known, self._fixed)
+        self.check = StepCheck(step, self._specs, self._ledger)
         if step.number >= self._on_branch:
             early, self._unclaimed = self._unclaimed, []
             for made in early:

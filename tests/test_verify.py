@@ -1,0 +1,249 @@
+"""What a verifying run accepts and refuses."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sopeval import BadCall, Dataset, ToolError, tool
+from sopeval.sop.parser import parse_sop
+from sopeval.steps.reading import as_declared, is_of_type, read_report
+from sopeval.steps.scoped import RECENT_FACTS, ScopedRun
+from sopeval.steps.verified import RETRIES, VerifiedRun
+from sopeval.tools.toolbox import DomainTools
+
+SOP = parse_sop(
+    """\
+### 1. Look
+**Tools:** `get_order`
+
+**Expected Output:**
+- `status` (one of: paid, unpaid, part paid; from `get_order.state`)
+- `total` (number; from `get_order`)
+
+**Next:**
+- If `status` is `unpaid`, finish with `decision` = `reject`.
+- If `total` is below `10`, go to step 3.
+
+### 2. Judge
+You may set the status to `held`.
+
+**Tools:** `note`
+
+**Expected Output:**
+- `is_risky` (yes/no)
+
+### 3. Decide
+**Expected Output:**
+- `decision` (one of: refund, reject; answer)
+""",
+    Path("s.sop.md"),
+)
+ORDERS = {"A": ("paid", 1250.5), "B": ("unpaid", 20), "C": ("paid", 5)}
+both = pytest.mark.parametrize("kind", [VerifiedRun, ScopedRun])
+
+
+@tool
+def get_order(order_id: str, region: int = 0):
+    if order_id == "down":
+        raise ToolError("The store is down.")
+    if order_id == "drifted":
+        return {"state_v2": "paid", "total_v2": 30}
+    if order_id not in ORDERS:
+        raise BadCall("No such order.")
+    return dict(zip(("state", "total"), ORDERS[order_id], strict=True))
+
+
+@tool
+def note(order_id: str, status: str):
+    return "noted"
+
+
+class Agent:
+    def __init__(self, kind, order="A", sop=SOP):
+        tools = DomainTools({"get_order": get_order, "note": note}, Dataset([]))
+        self.run, self.order = kind(sop, tools, {"order_id": order}, "order_id"), order
+        self.report(0, "")
+
+    def call(self, name, **arguments):
+        return asyncio.run(self.run.call(name, arguments))
+
+    def look(self):
+        assert "this task" not in self.call("get_order", order_id=self.order).text
+        return self
+
+    def report(self, step, output):
+        return self.call("run_sop", sop_name="s", current_step=step, step_output=output)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"status": "paid", "total": 1250.5}',
+        "{'Status': 'PAID', 'total': '1250.50'}",
+        'Here it is:\n```json\n{"result": {"state": "paid", "total": 1250.5}}\n```',
+        "status: paid, total: 1250.5",
+        "- **status**: `paid`\n- **total**: $1,250.50",
+        "total=1250.5; status=paid (settled)",
+        "The status is paid and the total is 1250.5 dollars.",
+    ],
+)
+def test_a_report_may_take_any_usual_form(text):
+    assert Agent(VerifiedRun).look().report(1, text).ok
+
+
+@both
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"status": "part paid", "total": 1250.5}',
+        "status: unpaid, total: 1250.5",
+        "status: paid or unpaid, total: 1250.5",
+        "The status is not paid. total: 1250.5",
+        "status: paid, total: 1250",
+        '{"status": null, "total": 1250.5}',
+    ],
+)
+def test_a_value_that_the_tool_did_not_return_is_refused_without_naming_the_right_one(kind, text):
+    agent = Agent(kind).look()
+    reason = agent.report(1, text).error
+    assert "does not agree" in reason
+    assert "paid" not in reason and "1250" not in reason
+    assert (agent.run.due, agent.run.steps[0].refusals) == (1, [reason])
+
+
+def test_only_a_scoped_run_fills_in_what_the_results_hold():
+    assert "no value for: status, total" in Agent(VerifiedRun).look().report(1, "done").error
+    reply = json.loads(Agent(ScopedRun).look().report(1, "done").text)
+    assert (reply["facts"], reply["tools"]) == ({"status": "paid", "total": 1250.5}, ["note"])
+
+
+@both
+@pytest.mark.parametrize("arguments", [None, {}, {"order_id": "B"}, {"order_id": "A", "region": "north"}])
+def test_no_call_a_bad_call_or_another_tasks_call_is_no_evidence(kind, arguments):
+    agent = Agent(kind)
+    assert arguments is None or not agent.call("get_order", **arguments).ok
+    assert "needs a successful call to get_order" in agent.report(1, "status: null, total: null").error
+
+
+@both
+@pytest.mark.parametrize("order", ["down", "unknown to the tool"])
+def test_a_blameless_failure_lets_the_step_pass_with_null_only(kind, order):
+    agent = Agent(kind, order).look()
+    assert "gave no result" in agent.report(1, "status: paid, total: 1").error
+    assert agent.report(1, "status: null, total: None").ok
+
+
+@both
+def test_a_renamed_field_may_be_read_but_not_made_up(kind):
+    agent = Agent(kind, "drifted").look()
+    assert not agent.report(1, "status: unpaid, total: 30").ok
+    assert agent.report(1, "status: paid, total: 30").ok
+
+
+@both
+def test_retries_are_bounded_and_renewed_at_each_step(kind):
+    agent = Agent(kind).look()
+    for _ in range(RETRIES):
+        assert not agent.report(1, "status: unpaid, total: 0").ok
+    assert agent.report(1, "status: paid, total: 1250.5").ok
+    errors = [agent.report(2, "yes").error for _ in range(RETRIES + 1)]
+    assert ["No retries" in error for error in errors] == [False] * RETRIES + [True]
+    assert "over" in agent.call("note", order_id="A", status="paid").error
+
+
+@both
+def test_an_argument_that_contradicts_an_earlier_step_is_questioned_once(kind):
+    agent = Agent(kind).look()
+    agent.report(1, "status: paid, total: 1250.5")
+    assert agent.call("note", order_id="A", status="held").ok
+    assert "step 1 gave" in agent.call("note", order_id="A", status="unpaid").error
+    assert agent.call("note", order_id="A", status="unpaid").ok
+
+
+@both
+def test_a_judgement_is_checked_for_its_type_alone(kind):
+    for verdict in ("yes", "false"):
+        agent = Agent(kind).look()
+        agent.report(1, "status: paid, total: 1250.5")
+        agent.call("note", order_id="A", status="paid")
+        assert agent.report(2, {"is_risky": "maybe"}).error == "is_risky must be yes/no."
+        assert agent.report(2, verdict).ok
+
+
+@both
+def test_an_answer_waits_for_the_end_and_is_then_the_models_own(kind):
+    agent = Agent(kind, "B").look()
+    assert not agent.call("submit_answer", decision="reject").ok
+    assert "complete" in agent.report(1, "status: unpaid, total: 20").text
+    assert agent.call("submit_answer", decision="refund").ok
+    assert agent.run.answer == {"decision": "refund"}
+
+
+@pytest.mark.parametrize(("kind", "due"), [(VerifiedRun, 2), (ScopedRun, 3)])
+def test_only_a_scoped_run_jumps(kind, due):
+    agent = Agent(kind, "C").look()
+    reply = agent.report(1, "status: paid, total: 5")
+    assert (agent.run.due, agent.report(1, "again")) == (due, reply)
+    assert not agent.call("note", order_id="C", status="paid").ok
+
+
+def test_a_call_ahead_of_its_step_counts_when_verified_and_is_refused_when_scoped():
+    assert "does not use note" in Agent(ScopedRun).call("note", order_id="A", status="paid").error
+    for status, counts in [("paid", True), ("unpaid", False)]:
+        agent = Agent(VerifiedRun).look()
+        agent.call("note", order_id="A", status=status)
+        agent.report(1, "status: paid, total: 1250.5")
+        assert agent.report(2, "no").ok == counts
+
+
+def test_old_facts_are_kept_only_while_a_later_step_names_them():
+    steps = [f"### {n}. S\n**Expected Output:**\n- `v{n}` (number)\n" for n in range(1, 101)]
+    agent = Agent(ScopedRun, sop=parse_sop("".join([*steps, "### 101. End\nUse v3."]), Path("s.sop.md")))
+    for n in range(1, 101):
+        reply = agent.report(n, str(n))
+    assert json.loads(reply.text)["facts"] == {f"v{n}": n for n in [3, *range(101 - RECENT_FACTS, 101)]}
+
+
+def test_a_step_that_declares_nothing_passes_on_its_results_and_words():
+    agent = Agent(ScopedRun, "C", parse_sop("### 1. Look\nLook.\n### 2. Say\nSay.", Path("s.sop.md"))).look()
+    reply = json.loads(agent.report(1, "It is small.").text)
+    assert reply["tools"] == ["get_order", "note"]
+    assert reply["facts"] == {
+        "step_1_results": [{"get_order": {"state": "paid", "total": 5}}],
+        "step_1_output": "It is small.",
+    }
+
+
+OUTPUTS = [output for step in SOP.steps for output in step.outputs]
+WORDS = [
+    "status",
+    "total",
+    "is risky",
+    ": ",
+    " is ",
+    "{",
+    "}",
+    "[",
+    '"',
+    "\n",
+    ",",
+    "paid",
+    "1e999",
+    "-",
+    "$",
+    "no",
+]
+
+
+@given(st.lists(st.sampled_from(WORDS) | st.text(max_size=3)).map("".join), st.sampled_from(OUTPUTS))
+def test_any_text_reads_as_values_that_json_can_hold(text, sole):
+    found = read_report(text, OUTPUTS, sole)
+    assert set(found) <= {output.name for output in OUTPUTS}
+    fitting = [
+        output for output in OUTPUTS if output.name in found and is_of_type(output, found[output.name])
+    ]
+    json.dumps([as_declared(output, found[output.name]) for output in fitting], allow_nan=False)
