@@ -9,21 +9,49 @@ from typing import TYPE_CHECKING
 from sopeval.version import __version__
 
 if TYPE_CHECKING:
+    from sopeval.agent.episode import Episode, Outcome
+    from sopeval.agent.loop import Guide, converse
+    from sopeval.analysis.load import load_trials
+    from sopeval.analysis.options import Options
     from sopeval.domain.rules import Facts, Rules
     from sopeval.errors import BadCall, ToolError, UsageError
+    from sopeval.report.build import build_table
     from sopeval.tools.dataset import Dataset
     from sopeval.tools.tool import tool
 
-__all__ = ["BadCall", "Dataset", "Facts", "Rules", "ToolError", "UsageError", "__version__", "tool"]
+__all__ = [
+    "BadCall",
+    "Dataset",
+    "Episode",
+    "Facts",
+    "Guide",
+    "Options",
+    "Outcome",
+    "Rules",
+    "ToolError",
+    "UsageError",
+    "__version__",
+    "build_table",
+    "converse",
+    "load_trials",
+    "tool",
+]
 
 # Loaded on first use, so that `sopeval --help` imports nothing heavy.
 _HOMES = {
     "BadCall": "sopeval.errors",
     "Dataset": "sopeval.tools.dataset",
+    "Episode": "sopeval.agent.episode",
     "Facts": "sopeval.domain.rules",
+    "Guide": "sopeval.agent.loop",
+    "Options": "sopeval.analysis.options",
+    "Outcome": "sopeval.agent.episode",
     "Rules": "sopeval.domain.rules",
     "ToolError": "sopeval.errors",
     "UsageError": "sopeval.errors",
+    "build_table": "sopeval.report.build",
+    "converse": "sopeval.agent.loop",
+    "load_trials": "sopeval.analysis.load",
     "tool": "sopeval.tools.tool",
 }
 
