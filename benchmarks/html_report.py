@@ -82,11 +82,17 @@ def main(count):
         began = time.perf_counter()
         sopeval("report", run, "--format", "html", "--out", report)
         made, usage = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
-        print(f"{count:,} trials, {sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB of records")
-        print(f"made in {made:.1f} s and {usage.ru_maxrss / 1e3:.0f} MB: {report.stat().st_size / 1e6:.1f} MB")
+        print(
+            f"{count:,} trials, {sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB of records"
+        )
+        print(
+            f"made in {made:.1f} s and {usage.ru_maxrss / 1e3:.0f} MB: {report.stat().st_size / 1e6:.1f} MB"
+        )
         with sync_playwright() as playwright:
             openings = [open_report(playwright, report) for _ in range(OPENINGS)]
-    for step, times in zip(("open", "lift to trials", "trial to trace"), zip(*openings, strict=True), strict=True):
+    for step, times in zip(
+        ("open", "lift to trials", "trial to trace"), zip(*openings, strict=True), strict=True
+    ):
         print(f"{step}: {', '.join(f'{seconds:.2f}' for seconds in times)} s")
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.report.trace import trace
+from sopeval.modes.registry import MODES
+from sopeval.report.trace.layout import trace
 from tests.support.endpoint import call, say, script
 from tests.support.runs import assert_refused, trial, trials, write_trials
 
@@ -37,15 +38,16 @@ def result(content):
     return {"role": "tool", "tool_call_id": "call00001", "content": json.dumps(content)}
 
 
-@pytest.mark.parametrize("mode", ["prompt", "mcp"])
-def test_a_faithful_trial_has_its_calls_at_the_step_that_asks_for_them(cli, task, mode):
-    shown = cli("show run --task", task, "--mode", mode)
+@pytest.mark.parametrize("mode", sorted(MODES.keys() - {"plain", "plain-tools"}))
+def test_a_faithful_trial_has_its_calls_at_the_step_that_asks_for_them(cli, mode):
+    cli("run --model reference --domain dangerous_goods --limit 1 --out run --mode", mode)
+    shown = cli("show run")
     assert shown.status == 0
     assert "The answer is correct. Expected tools called: 4 of 4." in shown.out
     step_2 = re.split(r"(?m)^Step \d ", shown.out)[2]
     assert len(re.findall(r"(?m)^\+ calculate_\w+  \[as expected\]", step_2)) == 4
     assert "> handling_score: " in step_2
-    assert ("Report of step 2" in step_2) == (mode == "mcp")
+    assert ("Step 2 of 4" in step_2) == (mode not in ("prompt", "prompt-meta"))
     assert not re.search(r"(?m)^[x?] ", shown.out)
     assert all(len(line) <= 80 for line in shown.out.splitlines())
 
@@ -68,11 +70,15 @@ def test_bad_choices_and_files_are_refused(cli, task):
     assert_refused(cli("show run --task nope"), "--task 'nope'", task)
     assert_refused(cli("show absent"), "absent")
     assert_refused(cli("show", write_trials([])), "no trial")
-    assert_refused(cli("show", write_trials([trial(1), {"model": "m", "domain": "d", "mode": "x"}])), "2", "task_id")
+    assert_refused(
+        cli("show", write_trials([trial(1), {"model": "m", "domain": "d", "mode": "x"}])), "2", "task_id"
+    )
 
 
 def test_the_last_line_of_a_trial_counts(cli):
-    path = write_trials([trial(1, status="error", correct=False), trial(1), trial(1, repeat=1, correct=False)])
+    path = write_trials(
+        [trial(1, status="error", correct=False), trial(1), trial(1, repeat=1, correct=False)]
+    )
     assert "The answer is correct" in cli("show", path, "--repeat", 0).out
     assert "The answer is not correct" in cli("show", path, "--repeat", 1).out
 
@@ -139,7 +145,7 @@ def test_an_audit_trail_shows_steps_and_refusals_and_judges_no_call():
 def test_each_context_stands_at_its_step_and_a_cut_off_call_is_not_taken_as_made():
     system = {"role": "system", "content": "Work."}
     record = {
-        "steps": [{"step": 1, "instruction": ""}, {"step": 2, "instruction": ""}],
+        "steps": [{"step": 1, "instruction": "Do a."}, {"step": 2, "instruction": "Do b."}],
         "tool_calls": [made("a") | {"step": 1}, made("b") | {"step": 2}],
         "expected_tools": ["a", "b"],
     }

@@ -2,8 +2,7 @@
 
 from urllib.parse import urlencode
 
-from sopeval.analysis.table import Row
-from sopeval.analysis.tables.lift import DOMAIN_MEAN, POOLED
+from sopeval.analysis.table import DOMAIN_MEAN, POOLED, Row
 
 
 def trials_link(row: Row) -> str:

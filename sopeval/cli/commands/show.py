@@ -40,21 +40,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.report.trace import conversations_of
-    from sopeval.report.trace_text import print_trace
+    from sopeval.analysis.foreign import read_records
+    from sopeval.report.trace.about import conversations_of
+    from sopeval.report.trace.text import print_trace
+    from sopeval.serve.trail import CALLS_FILE
     from sopeval.store.reader import TRIALS_FILE, read_lines
 
     path = args.source / TRIALS_FILE if args.source.is_dir() else args.source
+    # An audit trail has no scores, which a file of trials must have.
+    read = read_lines if (path.parent / CALLS_FILE).is_file() else read_records
     lines: dict[Key, int] = {}  # where a key stands twice, the last line counts
-    for number, record in read_lines(path):
-        record = {"repeat": 0} | {name: value for name, value in record.items() if value is not None}
-        if missing := [name for name in _FLAGS if name not in record]:
-            raise UsageError(f"{path}, line {number}: {missing[0]} is missing. Mend or remove that line.")
-        lines[tuple(str(record[name]) for name in _FLAGS)] = number
+    for number, record in read(path):
+        lines[tuple(str(record.get(name, 0)) for name in _FLAGS)] = number
     if not lines:
         raise UsageError(f"{path} holds no trial yet. Name a finished run.")
     chosen = lines[_choose(sorted(lines), args)]
-    record = next(record for number, record in read_lines(path) if number == chosen)
+    record = next(record for number, record in read(path) if number == chosen)
     print_trace(record, conversations_of(record, path.parent), full=args.full)
     return 0
 

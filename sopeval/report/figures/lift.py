@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
-from sopeval.analysis.table import Row, Table
-from sopeval.analysis.tables.lift import POOLED
+from sopeval.analysis.table import POOLED, Row, Table
 from sopeval.report.cells import show
 from sopeval.report.figures import forest
 from sopeval.report.figures.style import label, list_by_model

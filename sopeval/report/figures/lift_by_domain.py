@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
-from sopeval.analysis.table import Table
-from sopeval.analysis.tables.lift import DOMAIN_MEAN, POOLED
+from sopeval.analysis.table import DOMAIN_MEAN, POOLED, Table
 from sopeval.report.figures import forest
 from sopeval.report.figures.style import MUTED, NothingToDraw, distinct, label, panels
 

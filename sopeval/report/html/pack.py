@@ -16,8 +16,9 @@ from pathlib import Path
 import pandas as pd
 
 from sopeval.analysis.outcomes import scored
-from sopeval.analysis.trials import Trials
-from sopeval.report.trace import Record, conversations_of, facts, trace
+from sopeval.analysis.trials import Record, Trials
+from sopeval.report.trace.about import conversations_of, facts
+from sopeval.report.trace.layout import trace
 from sopeval.values import Json
 
 _BLOCK_TRIALS = 200

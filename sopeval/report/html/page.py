@@ -9,8 +9,9 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from sopeval.analysis.causes import CAUSES
+from sopeval.analysis.strict import MISSES
 from sopeval.report.build import Report
-from sopeval.report.cells import show
+from sopeval.report.cells import interval, show
 from sopeval.report.figures.export import drawings
 from sopeval.report.figures.style import render, styled
 from sopeval.report.html.pack import pack
@@ -29,14 +30,19 @@ def html_report(report: Report) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"show": show, "printable": printable, "trials_link": trials_link}
+    environment.filters |= {
+        "show": show,
+        "interval": interval,
+        "printable": printable,
+        "trials_link": trials_link,
+    }
     return environment.from_string(_asset("page.html")).render(
         report=report,
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
         models=set(frame["model"]),
         figures=figures,
         packed=pack(report.trials, report.options.threshold),
-        settings={"baseline": report.options.baseline, "causes": dict(CAUSES)},
+        settings={"baseline": report.options.baseline, "causes": MISSES | CAUSES},
         style=Markup(_asset("page.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

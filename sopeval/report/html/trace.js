@@ -27,7 +27,7 @@ function trialName(trial, from) {
 function sideHead(trial, trace, from) {
   const lines = [
     trial.cause && `Cause of failure: ${causeWords(trial.cause)}.`,
-    trial.strict_miss && `Not strictly adherent: ${trial.strict_miss}.`,
+    trial.strict_miss && `Not strictly adherent: ${causeWords(trial.strict_miss)}.`,
     !trace.hasTranscript && "No transcript is stored. This is what the trial's record holds.",
   ];
   return el(

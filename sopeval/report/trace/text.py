@@ -6,8 +6,11 @@ from rich.console import Console
 from rich.rule import Rule
 from rich.text import Text
 
-from sopeval.records import HARNESS_TOOLS, Message
-from sopeval.report.trace import Event, Record, domain_calls, facts, trace
+from sopeval.analysis.trials import Record
+from sopeval.records import Message
+from sopeval.report.trace.about import facts
+from sopeval.report.trace.events import Event
+from sopeval.report.trace.layout import trace
 from sopeval.terminal import printable
 
 _SIGNS = {"": " ", "good": "+", "odd": "?", "bad": "x"}
@@ -39,8 +42,8 @@ def _outcome(record: Record) -> str:
         parts.append("An error of the infrastructure, which is in no rate.")
     elif record.get("correct") is not None:
         parts.append("The answer is correct." if record["correct"] else "The answer is not correct.")
-    if expected := set(record.get("expected_tools") or []) - HARNESS_TOOLS:
-        called = expected.intersection(call["name"] for call in domain_calls(record))
+    if expected := set(record.get("expected_tools") or []):
+        called = expected.intersection(call["name"] for call in record["tool_calls"])
         parts.append(f"Expected tools called: {len(called)} of {len(expected)}.")
     return " ".join(parts)
 

@@ -1,0 +1,117 @@
+from pathlib import Path
+from urllib.parse import parse_qsl
+from xml.etree import ElementTree
+
+import pytest
+
+from sopeval.analysis.load import load_trials
+from sopeval.analysis.options import Options
+from sopeval.report.build import build_tables
+from sopeval.report.figures import cost, heat_map, lift, lift_by_domain, outcomes, thresholds
+from sopeval.report.figures.style import NothingToDraw, label, styled
+from tests.support.runs import assert_refused, trial, write_trials
+
+USAGE = {"input_tokens": 900, "output_tokens": 100}
+
+
+def known_run(**more):
+    """Of 10 tasks in d, prompt calls both tools in 2 and one in 5, and mcp both in all. All of e is wrong."""
+    calls = ["ab"] * 2 + ["a"] * 5 + [""] * 3
+    return [
+        *(trial(n, "prompt", called=called, **more) for n, called in enumerate(calls)),
+        *(trial(n, "mcp", **more) for n in range(10)),
+        *(trial(n, mode, correct=False, domain="e", **more) for n in range(10) for mode in ("prompt", "mcp")),
+    ]
+
+
+def drawn(module, records):
+    """The axes of a figure, at a threshold of 1."""
+    tables = build_tables(load_trials([Path(write_trials(records))]), [module.TABLE], Options(threshold=1))
+    with styled():
+        return module.draw(tables).axes
+
+
+def marks(axes):
+    return [tuple(line.get_xydata()[0]) for line in axes.lines if line.get_marker() != "None"]
+
+
+def links(axes):
+    """Where each link lies, by the domain and mode that it leads to."""
+    places = {}
+    for area in (patch for patch in axes.patches if patch.get_url()):
+        query = dict(parse_qsl(area.get_url().partition("?")[2]))
+        places[query.get("domain"), query["mode"]] = tuple(area.get_center())
+    return places
+
+
+def test_the_forest_plots_put_each_lift_on_its_own_labelled_and_linked_line():
+    (pooled,), (by_domain,) = drawn(lift, known_run()), drawn(lift_by_domain, known_run())
+    assert marks(pooled) == [(pytest.approx(0.4), 1)]
+    assert pooled.texts[0].get_text().startswith("+40.0 [")
+    assert [tick.get_text() for tick in by_domain.get_yticklabels()] == ["d", "e", "mean of domains"]
+    assert marks(by_domain) == [(pytest.approx(0.8), 0), (0, 1), (pytest.approx(0.4), 2)]
+    assert {domain: y for (domain, _), (_, y) in links(by_domain).items()} == {"d": 0, "e": 1, None: 2}
+    filled = [line.get_markerfacecolor() != "white" for line in by_domain.lines if line.get_marker() == "o"]
+    assert filled == [True, False, True]
+
+
+def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
+    (axes,) = drawn(heat_map, [*known_run(), trial(0, "mcp", domain="f", status="error")])
+    texts = {text.get_position(): text.get_text() for text in axes.texts}
+    assert {cell: texts[place] for cell, place in links(axes).items()} == {
+        ("d", "prompt"): "20",
+        ("d", "mcp"): "100",
+        ("e", "prompt"): "0",
+        ("e", "mcp"): "0",
+        ("f", "mcp"): "-",
+    }
+
+
+def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away():
+    (bars,), (curves,) = drawn(outcomes, known_run()), drawn(thresholds, known_run())
+    prompt = [tick.get_text() for tick in bars.get_yticklabels()].index("prompt") - 1
+    assert [part[prompt].get_width() for part in bars.containers] == pytest.approx([0.1, 0.4, 0.5])
+    baseline, mode = (list(line.get_ydata()) for line in curves.lines)
+    assert baseline == pytest.approx([0.5, 0.35, 0.35, 0.1, 0.1])
+    assert mode == pytest.approx([0.5] * 5)
+
+
+@pytest.mark.parametrize(("price", "unit", "x"), [(0.02, "dollars", 0.02), (None, "tokens", 1000)])
+def test_cost_is_in_tokens_where_there_is_no_price(price, unit, x):
+    (axes,) = drawn(cost, known_run(usage=USAGE, cost_usd=price))
+    assert axes.get_xlabel() == f"{unit} a trial"
+    assert sorted(marks(axes)) == [pytest.approx((x, 0.1)), pytest.approx((x, 0.5))]
+
+
+def test_an_unknown_cost_is_not_drawn_as_zero():
+    with pytest.raises(NothingToDraw, match="neither prices nor token counts"):
+        drawn(cost, known_run())
+    (axes,) = drawn(cost, [trial(1, "mcp", cost_usd=0.5), trial(1, "prompt")])
+    assert marks(axes) == [(0.5, 1)]
+    assert "unknown: prompt" in axes.get_xlabel()
+
+
+def test_figures_are_written_as_svg_and_pdf_with_names_as_plain_text(cli):
+    name = r"<b>$\frac{$ & 模型"
+    result = cli("report", write_trials(known_run(model=name)), "--figures", "out")
+    assert result.status == 0
+    assert "No cost figure. The trials hold neither" in result.err
+    names = ["heat_map", "lift", "lift_by_domain", "outcomes", "thresholds"]
+    assert {path.name for path in Path("out").iterdir()} == {
+        f"{n}.{k}" for n in names for k in ("svg", "pdf")
+    }
+    for figure in names:
+        assert name in ElementTree.parse(f"out/{figure}.svg").getroot().itertext()
+        assert Path(f"out/{figure}.pdf").read_bytes().startswith(b"%PDF")
+        assert "#trials" not in Path(f"out/{figure}.svg").read_text()
+
+
+def test_a_folder_that_cannot_be_written_is_refused(cli):
+    assert_refused(cli("report", write_trials(known_run()), "--figures", "trials.jsonl"), "--figures")
+
+
+def test_a_long_name_is_broken_at_its_joints_and_keeps_both_ends():
+    assert label("provider/model-4.0-instruct", 16) == "provider/model-\n4.0-instruct"
+    long = label("start" + "x" * 500 + "end", 20)
+    assert long.startswith("start") and long.endswith("end")
+    assert max(map(len, long.splitlines())) <= 20
