@@ -47,7 +47,7 @@ def links(axes):
 def test_the_forest_plots_put_each_lift_on_its_own_labelled_and_linked_line():
     (pooled,), (by_domain,) = drawn(lift, known_run()), drawn(lift_by_domain, known_run())
     assert marks(pooled) == [(pytest.approx(0.4), 1)]
-    assert pooled.texts[0].get_text().startswith("+40.0 [")
+    assert pooled.texts[-1].get_text().startswith("+40.0 [")
     assert [tick.get_text() for tick in by_domain.get_yticklabels()] == ["d", "e", "mean of domains"]
     assert marks(by_domain) == [(pytest.approx(0.8), 0), (0, 1), (pytest.approx(0.4), 2)]
     assert {domain: y for (domain, _), (_, y) in links(by_domain).items()} == {"d": 0, "e": 1, None: 2}
@@ -69,7 +69,7 @@ def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
 
 def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away():
     (bars,), (curves,) = drawn(outcomes, known_run()), drawn(thresholds, known_run())
-    prompt = [tick.get_text() for tick in bars.get_yticklabels()].index("prompt") - 1
+    prompt = [tick.get_text() for tick in bars.get_yticklabels()].index("prompt")
     assert [part[prompt].get_width() for part in bars.containers] == pytest.approx([0.1, 0.4, 0.5])
     baseline, mode = (list(line.get_ydata()) for line in curves.lines)
     assert baseline == pytest.approx([0.5, 0.35, 0.35, 0.1, 0.1])
@@ -79,7 +79,7 @@ def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away()
 @pytest.mark.parametrize(("price", "unit", "x"), [(0.02, "dollars", 0.02), (None, "tokens", 1000)])
 def test_cost_is_in_tokens_where_there_is_no_price(price, unit, x):
     (axes,) = drawn(cost, known_run(usage=USAGE, cost_usd=price))
-    assert axes.get_xlabel() == f"{unit} a trial"
+    assert axes.get_xlabel() == f"{unit} per trial"
     assert sorted(marks(axes)) == [pytest.approx((x, 0.1)), pytest.approx((x, 0.5))]
 
 
@@ -95,7 +95,6 @@ def test_figures_are_written_as_svg_and_pdf_with_names_as_plain_text(cli):
     name = r"<b>$\frac{$ & 模型"
     result = cli("report", write_trials(known_run(model=name)), "--figures", "out")
     assert result.status == 0
-    assert "No cost figure. The trials hold neither" in result.err
     names = ["heat_map", "lift", "lift_by_domain", "outcomes", "thresholds"]
     assert {path.name for path in Path("out").iterdir()} == {
         f"{n}.{k}" for n in names for k in ("svg", "pdf")
@@ -104,6 +103,13 @@ def test_figures_are_written_as_svg_and_pdf_with_names_as_plain_text(cli):
         assert name in ElementTree.parse(f"out/{figure}.svg").getroot().itertext()
         assert Path(f"out/{figure}.pdf").read_bytes().startswith(b"%PDF")
         assert "#trials" not in Path(f"out/{figure}.svg").read_text()
+
+
+def test_a_scripted_executor_is_called_one_and_a_figure_left_out_has_its_reason(cli):
+    result = cli("report", write_trials([trial(1, scripted=True)]), "--figures", "out")
+    assert "No lift figure. This needs" in result.err
+    assert all("m (scripted)" in path.read_text() for path in Path("out").glob("*.svg"))
+    assert Path("out/heat_map.svg").is_file()
 
 
 def test_a_folder_that_cannot_be_written_is_refused(cli):

@@ -95,6 +95,8 @@ def test_a_reader_clicks_from_a_lift_to_the_step_where_two_modes_part(run, open_
     expect(led.locator(".why")).to_have_text(["as expected"] * 4)
     expect(guessing.locator(".why")).to_have_text(["never called"] * 4)
     assert led.bounding_box()["y"] == guessing.bounding_box()["y"]
+    page.get_by_role("button", name="First fault: Step 2").click()
+    expect(guessing).to_be_in_viewport()
     expect(led.locator(".instruction pre")).to_be_hidden()
     page.get_by_role("button", name="Unfold all").click()
     expect(led.locator(".instruction pre")).to_be_visible()
@@ -137,6 +139,11 @@ def test_cells_and_rows_lead_to_exactly_their_trials_across_pages_and_blocks(ope
     expect(page.locator(".heads")).to_contain_text("No transcript is stored")
 
     page.get_by_role("link", name="Tables").click()
+    page.get_by_role("link", name="lift", exact=True).click()
+    page.locator("#table-lift tbody tr", has_text="ALL").click()
+    found(page, 240, 481)
+    page.go_back()
+    page.get_by_role("link", name="summary").click()
     page.locator("#table-summary tbody tr", has_text="prompt").click()
     found(page, 241, 481)
     page.get_by_label("Outcome").select_option("error")
@@ -176,7 +183,7 @@ def test_what_a_model_writes_or_is_called_stays_text_and_fits_a_phone(run, open_
     ("records", "reason"),
     [
         ([], "no trials"),
-        ([trial(1)], "Not drawn. A lift needs"),
+        ([trial(1)], "Not drawn. This needs"),
         ([trial(1, mode, status="error") for mode in ("prompt", "mcp")], "No task has a scored trial"),
         ([trial(1, mode, expected_tools=None) for mode in ("prompt", "mcp")], "expected tools are known"),
         ([trial(1, mode, False, "") for mode in ("prompt", "mcp")], "neither prices nor token counts"),

@@ -132,6 +132,26 @@ def test_each_departure_from_the_sop_is_marked_where_it_happened():
     ]
 
 
+def test_a_reported_value_that_is_not_the_sops_is_pointed_out():
+    outputs = {"score": 3, "valid": True}
+    delivered = {"step": 1, "instruction": "Count.", "step_output": '{"score": 4, "Valid": "yes"}'}
+    record = {"steps": [delivered], "expected_steps": [step(1) | {"outputs": outputs}]}
+    assert ("Step 1", "Report of step 1", "odd", "expected score = 3") in laid_out(record)
+
+
+def test_another_harness_may_mean_something_else_by_our_other_fields(cli):
+    calls = [{"name": "a", "step": "plan", "arguments": '{"id": 1}', "result": 0, "error": {"code": 1}}]
+    steps = [{"thought": "hm"}, {"step": 1, "instruction": ["go"], "step_output": 5, "refusals": 2}]
+    record = trial(1, tool_calls=calls, steps=steps, answer="yes", error=7, status="timeout")
+    shown = cli("show", write_trials([record | {"expected": ["b"]}]))
+    assert shown.status == 0
+    assert "> 0" in shown.out
+    Path("saved.csv").write_text(
+        "model;domain;task_id;mode;correct;expected_tools;tool_calls\r\nm;d;7;mcp;WAHR;a|b;a\r\n", "utf-16"
+    )
+    assert "The answer is correct. Expected tools called: 1 of 2." in cli("show saved.csv --task 7").out
+
+
 def test_an_audit_trail_shows_steps_and_refusals_and_judges_no_call():
     delivered = {"step": 1, "instruction": "Do a.", "refusals": ["Call a first."], "step_output": "done"}
     assert laid_out({"steps": [delivered], "tool_calls": [made("a") | {"step": 1}]}) == [

@@ -9,10 +9,11 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, StrMe
 from sopeval.analysis.table import Row, Table
 from sopeval.report.figures.style import (
     NothingToDraw,
-    distinct,
+    baseline_of,
     label,
     mode_legend,
     mode_styles,
+    models,
     panels,
 )
 from sopeval.report.links import trials_link
@@ -32,13 +33,12 @@ def draw(tables: Mapping[str, Table]) -> Figure:
         raise NothingToDraw("No mode has scored trials whose expected tools are known.")
     if all(row["cost_usd"] is None and _tokens(row) is None for row in scored):
         raise NothingToDraw("The trials hold neither prices nor token counts.")
-    models = distinct(row["model"] for row in scored)
-    lifts = tables["lift"].rows if "lift" in tables else []
-    styles = mode_styles((row["mode"] for row in scored), lifts[0]["baseline"] if lifts else None)
-    figure, grid = panels(len(models), 4, 2.3, sharex=False)
-    for axes, model in zip(grid, models, strict=True):
+    names = models(scored)
+    styles = mode_styles((row["mode"] for row in scored), baseline_of(tables))
+    figure, grid = panels(len(names), 4, 2.3, sharex=False)
+    for axes, model in zip(grid, names, strict=True):
         _panel(axes, [row for row in scored if row["model"] == model], styles)
-        axes.set_title(label(model, 80 // min(4, len(grid))), fontsize=7.5)
+        axes.set_title(label(names[model], 80 // min(4, len(grid))), fontsize=7.5)
     grid[0].set_ylabel("grounded TSR")
     mode_legend(figure, styles)
     return figure
@@ -61,7 +61,7 @@ def _panel(axes: Axes, rows: Sequence[Row], styles: Mapping[str, tuple[str, str]
     unit = "dollars" if priced else "tokens"
     unknown = [row["mode"] for row, cost in zip(rows, costs, strict=True) if cost is None]
     axes.set_xlabel(
-        f"{unit} a trial" + (f"\n{label('unknown: ' + ', '.join(unknown), 24)}" if unknown else "")
+        f"{unit} per trial" + (f"\n{label('unknown: ' + ', '.join(unknown), 24)}" if unknown else "")
     )
     axes.set(xlim=(0, 1.15 * max(cost or 0 for cost in costs) or 1), ylim=(-0.03, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(3))

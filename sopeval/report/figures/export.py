@@ -53,6 +53,8 @@ def write_figures(tables: Mapping[str, Table], folder: Path) -> list[Path]:
             for kind in ("svg", "pdf"):
                 written.append(folder / f"{drawing.name}.{kind}")
                 _write(written[-1], render(drawing.figure, kind))
+    if not written:
+        notice(f"No figure applies to these trials, so nothing was written to {folder}.")
     return written
 
 

@@ -8,7 +8,16 @@ from matplotlib.figure import Figure
 
 from sopeval.analysis.table import Row, Table
 from sopeval.report.cells import UNDEFINED
-from sopeval.report.figures.style import INK, NothingToDraw, distinct, label, link, panels
+from sopeval.report.figures.style import (
+    INK,
+    NothingToDraw,
+    baseline_of,
+    distinct,
+    label,
+    link,
+    models,
+    panels,
+)
 
 TITLE = "Grounded TSR by domain and model"
 CAPTION = "The percentage of trials that are correct and adherent. A dash has no scored trial."
@@ -23,14 +32,14 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     rows = tables[TABLE].rows
     if all(row["grounded_tsr"] is None for row in rows):
         raise NothingToDraw("No cell has scored trials whose expected tools are known.")
-    models, domains, modes = (distinct(row[name] for row in rows) for name in ("model", "domain", "mode"))
-    domains.sort()
-    across = min(len(models), 4, max(1, _COLUMNS_ACROSS // len(modes)))
-    slanted = across * sum(max(map(len, modes)) + 1 for _ in modes) > 64
-    figure, grid = panels(len(models), across, 0.45 + 0.5 * slanted + 0.22 * len(domains))
-    for axes, model in zip(grid, models, strict=True):
+    names, domains = models(rows), sorted({row["domain"] for row in rows})
+    modes = sorted(distinct(row["mode"] for row in rows), key=lambda mode: mode != baseline_of(tables))
+    across = min(len(names), 4, max(1, _COLUMNS_ACROSS // len(modes)))
+    slanted = across * len(modes) * (max(map(len, modes)) + 1) > 64
+    figure, grid = panels(len(names), across, 0.45 + 0.5 * slanted + 0.22 * len(domains))
+    for axes, model in zip(grid, names, strict=True):
         _panel(axes, [row for row in rows if row["model"] == model], domains, modes)
-        axes.set_title(label(model, 68 // across), fontsize=7.5)
+        axes.set_title(label(names[model], 68 // across), fontsize=7.5)
         slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
         axes.set_xticks(range(len(modes)), map(label, modes), color=INK, **slant)
     grid[0].set_yticks(range(len(domains)), map(label, domains))

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from sopeval.analysis.table import DOMAIN_MEAN, POOLED, Table
 from sopeval.report.figures import forest
-from sopeval.report.figures.style import MUTED, NothingToDraw, distinct, label, panels
+from sopeval.report.figures.style import MUTED, NothingToDraw, distinct, label, models, panels
 
 TITLE = "Where it gains"
 CAPTION = f"The lift in each domain, and the mean of the domains. {forest.KEY}"
@@ -24,13 +24,14 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     comparisons = list(dict.fromkeys((row["model"], row["mode"]) for row in rows))
     modes = len(distinct(mode for _, mode in comparisons))
     across = 3 if modes % 3 == 0 else 4  # so that a row tends to hold one model
+    names = models(rows)
     figure, grid = panels(len(comparisons), across, 0.75 + 0.17 * len(heights))
     for axes, (model, mode) in zip(grid, comparisons, strict=True):
         own = {heights[row["domain"]]: row for row in rows if (row["model"], row["mode"]) == (model, mode)}
         axes.axhline(len(domains) - 0.5, color=MUTED, linewidth=0.4)
         forest.plot(axes, own, limits, ticks=4)
         width = 68 // min(across, len(grid))
-        axes.set_title(f"{label(model, width)}\n{label(mode, width)}", fontsize=7.5)
+        axes.set_title(f"{label(names[model], width)}\n{label(mode, width)}", fontsize=7.5)
     grid[0].set_yticks(range(len(heights)), [*map(label, domains), "mean of domains"])
     grid[0].set_ylim(len(heights) - 0.4, -0.6)
     figure.supxlabel(f"lift over {label(rows[0]['baseline'])}, in points", fontsize=8, color=MUTED)

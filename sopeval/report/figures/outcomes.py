@@ -12,6 +12,7 @@ from sopeval.report.figures.style import (
     INK,
     RULE,
     NothingToDraw,
+    baseline_of,
     link,
     list_by_model,
 )
@@ -29,6 +30,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     known = [row for row in tables[TABLE].rows if row["grounded_tsr"] is not None]
     if not known:
         raise NothingToDraw("No mode has scored trials whose expected tools are known.")
+    known.sort(key=lambda row: (row["model"], row["mode"] != baseline_of(tables)))
     figure, axes, rows = list_by_model(known, spare=0.6)
     for place, (name, fill, ink) in enumerate(_PARTS):
         shares = [_shares(row) for row in rows.values()]

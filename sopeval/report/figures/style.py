@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
-from sopeval.analysis.table import Row
+from sopeval.analysis.table import Row, Table
 from sopeval.report.links import trials_link
 from sopeval.terminal import printable
 
@@ -35,7 +35,7 @@ COLOURS = (
     "#882255",
 )
 MARKERS = "sD^vP<X>hp"
-_LONGEST_LABEL = 60
+_LONGEST_NAME, _LONGEST_LINE = 60, 30
 _MOST_PANELS = 48
 
 _STYLE = {
@@ -101,29 +101,48 @@ def panels(count: int, across: int, height: float, *, sharex: bool = True) -> tu
 
 def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
     """Axes with a line for each row's mode under its model's name, and the rows by their height."""
-    names: list[str] = []
-    placed = {}
-    for model in distinct(row["model"] for row in rows):
-        names.append(label(model, 36))
+    headings: dict[int, str] = {}
+    placed: dict[int, Row] = {}
+    for model, name in models(rows).items():
+        headings[len(headings) + len(placed)] = name
         for row in (row for row in rows if row["model"] == model):
-            placed[len(names)] = row
-            names.append(label(row["mode"]))
-    figure = new_figure(WIDTH, spare + 0.22 * len(names))
+            placed[len(headings) + len(placed)] = row
+    figure = new_figure(WIDTH, spare + 0.22 * (len(headings) + len(placed)))
     axes = figure.subplots()
-    axes.set_yticks(range(len(names)), names)
-    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.set_yticks(list(placed), [label(row["mode"]) for row in placed.values()])
+    axes.set_ylim(len(headings) + len(placed) - 0.4, -0.4)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    for y, tick in enumerate(axes.get_yticklabels()):
-        tick.set_fontweight("normal" if y in placed else "bold")
+    for y, name in headings.items():
+        axes.text(
+            0,
+            y,
+            label(name, _LONGEST_NAME),
+            transform=axes.get_yaxis_transform(),
+            va="center",
+            weight="bold",
+            bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
+            in_layout=False,
+        )
     return figure, axes, placed
 
 
-def label(text: str, width: int = _LONGEST_LABEL) -> str:
-    """A name from a run, in lines of at most `width` characters that break after `/`, `_`, `-` or a space."""
-    text = printable(text)
-    if len(text) > _LONGEST_LABEL:  # both ends tell models apart
-        text = f"{text[: _LONGEST_LABEL // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-_LONGEST_LABEL // 2 :]}"
+def models(rows: Iterable[Row]) -> dict[str, str]:
+    """Each model, and its name in a figure, which must not pass a scripted executor off as a model."""
+    return {row["model"]: row["model"] + " (scripted)" * bool(row.get("scripted")) for row in rows}
+
+
+def baseline_of(tables: Mapping[str, Table]) -> str | None:
+    return next((row["baseline"] for row in tables["lift"].rows), None) if "lift" in tables else None
+
+
+def label(text: str, width: int | None = None) -> str:
+    """A name from a run: one short line, or lines of `width` that break after `/`, `_`, `-` or a space."""
+    text, longest = printable(text), _LONGEST_NAME if width else _LONGEST_LINE
+    if len(text) > longest:  # both ends tell models apart
+        text = f"{text[: longest // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-longest // 2 :]}"
+    if width is None:
+        return text
     lines = [""]
     for piece in re.findall(rf"[^/_ -]{{1,{width - 1}}}[/_ -]?|.", text):
         if len(lines[-1] + piece) > width:

@@ -29,9 +29,17 @@ async function route() {
   for (const tab of document.querySelectorAll("header nav a")) {
     tab.ariaCurrent = tab.hash === `#${view.id === "trace" ? "trials" : view.id}` ? "page" : null;
   }
-  const table = document.getElementById(`table-${query.at}`);
-  if (table) table.scrollIntoView();
-  else scrollTo(0, scrolled.get(hash) ?? 0);
+  if (view.id === "tables") showTable(query.name);
+  scrollTo(0, scrolled.get(hash) ?? 0);
+}
+
+function showTable(name) {
+  const tables = [...document.querySelectorAll("#tables article")];
+  const chosen = Math.max(0, tables.findIndex((table) => table.id === `table-${name}`));
+  document.querySelectorAll(".contents a").forEach((tab, place) => {
+    tab.ariaCurrent = place === chosen ? "page" : null;
+    tables[place].hidden = place !== chosen;
+  });
 }
 
 // A mark in a figure has no words of its own, for a tooltip or a screen reader.

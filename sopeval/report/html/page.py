@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from sopeval.analysis.causes import CAUSES
 from sopeval.analysis.strict import MISSES
-from sopeval.report.build import Report
+from sopeval.analysis.table import DOMAIN_MEAN, POOLED
+from sopeval.report.build import Report, build_tables
 from sopeval.report.cells import interval, show
 from sopeval.report.figures.export import drawings
 from sopeval.report.figures.style import render, styled
@@ -20,13 +21,17 @@ from sopeval.terminal import printable
 from sopeval.version import __version__
 
 _SCRIPTS = ("dom.js", "store.js", "trials.js", "trace.js", "main.js")
+# Their figures are always in the page, or else the reason why they cannot be.
+_DRAWN = ("summary", "cells", "lift", "thresholds", "cost")
 
 
 def html_report(report: Report) -> str:
-    frame = report.trials.frame
+    frame, options = report.trials.frame, report.options
     script = "\n".join(map(_asset, _SCRIPTS))
+    lacking = [name for name in _DRAWN if name not in report.tables and not frame.empty]
+    tables = report.tables | (build_tables(report.trials, lacking, options) if lacking else {})
     with styled():
-        figures = [(drawing, _inline(drawing.figure)) for drawing in drawings(report.tables)]
+        figures = [(drawing, _inline(drawing.figure)) for drawing in drawings(tables)]
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -40,9 +45,14 @@ def html_report(report: Report) -> str:
         report=report,
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
         models=set(frame["model"]),
+        pooled=(POOLED, DOMAIN_MEAN),
         figures=figures,
-        packed=pack(report.trials, report.options.threshold),
-        settings={"baseline": report.options.baseline, "causes": MISSES | CAUSES},
+        packed=pack(report.trials, options.threshold),
+        settings={
+            "baseline": options.baseline,
+            "threshold": options.threshold,
+            "causes": {**MISSES, **CAUSES},
+        },
         style=Markup(_asset("page.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

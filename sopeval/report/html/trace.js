@@ -27,12 +27,16 @@ function trialName(trial, from) {
 function sideHead(trial, trace, from) {
   const lines = [
     trial.cause && `Cause of failure: ${causeWords(trial.cause)}.`,
-    trial.strict_miss && `Not strictly adherent: ${causeWords(trial.strict_miss)}.`,
+    trial.strict_miss && trial.strict_miss !== trial.cause && `Not strictly adherent: ${causeWords(trial.strict_miss)}.`,
     !trace.hasTranscript && "No transcript is stored. This is what the trial's record holds.",
   ];
+  const fault = trace.sections.find((section) => section.events.some((event) => event.mark === "bad"));
+  const jump = fault && el("button", { className: "jump", type: "button" }, `First fault: ${fault.title}`);
+  jump?.addEventListener("click", () => document.getElementById(`step-${fault.step}`).scrollIntoView());
   return el(
     "div",
     {},
+    jump ? el("p", {}, jump) : null,
     lines.filter(Boolean).map((line) => el("p", {}, line)),
     el("p", { className: "note" }, [`coverage: ${percent(trial.coverage)}`, ...trace.facts].join(" \u00b7 ")),
   );
@@ -47,13 +51,22 @@ function defaultOther(trial, query) {
 function stepRows(sides, traces) {
   const titles = new Map(traces.toReversed().flatMap((trace) => trace.sections.map((section) => [section.step, section.title])));
   return [...titles.keys()].sort((a, b) => a - b).map((step) => {
-    const cells = traces.map((trace, side) => {
-      const events = trace.sections.find((section) => section.step === step)?.events;
-      const cell = el("div", { className: "side" }, events?.map(eventCard) ?? el("p", { className: "note" }, "Nothing at this step."));
+    const events = traces.map((trace) => trace.sections.find((section) => section.step === step)?.events ?? []);
+    const cells = events.map((own, side) => {
+      const cards = own.filter((event) => event.kind !== "outputs").map(eventCard);
+      const cell = el("div", { className: "side" }, cards.length ? cards : el("p", { className: "note" }, "Nothing at this step."));
       cell.dataset.name = trialName(sides[side], sides[0]);
       return cell;
     });
-    return el("section", { className: "step" }, el("h3", {}, titles.get(step)), el("div", { className: "sides" }, cells));
+    // These belong to the task, so they stand once.
+    const outputs = events.flat().find((event) => event.kind === "outputs");
+    return el(
+      "section",
+      { className: "step", id: `step-${step}` },
+      el("h3", {}, titles.get(step)),
+      outputs ? el("p", { className: "gives" }, outputs.title, outputs.body.split("\n").map((line) => el("code", {}, `${line} `))) : null,
+      el("div", { className: "sides" }, cells),
+    );
   });
 }
 

@@ -81,7 +81,8 @@ function trialTable(shown, query, repeated) {
     repeated && ["Repeat", (trial) => String(trial.repeat), "count"],
     ["Coverage", (trial) => percent(trial.coverage), "rate"],
     ["Calls", (trial) => count(trial.path.length), "count"],
-    ["Cause of failure", (trial) => (trial.cause ? causeWords(trial.cause) : ""), "text"],
+    ["Cause of failure", (trial) => causeWords(trial.cause ?? "")],
+    query.against && [`Cause under ${query.against}`, (trial) => causeWords(counterpart(trial, query.against)?.cause ?? "")],
   ].filter(Boolean);
   const row = (tag, content) => el("tr", {}, columns.map((column) => el(tag, { className: column[2] ?? "name" }, content(column))));
   return el(
@@ -103,9 +104,11 @@ async function trialsView(query) {
   const pages = Math.max(1, Math.ceil(found.length / PAGE));
   const page = Math.min(pages, Math.max(1, Number.parseInt(query.page) || 1));
   const turn = (words, to) => button(words, to >= 1 && to <= pages && address("trials", { ...query, page: to }));
+  const chosen = [query.model, query.domain, query.mode, query.against && `against ${query.against}`].filter(Boolean).join(", ");
   const repeated = trials.some((trial) => trial.repeat > 0);
   return [
     el("h1", {}, "Trials"),
+    el("p", { className: "lead" }, `${chosen || "All trials"}. Adherent is a coverage of at least ${percent(settings.threshold)}.`),
     filters(trials, query),
     el(
       "p",

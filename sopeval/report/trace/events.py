@@ -5,7 +5,7 @@ from typing import Literal
 
 from sopeval.values import Json, to_text
 
-Kind = Literal["system", "user", "model", "instruction", "call", "report", "answer", "expected"]
+Kind = Literal["system", "user", "model", "instruction", "call", "report", "answer", "missing", "outputs"]
 Mark = Literal["", "good", "odd", "bad"]
 
 OPENING, ENDING = 0, 1_000_000  # the sections around the steps

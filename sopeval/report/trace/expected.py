@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from sopeval.analysis.strict import fulfils, same_arguments
 from sopeval.analysis.trials import Record
+from sopeval.answers import pick_fields
 from sopeval.report.trace.events import ENDING, Event, Mark, as_lines
-from sopeval.values import Json, same, to_text
+from sopeval.values import Json, same, structure, to_text
 
 
 class Expectations:
@@ -52,18 +53,28 @@ class Expectations:
         self._made.add(nearest)
         return "good", "fails, as expected" if call.get("ok") is False else "as expected", step
 
+    def judge_report(self, report: Event) -> Event:
+        """Point out reported values that are not the SOP's. Words may differ and still be right."""
+        due = next((step.get("outputs") for step in self._steps if step_of(step) == report.step), None)
+        given = structure(report.body)
+        if report.mark or not (self._numbered_alike and isinstance(due, dict) and isinstance(given, dict)):
+            return report
+        reported = pick_fields(given, list(due))
+        differing = [f"{n} = {to_text(due[n])}" for n, value in reported.items() if not same(value, due[n])]
+        return replace(report, mark="odd", note=f"expected {', '.join(differing)}") if differing else report
+
     def unmet(self) -> Iterator[Event]:
         """The calls never made. One that a later step repeats need not be made again."""
         tried = [(self._calls[index]["name"], _arguments(self._calls[index])) for index in self._tried]
         for call in self._calls:
             if (shown := (call["name"], _arguments(call))) not in tried:
-                yield Event("expected", *shown, mark="bad", note="never called", step=call.get("step"))
+                yield Event("missing", *shown, mark="bad", note="never called", step=call.get("step"))
 
     def outputs(self) -> Iterator[Event]:
         for step in self._steps:
             if step.get("outputs"):
                 yield Event(
-                    "expected", "Following the SOP gives", as_lines(step["outputs"]), step=step_of(step)
+                    "outputs", "Following the SOP gives", as_lines(step["outputs"]), step=step_of(step)
                 )
 
 

@@ -1,30 +1,40 @@
 """Lay a trial out in the order in which it happened, with a section for each step of the SOP."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, takewhile
 
+from pydantic import ValidationError
+
 from sopeval.analysis.trials import Record
-from sopeval.records import HARNESS_TOOLS, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message
+from sopeval.records import HARNESS_TOOLS, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, DeliveredStep, Message
 from sopeval.report.trace.events import ENDING, OPENING, Event, Section, as_lines
-from sopeval.report.trace.expected import Expectations, ending, misplaced, step_of
+from sopeval.report.trace.expected import Expectations, ending, misplaced
 from sopeval.values import structure, to_text
 
 
 def trace(record: Record, conversations: Sequence[Sequence[Message]]) -> list[Section]:
     """What happened, in order, with the calls that were never made at the steps that asked for them."""
-    steps = [step for step in record.get("steps") or [] if step_of(step) and step.get("instruction")]
-    record = record | {"steps": steps}
+    record = record | {"steps": list(_delivered(record))}
     expectations = Expectations(record)
     calls = [expectations.judge(call) for call in record.get("tool_calls") or []]
     happened = _from_messages(conversations, calls, record) if conversations else _from_record(record, calls)
-    events = [*_in_steps(list(happened)), *expectations.unmet(), *expectations.outputs(), *ending(record)]
+    judged = [expectations.judge_report(event) if event.kind == "report" else event for event in happened]
+    events = [*_in_steps(judged), *expectations.unmet(), *expectations.outputs(), *ending(record)]
     events.sort(key=_step)
     stepped = any(OPENING < _step(event) < ENDING for event in events)
     titles = {OPENING: "Start" if stepped else "What happened", ENDING: "Answer"}
     return [
         Section(step, titles.get(step, f"Step {step}"), list(group)) for step, group in groupby(events, _step)
     ]
+
+
+def _delivered(record: Record) -> Iterator[Record]:
+    """The steps that a server released. Another harness's `steps` are something else."""
+    for step in record.get("steps") or []:
+        with suppress(ValidationError):
+            yield DeliveredStep.model_validate(step).model_dump()
 
 
 def _step(event: Event) -> int:
@@ -71,7 +81,7 @@ def _call_events(
     if name in (RUN_SOP, REPORT_STEP) and error:
         yield Event("report", name, body, error, "bad", "refused")
     elif name in (RUN_SOP, REPORT_STEP) and fields and isinstance(done := fields.get("current_step"), int):
-        output = to_text((arguments or {}).get("step_output") or body)
+        output = to_text((arguments or {}).get("step_output") or written) if done else body
         yield Event("report", f"Report of step {done}" if done else name, output, step=done)
         if name == RUN_SOP:  # after `report_step`, the next step comes in a fresh context
             instruction = to_text(fields.get("instruction", ""))
@@ -93,18 +103,20 @@ def _step_given(text: str, delivered: list[Record]) -> int | None:
 
 def _from_record(record: Record, calls: list[Event]) -> Iterator[Event]:
     """With no transcript, the steps that were delivered and the calls that were made."""
+    if record.get("inputs"):
+        yield Event("user", "Task", as_lines(record["inputs"]), step=OPENING)
     waiting = calls[::-1]
     for delivered in record["steps"]:
         step = delivered["step"]
         while waiting and _step(waiting[-1]) < step:
             yield waiting.pop()
-        yield Event("instruction", "Instruction", to_text(delivered["instruction"]), step=step)
+        yield Event("instruction", "Instruction", delivered["instruction"], step=step)
         while waiting and _step(waiting[-1]) == step:
             yield waiting.pop()
-        for why in delivered.get("refusals") or []:
+        for why in delivered["refusals"]:
             yield Event("report", f"Report of step {step}", "", why, "bad", "refused", step)
-        if delivered.get("step_output") is not None:
-            yield Event("report", f"Report of step {step}", to_text(delivered["step_output"]), step=step)
+        if delivered["step_output"] is not None:
+            yield Event("report", f"Report of step {step}", delivered["step_output"], step=step)
     yield from reversed(waiting)
 
 

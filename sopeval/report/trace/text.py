@@ -15,7 +15,7 @@ from sopeval.terminal import printable
 
 _SIGNS = {"": " ", "good": "+", "odd": "?", "bad": "x"}
 _COLOURS = {"": "", "good": "green", "odd": "yellow", "bad": "red"}
-_QUIET = ("system", "user", "instruction", "expected")  # what the model did not write
+_QUIET = ("system", "user", "instruction", "missing", "outputs")  # what the model did not write
 _PROMPT_LINES = 12
 
 
@@ -40,6 +40,8 @@ def _outcome(record: Record) -> str:
     parts = []
     if record.get("status") == "error":
         parts.append("An error of the infrastructure, which is in no rate.")
+    elif record.get("status") is None:  # only in an audit trail
+        parts.append("This run has not ended.")
     elif record.get("correct") is not None:
         parts.append("The answer is correct." if record["correct"] else "The answer is not correct.")
     if expected := set(record.get("expected_tools") or []):
