@@ -1,138 +1,161 @@
-"""`sopeval report`, against figures worked out independently."""
+"""`sopeval report`: its formats, and what it does with thin runs and bad flags."""
 
 import csv
 import io
+import json
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+from rich.cells import cell_len
 
-from tests.support.runs import assert_refused, table, trial, write_trials
+from sopeval.analysis.load import load_trials
+from sopeval.analysis.options import Options
+from sopeval.analysis.registry import table_kinds
+from sopeval.report.build import build_report, build_table
+from sopeval.report.cells import show
+from sopeval.report.formats import as_csv
+from tests.analysis.support import paired, worked_example
+from tests.support.runs import assert_refused, trial, write_trials
 
-# Tasks that succeed under both modes, only mcp, only prompt, and neither.
-COUNTS = {"A": (20, 12, 3, 5), "B": (70, 4, 8, 18), "C": (27, 0, 0, 3)}
-
-
-def paired_trials():
-    records = []
-    for domain, counts in COUNTS.items():
-        kinds = [(True, True), (False, True), (True, False), (False, False)]
-        outcomes = [kind for kind, count in zip(kinds, counts, strict=True) for _ in range(count)]
-        for task, (prompt, mcp) in enumerate(outcomes):
-            records += [trial(task, "prompt", prompt, domain=domain), trial(task, "mcp", mcp, domain=domain)]
-    return records
-
-
-def test_lift_matches_the_worked_example(cli):
-    rows = {row["domain"]: row for row in table(cli, write_trials(paired_trials()), "lift")}
-    columns = ["pairs", "baseline_tsr", "lift", "ci_low", "ci_high", "p_value", "p_holm"]
-    expected = {
-        "A": [40, 0.575, 0.225, 0.0331, 0.3955, 0.0352, 0.1055],
-        "B": [100, 0.78, -0.04, -0.1107, 0.0323, 0.3877, 0.7754],
-        "C": [30, 0.9, 0, -0.0866, 0.0866, 1, 1],
-        "ALL": [170, 128 / 170, 0.0294, -0.0321, 0.0903, 0.4421, 0.4421],
-        "MEAN": [170, 0.7517, 0.0617, -0.0055, 0.1265],
-    }
-    assert list(rows) == list(expected)
-    for domain, values in expected.items():
-        assert [rows[domain][name] for name in columns[: len(values)]] == pytest.approx(values, abs=1e-4)
+HOSTILE = "=SUM(A1)|[red]<script>50%_&\\x{\x1b[2J"
+EVERY_TABLE = [word for name in table_kinds() for word in ("--table", name)]
+CONTRACT = {
+    "summary": "model mode trials errors raw_tsr grounded_tsr ungrounded_rate ungrounded_share adherence "
+    "acc_given_adherent path_consistency distinct_paths",
+    "lift": "model domain mode baseline pairs baseline_tsr mode_tsr lift ci_low ci_high p_value p_holm",
+    "thresholds": "model mode baseline threshold baseline_tsr mode_tsr lift p_value",
+    "cost": "model mode input_tokens output_tokens cost_usd latency_s cost_per_grounded",
+}
 
 
-def test_summary_separates_raw_from_grounded(cli):
-    records = [
-        trial(1, called=["run_sop", "a", "b", "submit_answer"]),
-        trial(2, called="ab"),
-        trial(3, called="aa"),
-        trial(4, called="z"),
-        trial(5, correct=False, called="ab"),
-        trial(6, status="error", correct=False),
-        trial(1, domain="e", expected="", called=""),
+def full_run(**more):
+    return write_trials(worked_example(cost_usd=0.01, latency_s=2, **more))
+
+
+def test_scripts_find_the_columns_they_rely_on(cli):
+    tables = json.loads(cli("report --format json", full_run()).out)
+    for name, columns in (CONTRACT | {"cells": f"domain {CONTRACT['summary']}"}).items():
+        assert set(columns.split()) <= set(tables[name][0])
+
+
+def test_the_default_report_is_a_verdict_the_main_tables_and_a_list_of_the_rest(cli):
+    text = cli("report", full_run()).out
+    titles = re.findall(r"(.+)\n=+\n", text)
+    assert titles == [
+        "Verdict",
+        "Summary",
+        "Lift in grounded TSR",
+        "Causes of failure",
+        "Mean cost of a trial",
     ]
-    (row,) = table(cli, write_trials(records), "summary")
-    expected = {
-        "trials": 6,
-        "errors": 1,
-        "raw_tsr": 5 / 6,
-        "grounded_tsr": 4 / 6,
-        "ungrounded_rate": 1 / 6,
-        "ungrounded_share": 1 / 5,
-        "adherence": 5 / 6,
-        "acc_given_adherent": 4 / 5,
-        "path_consistency": (3 / 4 + 1) / 2,
-        "distinct_paths": (2 + 1) / 2,
-    }
-    assert {name: row[name] for name in expected} == pytest.approx(expected)
-    assert [row["grounded_tsr"] for row in table(cli, "trials.jsonl", "cells", "--threshold", 1)] == [
-        0.4,
-        1.0,
-    ]
+    assert re.search(r"A +40 +57.5% +80.0% +\+22.5 \[\+3.3, \+39.5\] +0.105", text)
+    assert "decomposition" in text.split("More with")[1]
+    assert "Verdict" not in cli("report trials.jsonl --table lift").out
 
 
-def test_lift_uses_complete_pairs_and_the_last_line_of_a_key(cli):
-    records = [trial(1, correct=False), trial(1), trial(1, "mcp"), trial(2, correct=False)]
-    records += [trial(3, correct=False), trial(3, "mcp", status="error")]
-    row = table(cli, write_trials(records), "lift")[0]
-    assert (row["pairs"], row["baseline_tsr"], row["lift"]) == (1, 1.0, 0.0)
+def test_csv_has_the_rows_and_columns_of_json(cli):
+    path = full_run(model=HOSTILE)
+    trials = load_trials(path)
+    for name, rows in json.loads(cli("report --format json", path).out).items():
+        sheet = list(csv.DictReader(io.StringIO(as_csv(build_report(trials, [name], Options())))))
+        assert (len(sheet), list(sheet[0])) == (len(rows), list(rows[0]))
+        assert (rows[0]["model"], sheet[0]["model"][:9]) == (HOSTILE, "'=SUM(A1)")
 
 
-def test_repeats_count_as_one_task(cli):
-    records = [
-        trial(t, m, m == "mcp", repeat=r) for t in range(3) for m in ("prompt", "mcp") for r in range(5)
-    ]
-    row = table(cli, write_trials(records), "lift")[0]
-    assert (row["pairs"], row["p_value"]) == (3, 0.25)
+def test_a_name_stays_text(cli):
+    path = full_run(model=HOSTILE)
+    text = cli("report", path, *EVERY_TABLE).out
+    assert "=SUM(A1)|[red]<script>50%_&\\x{\\x1b[2J" in text
+    assert cli("report --table all --format markdown --out t.md", path).out == ""
+    assert r"\=SUM(A1)\|\[red\]\<script\>50%\_\&" in Path("t.md").read_text()
+    latex = cli("report --table all --format latex", path).out
+    assert r"=SUM(A1)\textbar{}[red]\textless{}script\textgreater{}50\%\_\&\textbackslash{}x\{" in latex
+    assert "\x1b" not in text + latex + Path("t.md").read_text()
 
 
-def test_thresholds_rescore_the_same_trials(cli):
-    rows = table(cli, write_trials([trial(1, called="a"), trial(1, "mcp")]), "thresholds")
-    lifts = {row["threshold"]: row["lift"] for row in rows}
-    assert (lifts[0.25], lifts[0.5], lifts[0.75], lifts[1]) == (0, 0, 1, 1)
-
-
-def test_cost_counts_failures_and_an_unknown_is_null(cli):
-    usage = {"input_tokens": 10, "output_tokens": 2}
-    records = [
-        trial(1, cost_usd=0.01, usage=usage, latency_s=1),
-        trial(2, correct=False, cost_usd=0.03, usage=usage, latency_s=3),
-        trial(1, "mcp", cost_usd=0.01),
-        trial(2, "mcp"),
-    ]
-    mcp, prompt = table(cli, write_trials(records), "cost")
-    assert [prompt[name] for name in ("input_tokens", "cost_usd", "latency_s", "cost_per_grounded")] == (
-        pytest.approx([10, 0.02, 2, 0.04])
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_the_latex_compiles(cli):
+    records = worked_example(model=f"[{HOSTILE}~^#$", cost_usd=0.01, latency_s=2)
+    records += [r for domain in range(30) for r in paired((1, 1, 0, 0), domain=f"*é{domain}")]
+    cli("report --table all --format latex --out tables.tex", write_trials(records))
+    preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{booktabs,graphicx}"
+    Path("paper.tex").write_text(preamble + r"\begin{document}\input{tables}\end{document}")
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"], stdin=subprocess.DEVNULL, capture_output=True
     )
-    assert (mcp["input_tokens"], mcp["cost_usd"], mcp["cost_per_grounded"]) == (None, None, None)
+    assert done.returncode == 0, done.stdout[-600:]
 
 
-@pytest.mark.parametrize("name", ["summary", "cells", "lift", "thresholds", "cost"])
-def test_every_format_holds_every_table_and_a_name_stays_text(cli, name):
-    model = "=SUM(A1)|[red]<b>\x1b[2J"
-    path = write_trials(record | {"model": model} for record in paired_trials())
-    rows = table(cli, path, name)
-    assert rows[0]["model"] == model
-    sheet = list(csv.DictReader(io.StringIO(cli(f"report {path} --table {name} --format csv").out)))
-    assert (len(sheet), list(sheet[0])) == (len(rows), list(rows[0]))
-    assert sheet[0]["model"].startswith("'=SUM")
-    text = cli(f"report {path} --table {name}").out
-    assert "=SUM(A1)|[red]<b>\\x1b[2J" in text
-    assert max(map(len, text.splitlines())) <= 80
-    assert "…" not in text
-    assert cli(f"report {path} --table {name} --format markdown --out t.md").out == ""
-    assert r"=SUM(A1)\|\[red\]\<b\>" in Path("t.md").read_text()
+@pytest.mark.parametrize("width", [50, 80])
+def test_text_fits_the_terminal_and_loses_no_figure(cli, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    names = {"model": "provider/" + "模型" * 30, "domain": "a_long_domain_name_" * 3}
+    path = write_trials(paired((20, 12, 3, 5), ("prompt", "mcp-lookahead"), cost_usd=0.01, **names))
+    text = cli("report", path, *EVERY_TABLE).out
+    assert max(map(cell_len, text.splitlines())) <= width
+    trials = load_trials(path)
+    for table in (build_table(trials, name) for name in table_kinds()):
+        figures = [column for column in table.shown if column.unit not in ("name", "text")]
+        assert all(show(row[c.name], c.unit) in text for row in table.rows for c in figures)
 
 
-@pytest.mark.parametrize("records", [[], [trial(1, correct=False, called="")], [trial(1, status="error")]])
-def test_a_thin_run_reports_without_nan(cli, records):
-    result = cli("report", write_trials(records))
-    assert result.status == 0
-    assert "nan" not in result.out.lower()
+@pytest.mark.parametrize(
+    ("records", "reason"),
+    [
+        ([], "There are no trials"),
+        ([trial(1)], "This needs one model's trials under the baseline"),
+        ([trial(1, status="error")], "1 of 1 trials ended in an error"),
+        (paired((1, 0, 0, 0), called=""), "no trial is known to be adherent"),
+        (paired((0, 0, 0, 1)), "no answer is known to be correct"),
+        (paired((1, 0, 0, 0)), "a trial has no known price"),
+        (paired((1, 0, 0, 0), expected_tools=None), "Expected tools are unknown"),
+    ],
+)
+def test_a_thin_run_gives_dashes_and_a_reason(cli, records, reason):
+    path = write_trials(records)
+    for form in ("text", "markdown", "latex"):
+        result = cli("report --format", form, path, *EVERY_TABLE)
+        assert (result.status, result.err) == (0, "")
+        assert reason in " ".join(result.out.split())
+        assert not re.search(r"\b(nan|inf|None)\b", result.out)
+    assert cli("report --format json", path, *EVERY_TABLE).status == 0
+    assert cli("report", path).status == 0
 
 
-def test_bad_input_is_named(cli):
-    path = write_trials([trial(1), {"model": "m"}])
-    assert_refused(cli("report", path), "line 2", "domain")
+@pytest.mark.parametrize("form", ["text", "markdown", "latex"])
+def test_a_scripted_executor_is_labelled_in_each_table(cli, form):
+    out = cli("report --table summary --table cost --format", form, full_run(scripted=True)).out
+    assert " ".join(out.split()).count("m is a scripted executor, not a model") == 2
+
+
+def test_a_rate_is_not_rounded_to_none_or_all():
+    assert [show(share, "rate") for share in (0, 1 / 3000, 2999 / 3000, 1)] == [
+        "0.0%",
+        "<0.1%",
+        ">99.9%",
+        "100.0%",
+    ]
+
+
+def test_a_notebook_gets_dataframes():
+    trials = load_trials(full_run())
+    assert len(trials.frame) == 340
+    lifts = build_table(trials, "lift", Options(baseline="mcp")).to_frame().set_index("domain")
+    assert lifts.loc["A", "lift"] == pytest.approx(-0.225)
+
+
+def test_bad_flags_are_named(cli):
+    path = write_trials([trial(1)])
     assert_refused(cli("report nowhere"), "nowhere")
-    write_trials([trial(1)])
+    Path("folder").mkdir()
+    assert_refused(cli("report folder"), "has no trials.jsonl")
     assert_refused(cli("report --table lifts", path), "Did you mean 'lift'")
     assert_refused(cli("report --baseline plain", path), "--baseline")
     assert_refused(cli("report --threshold 50", path), "--threshold")
+    assert_refused(cli("report --thresholds 0.5,x", path), "--thresholds", "'x'")
     assert_refused(cli("report --format csv", path), "--table")
+    assert_refused(cli("report . --out", path), "--out", "reads")
+    assert len(load_trials(path).frame) == 1

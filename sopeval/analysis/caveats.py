@@ -52,14 +52,19 @@ def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Ite
             np.isin(sample["status"], STOPPED),
             "See --table limits.",
         ),
-        ("had a tool call that could not be parsed", sample["unparsed_calls"] > 0, "Check the endpoint."),
+        (
+            "failed after a tool call that could not be parsed",
+            sample["unparsed_calls"] > 0,
+            "Check the endpoint.",
+        ),
+        ("gave no readable answer", sample["status"] == "no_answer", "Read one with `sopeval show`."),
     ]
     affected = failed & np.any([happened for _, happened, _ in mishaps], axis=0)
     if affected.sum() >= margin * len(sample):
         for what, happened, remedy in mishaps:
             if count := int((failed & happened).sum()):
                 yield (
-                    f"Under {name}, {count:,} of {len(sample):,} trials {what} and failed, "
+                    f"Under {name}, {count:,} of {len(sample):,} trials {what}, "
                     f"which could explain the result. {remedy}"
                 )
 

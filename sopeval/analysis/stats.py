@@ -1,21 +1,28 @@
-"""The statistical methods of docs/metrics.md. The unit is always the task."""
+"""The statistical methods of docs/metrics.md. The unit is always the task.
+
+These use `scipy.special`, because importing `scipy.stats` takes longer than making every table of a
+large run. The tests check them against `scipy.stats`.
+"""
 
 import math
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special
 
 Floats = NDArray[np.float64]
-Ints = NDArray[np.intp]
 Interval = tuple[float, float]
 
 ALPHA = 0.05
 Z = 1.959963984540054  # norm.ppf(0.975)
 POWER = 0.8
 _RESAMPLES = 9999
+_BOOTSTRAPS, _BATCH = 2000, 40
 _MOST_ENUMERATED = 100_000
+# A sum of this many like terms, each with a random sign, is as good as normal.
+_MANY = 200
 _ROUNDING = 1e-9
 
 
@@ -46,8 +53,8 @@ def new_domain_interval(lifts: Sequence[float]) -> Interval | None:
     """A t interval for the mean lift over domains like these. None unless the lifts vary."""
     if len(lifts) < 2 or np.ptp(lifts) < _ROUNDING:
         return None
-    low, high = stats.t.interval(1 - ALPHA, len(lifts) - 1, np.mean(lifts), stats.sem(lifts))
-    return max(-1.0, float(low)), min(1.0, float(high))
+    margin = float(special.stdtrit(len(lifts) - 1, 1 - ALPHA / 2)) * stdev(lifts) / math.sqrt(len(lifts))
+    return max(-1.0, fmean(lifts) - margin), min(1.0, fmean(lifts) + margin)
 
 
 def paired_p_value(differences: Floats) -> float:
@@ -66,18 +73,31 @@ def paired_p_value(differences: Floats) -> float:
         return 1.0
     if len(sizes) == 1:
         rarer = min((moved > 0).sum(), (moved < 0).sum())
-        return min(1.0, 2 * float(stats.binom.cdf(rarer, len(moved), 0.5)))
+        return min(1.0, 2 * float(special.bdtr(rarer, len(moved), 0.5)))
     if math.prod((counts + 1).tolist()) <= _MOST_ENUMERATED:
         sums, chances = np.zeros(1), np.ones(1)
         for size, count in zip(sizes, counts, strict=True):
             positive = np.arange(count + 1)
             sums = np.add.outer(sums, size * (2 * positive - count)).ravel()
-            chances = np.outer(chances, stats.binom.pmf(positive, count, 0.5)).ravel()
+            chances = np.outer(chances, _binomial(int(count), 0.5)).ravel()
         return min(1.0, float(chances[np.abs(sums) >= reached].sum()))
+    if len(sizes) >= _MANY / 4 and (moved**2).sum() ** 2 / (moved**4).sum() >= _MANY:
+        return _normal_p_value(moved)
     rng, sums = np.random.default_rng(0), np.zeros(_RESAMPLES)
     for size, count in zip(sizes, counts, strict=True):
         sums += size * (2 * rng.binomial(count, 0.5, _RESAMPLES) - count)
     return (1 + int((np.abs(sums) >= reached).sum())) / (1 + _RESAMPLES)
+
+
+def _normal_p_value(terms: Floats) -> float:
+    return math.erfc(abs(math.fsum(terms)) / math.sqrt(2 * math.fsum(terms**2)))
+
+
+def _binomial(n: int, chance: float) -> Floats:
+    """The chances of 0 to n successes."""
+    k = np.arange(n + 1)
+    ways = special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
+    return np.asarray(np.exp(ways + special.xlogy(k, chance) + special.xlog1py(n - k, -chance)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -92,37 +112,42 @@ def cost_interval(costs: Floats, successes: Floats) -> tuple[float | None, float
     """A bootstrap over tasks for cost ÷ successes. It resamples the inverse, which is defined with none."""
     if len(costs) < 2 or costs.min() <= 0:
         return None, None
-    inverse = stats.bootstrap(
-        (successes, costs),
-        lambda won, spent, axis: won.sum(axis) / spent.sum(axis),
-        paired=True,
-        method="percentile",
-        n_resamples=1999,
-        batch=200,
-        rng=0,
-    ).confidence_interval
-    low, high = (1 / float(bound) if bound > 0 else None for bound in (inverse.high, inverse.low))
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(costs), size=(_BATCH, len(costs))) for _ in range(_BOOTSTRAPS // _BATCH))
+    inverses = [successes[drawn].sum(axis=1) / costs[drawn].sum(axis=1) for drawn in draws]
+    bounds = np.quantile(inverses, [1 - ALPHA / 2, ALPHA / 2])
+    low, high = (1 / float(bound) if bound > 0 else None for bound in bounds)
     return low, high
 
 
 def signed_rank_p_value(differences: Floats) -> float:
+    """Wilcoxon's test, which flips the signs of the differences' ranks."""
     moved = differences[np.abs(differences) > _ROUNDING]
-    return float(stats.wilcoxon(moved).pvalue) if len(moved) else 1.0
+    _, places, ties = np.unique(np.abs(moved).round(12), return_inverse=True, return_counts=True)
+    ranks = np.cumsum(ties) - (ties - 1) / 2
+    return paired_p_value(np.sign(moved) * ranks[places])
 
 
 def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
     """How many tasks give McNemar's exact test 80% power, if `discordance` of them differ between modes."""
     lift = abs(lift)
     discordance = min(1.0, max(discordance, lift))
-    z_test, z_power = stats.norm.ppf([1 - alpha / 2, POWER])
+    z_test, z_power = special.ndtri([1 - alpha / 2, POWER])
     # The normal approximation is a little short, so the search starts from it.
     n: int = math.ceil(
         (z_test * math.sqrt(discordance) + z_power * math.sqrt(discordance - lift**2)) ** 2 / lift**2
     )
     while True:
-        discordant = np.arange(n + 1)
-        most_against = stats.binom.ppf(alpha / 2, discordant, 0.5) - 1
-        rejects = stats.binom.cdf(most_against, discordant, (1 - lift / discordance) / 2)
-        if stats.binom.pmf(discordant, n, discordance) @ rejects >= POWER:
+        discordant = np.arange(1, n + 1)
+        # The normal approximation finds the critical count to within one, and the exact tail settles it.
+        against = np.floor((discordant - z_test * np.sqrt(discordant)) / 2).astype(int) + 1
+        for _ in range(3):
+            against -= _at_most(against, discordant, 0.5) >= alpha / 2
+        rejects = _at_most(against, discordant, (1 - lift / discordance) / 2)
+        if _binomial(n, discordance)[1:] @ rejects >= POWER:
             return n
         n += 1 + n // 1000
+
+
+def _at_most(k: NDArray[np.intp], n: NDArray[np.intp], chance: float) -> Floats:
+    return np.where(k < 0, 0.0, special.bdtr(np.clip(k, 0, n), n, chance))

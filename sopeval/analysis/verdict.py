@@ -11,7 +11,7 @@ from sopeval.analysis.stats import ALPHA, tasks_needed
 from sopeval.analysis.table import Row
 from sopeval.analysis.trials import Trials
 
-# The least lift that a run is asked to detect. An interval wholly under it rules out a useful gain.
+# The least lift that a run is asked to detect.
 WORTHWHILE = 0.05
 SCRIPTED = "a scripted executor, not a model. Its figures test the harness and the benchmark"
 
@@ -63,7 +63,11 @@ def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> 
         details = [*_rates(run), *_by_construction(run)]
         return Finding(run.name, None, _why_no_lift(run, options), details, warnings)
     advice = _advice(run, lifts, options, tests)
-    details = [*(_described(run, row) for row in lifts), *_runner_up(run, lifts), *_by_construction(run)]
+    details = [
+        *(_described(run, row, advice) for row in lifts),
+        *_runner_up(run, lifts),
+        *_by_construction(run),
+    ]
     warnings = [
         line
         for row in lifts
@@ -85,11 +89,13 @@ def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> _
     if all(map(is_shown, lifts)):
         loss = f"{'' if len(lifts) == 1 else 'at least '}{-100 * lifts[0]['lift']:.1f}"
         return _Advice(f"Use {baseline}: {others} loses {loss} points of grounded TSR.", baseline)
-    open_rows = [row for row in lifts if not is_shown(row)]
-    if (most := max(row["ci_high"] for row in open_rows)) < WORTHWHILE:
-        gain = f"{100 * most:.1f} points at most" if most > 0 else "nothing"
-        return _Advice(f"Keep {baseline}: {others} gains {gain} in grounded TSR.", baseline)
-    leader = next(row for row in open_rows if row["ci_high"] >= WORTHWHILE)
+    undecided = [row for row in lifts if not is_shown(row)]
+    leader = next((row for row in undecided if not _rules_out_a_gain(row)), None)
+    if leader is None:
+        most = 100 * max(0.001, *(row["ci_high"] for row in undecided))
+        return _Advice(
+            f"Keep {baseline}: no gain is shown, and any is likely under {most:.1f} points.", baseline
+        )
     changes = run.contrast(baseline, leader["mode"]).pairs("grounded").differences
     target = max(WORTHWHILE, round(abs(leader["lift"]), 2))
     # Padded like the interval, so that a few tasks with no difference do not promise an easy test.
@@ -102,12 +108,18 @@ def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> _
     )
 
 
-def _described(run: ModelRuns, row: Row) -> str:
-    chance = "p < 0.001" if row["p_holm"] < 0.001 else f"p = {row['p_holm']:.3f}"
+def _rules_out_a_gain(row: Row) -> bool:
+    """A wide interval that happens to end near 0 comes from a small run, and is not relied on."""
+    return bool(row["ci_high"] < WORTHWHILE and row["ci_high"] - row["ci_low"] < 2 * WORTHWHILE)
+
+
+def _described(run: ModelRuns, row: Row, advice: _Advice) -> str:
+    spend = "" if row["mode"] == advice.mode else _spend(run, row)  # which the headline gives
+    chance = "p<0.001" if row["p_holm"] < 0.001 else f"p={row['p_holm']:.3f}"
     return (
         f"{row['mode']}: {row['mode_tsr']:.1%} grounded against {row['baseline_tsr']:.1%}, "
         f"{points(row['lift'])} points (95% interval {points(row['ci_low'])} to {points(row['ci_high'])}, "
-        f"{chance}){_spend(run, row)}."
+        f"{chance}){spend}."
     )
 
 

@@ -54,4 +54,6 @@ def cell(row: Row, column: Column) -> str:
 
 def notes(table: Table) -> list[str]:
     has_intervals = any(interval(row, column) for column in table.shown for row in table.rows)
-    return [*["Brackets hold 95% intervals."] * has_intervals, *map(printable, table.notes)]
+    first, *rest = map(printable, table.notes or [""])
+    first = f"Brackets hold 95% intervals. {first}".rstrip() if has_intervals else first
+    return [first, *rest] if first else rest

@@ -8,7 +8,7 @@ from sopeval.analysis.verdict import Verdict
 from sopeval.report.cells import UNDEFINED, interval, notes, show
 from sopeval.terminal import printable
 
-PREAMBLE = r"% Needs \usepackage{booktabs,adjustbox}, and \usepackage[T1]{fontenc} under pdfLaTeX."
+PREAMBLE = r"% Needs \usepackage{booktabs,graphicx}, and \usepackage[T1]{fontenc} under pdfLaTeX."
 # A float cannot break across pages.
 _ROWS_ON_A_PAGE = 40
 _SPECIAL = {
@@ -49,14 +49,14 @@ def table_latex(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
         yield rf"\caption{{{escaped(caption)}}}"
         if not start:
             yield rf"\label{{tab:{name}}}"
-        yield r"\begin{adjustbox}{max width=\linewidth}"
+        yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
         yield rf"\begin{{tabular}}{{{''.join(map(_alignment, columns))}}}"
         yield r"\toprule"
         yield " & ".join(escaped(column.heading) for column in columns) + r" \\"
         yield r"\midrule"
         for row in table.rows[start : start + _ROWS_ON_A_PAGE]:
             yield " & ".join(_cell(row, column) for column in columns) + r" \\"
-        yield from (r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}", "")
+        yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}", "")
 
 
 def _alignment(column: Column) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from rich.cells import cell_len, chop_cells
 
@@ -61,7 +61,8 @@ def table_text(table: Table, width: int) -> list[str]:
         prose = [column for column in table.shown if column.unit == "text"]
         indent = _INDENT * bool(heads)
         labels = [wrap(_label(row, label), width // 2, indent, indent) for row in table.rows]
-        names = _Strip([], labels, max((cell_len(line) for lines in labels for line in lines), default=0))
+        heading = [indent + column.heading for column in label]
+        names = _Strip(heading, labels, max(map(cell_len, chain(heading, *labels)), default=0))
         titles = [_title(row, heads) for row in table.rows]
         parts = _parts(figures, table.rows, width - names.width)
         for part in parts:
@@ -70,8 +71,8 @@ def table_text(table: Table, width: int) -> list[str]:
                 *_grid(names, part, titles, [_prose(row, below, width) for row in table.rows], width),
                 "",
             ]
-    explained = " ".join(notes(table))
-    return [*lines, *wrap(explained, width)] if explained else lines[:-1]
+    explained = [line for note in notes(table) for line in wrap(note, width, rest=_INDENT)]
+    return [*lines, *explained] if explained else lines[:-1]
 
 
 def _names(table: Table) -> tuple[list[Column], list[Column]]:
@@ -149,9 +150,9 @@ def _grid(
         return (label + " " * (names.width - cell_len(label)) + "".join(figures)).rstrip()
 
     if strips:
-        headings = zip_longest(*(reversed(strip.heading) for strip in strips), fillvalue="")
-        yield from (joined("", texts) for texts in reversed(list(headings)))
-        yield joined("", ["-" * strip.width for strip in strips])
+        headings = zip_longest(*(reversed(strip.heading) for strip in (names, *strips)), fillvalue="")
+        yield from (joined(label, texts) for label, *texts in reversed(list(headings)))
+        yield joined("-" * names.width, ["-" * strip.width for strip in strips])
     for number, title in enumerate(titles):
         if number == 0 or title != titles[number - 1]:
             yield from wrap(title, width)

@@ -63,7 +63,9 @@ def cost(trials: Trials, options: Options) -> Table:
         rows.append(row | sample.rate("grounded_tsr", sample["grounded"]) | _per_grounded(sample))
     columns = [MODEL, MODE, *details(TRIALS, ERRORS)]
     for column in _MEANS:
-        columns += [column, Column(f"{column.name}_ratio", "ratio", "ratio", undefined=_NO_RATIO)]
+        name = f"{column.name}_ratio"
+        idle = all(row[name] is None for row in rows if row["mode"] != options.baseline)
+        columns += [column, Column(name, "ratio", "ratio", detail=idle, undefined=_NO_RATIO)]
     columns += with_interval(
         "cost_per_grounded", "cost per grounded", "usd", undefined="it needs a price and a grounded answer"
     )

@@ -76,9 +76,9 @@ def _missing_note(row: Row) -> list[str]:
     if not (row["errors"] or row["unpaired"]) or row["lift_min"] is None:
         return []
     return [
-        f"Left out for {row['model']}, {row['mode']}: unpaired tasks {row['unpaired']:,}; errors "
-        f"{row['baseline_errors']:,} under {row['baseline']} and {row['mode_errors']:,} under {row['mode']}. "
-        f"Whatever their outcomes, {POOLED} is {points(row['lift_min'])} to {points(row['lift_max'])}."
+        f"{row['model']}: errors {row['baseline_errors']:,} under {row['baseline']}, {row['mode_errors']:,} "
+        f"under {row['mode']}; unpaired tasks {row['unpaired']:,}. With any outcomes for those, {POOLED} "
+        f"would be {points(row['lift_min'])} to {points(row['lift_max'])}."
     ]
 
 
@@ -123,6 +123,6 @@ def thresholds(trials: Trials, options: Options) -> Table:
     ]
     rows.sort(key=lambda row: (row["model"], row["mode"]))
     note = "Every row scores the same trials, so none is a further test. At 0, grounded TSR is raw TSR."
-    columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "number"), *_COMPARISON]
+    columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *_COMPARISON]
     columns += details(P_VALUE)
     return Table("Lift by adherence threshold", columns, rows, [note if rows else no_contrast(options)])

@@ -1,0 +1,128 @@
+"""The advice at the top of a report."""
+
+import pytest
+
+from sopeval.analysis.load import load_trials
+from sopeval.analysis.options import Options
+from sopeval.analysis.stats import tasks_needed
+from sopeval.analysis.verdict import verdict
+from tests.analysis.support import paired
+from tests.support.runs import table, trial, write_trials
+
+
+def finding(records):
+    return verdict(load_trials(write_trials(records)), Options()).findings[0]
+
+
+def changed(records, mode, count, **fields):
+    """The same records, with other fields in some of a mode's failed trials."""
+    chosen = [record for record in records if record["mode"] == mode and not record["correct"]][:count]
+    return [record | fields if record in chosen else record for record in records]
+
+
+def test_a_winner_is_named_with_its_gain_and_its_price(cli):
+    records = [r | {"cost_usd": 0.02 if r["mode"] == "mcp" else 0.008} for r in paired((20, 12, 2, 6))]
+    (row,) = table(cli, write_trials(records), "verdict")
+    assert (row["mode"], row["warnings"]) == ("mcp", "")
+    assert row["headline"] == "Use mcp: it gains 25.0 points of grounded TSR over prompt, for 2.5x the cost."
+    assert "80.0% grounded against 55.0%" in row["details"]
+
+
+@pytest.mark.parametrize(
+    ("counts", "mode", "words"),
+    [
+        ((20, 2, 12, 6), "prompt", "Use prompt: mcp loses 25.0 points"),
+        ((900, 20, 20, 60), "prompt", "Keep prompt: no gain is shown, and any is likely under 1.3 points"),
+        ((0, 0, 4, 4), None, "Too few tasks"),
+        ((30, 0, 0, 0), None, "showing a 5-point difference"),
+        ((0, 0, 0, 30), None, "none gave a grounded answer"),
+    ],
+)
+def test_other_outcomes(counts, mode, words):
+    found = finding(paired(counts))
+    assert found.mode == mode
+    assert words in found.headline
+
+
+def test_a_small_run_is_told_how_many_tasks_would_do():
+    """The lift rounds to 10 points, and with the two pseudo-tasks 9 tasks in 51 differ."""
+    found = finding(paired((31, 6, 1, 11)))
+    assert found.headline.startswith("Too few tasks to tell mcp from prompt. With 49 now, about")
+    assert found.tasks_needed == tasks_needed(0.1, 9 / 51)
+
+
+def test_advice_needs_the_corrected_test():
+    alone = paired((10, 6, 0, 4))
+    assert finding(alone).mode == "mcp"
+    assert finding(alone + paired((10, 1, 1, 4), model="n")).mode is None
+
+
+def test_two_winners_that_cannot_be_told_apart():
+    right = {"prompt": 5, "mcp": 25, "chunked": 24}
+    found = finding([trial(task, mode, task < count) for mode, count in right.items() for task in range(30)])
+    assert found.mode == "mcp"
+    assert "does not show that mcp beats chunked" in found.details[-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"status": "truncated"}, "output cap"),
+        ({"status": "max_turns"}, "limit on turns"),
+        ({"status": "no_answer"}, "no readable answer"),
+        ({"oddities": {"unparsed_tool_call": 1}}, "could not be parsed"),
+    ],
+)
+def test_the_losers_mishaps_are_a_warning_when_they_could_explain_the_gap(fields, words):
+    records = paired((40, 30, 2, 28))
+    (warning,) = finding(changed(records, "prompt", 25, **fields)).warnings
+    assert "Under prompt, 25 of 100" in warning
+    assert words in warning
+    assert finding(changed(records, "prompt", 2, **fields)).warnings == []
+    assert finding(changed(records, "mcp", 25, **fields)).warnings == []
+
+
+def test_errors_that_could_explain_the_gap():
+    def with_errors(count):
+        lost = [r for t in range(count) for r in (trial(f"e{t}"), trial(f"e{t}", "mcp", status="error"))]
+        return finding(paired((20, 20, 2, 6)) + lost).warnings
+
+    assert with_errors(1) == []
+    assert "Errors (0 under prompt, 20 under mcp) could explain" in with_errors(20)[0]
+
+
+def test_a_gain_that_hides_a_loss():
+    records = paired((50, 40, 0, 110), domain="large") + paired((0, 0, 10, 0), domain="small")
+    sign, domain = finding(records).warnings
+    assert "+14.3 points over pooled tasks, -40.0 as a mean" in sign
+    assert "small -100.0" in domain
+    shortcuts = [trial(t, called="") for t in range(20)] + [trial(t, "mcp", t < 12) for t in range(20)]
+    assert "fewer correct answers than prompt: -40.0" in finding(shortcuts).warnings[0]
+
+
+def test_a_verified_mode_is_adherent_by_construction():
+    records = [
+        r | {"verified": r["mode"] != "prompt"} for r in paired((5, 9, 0, 0), ("prompt", "mcp-verified"))
+    ]
+    assert "Under mcp-verified the server checks each step" in finding(records).details[-1]
+
+
+def test_a_script_gets_no_advice():
+    found = finding(paired((5, 9, 0, 0), scripted=True))
+    assert (found.mode, "not a model" in found.headline) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("records", "words"),
+    [
+        ([trial(1)], "only prompt was run"),
+        ([trial(1, status="error")], "every trial ended in an error"),
+        (paired((1, 0, 0, 0), ("plain", "mcp")), "--baseline"),
+        (paired((1, 0, 0, 0), expected_tools=None), "expected tools are unknown"),
+        ([trial(1), trial(2, "mcp")], "no task was scored under both"),
+    ],
+)
+def test_why_there_is_no_verdict(records, words):
+    found = finding(records)
+    assert found.mode is None
+    assert words in found.headline
