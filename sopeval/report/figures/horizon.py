@@ -10,8 +10,8 @@ from sopeval.report.figures.style import MUTED
 
 TITLE = "How long it keeps a running sum"
 CAPTION = (
-    "The horizon is where task accuracy falls through the dotted line. The band is its 95% interval, and the "
-    "dashed line what a constant turn accuracy predicts. With several keys a turn, step accuracy is inferred."
+    "The horizon is where task accuracy falls through the dotted line. Intervals are 95%. The "
+    "dashed line is what a constant turn accuracy predicts. Above one key a turn, step accuracy is inferred."
 )
 TABLE = "horizon"
 ORDER = 200
@@ -21,7 +21,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     rows = curves(tables)
     several = any(row["keys_per_turn"] > 1 for row in rows)
     columns = ["step_accuracy", *(["turn_accuracy"] if several else []), "task_accuracy"]
-    chart = Chart(rows, len(columns), lambda row: row["model"], setting)
+    chart = Chart(rows, len(columns), setting)
     for panel, column in enumerate(columns):
         for line in chart.lines:
             line.plot(panel, "step", column)

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from sopeval.analysis.table import POOLED, Table
+from sopeval.report.figures.horizon_lines import model_name
 from sopeval.report.figures.style import COLOURS, NothingToDraw, label, panels
 
 TITLE = "Knowing against doing"
@@ -30,7 +31,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
         for name, colour in zip(_RATES, COLOURS, strict=False):
             axes.hlines(name, row[f"{name}_low"], row[f"{name}_high"], color=colour)
             axes.plot(row[name], name, "o", color=colour, markersize=4, clip_on=False)
-        axes.set_title(f"{label(row['model'], 32)}\n{label(row['mode'])}, {row['tasks']:,} tasks")
+        axes.set_title(f"{model_name(row, 32)}\n{label(row['mode'])}, {row['tasks']:,} tasks")
         axes.set(xlim=(0, 1.02), ylim=(2.6, -0.6))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="x")

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.transforms import offset_copy
 
 from sopeval.analysis.table import Row, Table
 from sopeval.report.figures.style import COLOURS, MARKERS, WIDTH, NothingToDraw, distinct, label, new_figure
 
 _MOST_ROWS = 16
-_MOST_MARKERS = 25
+_MOST_MARKERS = 12
 
 
 @dataclass(frozen=True)
@@ -24,30 +26,43 @@ class Line:
     rows: list[Row]
     colour: str
     marker: str
+    nudge: float
+    """Points to the right, so that lines with equal values do not hide each other."""
 
     def plot(self, panel: int, x: str, y: str, *, dashed: bool = False) -> None:
         """Draw a column against another, with its interval if the table has one."""
-        axes, xs = self.axes[panel], self._values(x)
+        axes, xs, ys = self.axes[panel], self._values(x), self._values(y)
         marker = "" if dashed or len(xs) > _MOST_MARKERS else self.marker
         style = "--" if dashed else "-"
-        axes.plot(xs, self._values(y), color=self.colour, marker=marker, markersize=3.5, lw=1.2, ls=style)
+        drawn: list[Artist] = [*axes.plot(xs, ys, color=self.colour, marker=marker, ms=3.5, lw=1.2, ls=style)]
         if f"{y}_low" in self.rows[0]:
             low, high = self._values(f"{y}_low"), self._values(f"{y}_high")
-            if len(xs) > 1:
-                axes.fill_between(xs, low, high, color=self.colour, alpha=0.12, linewidth=0)
+            if marker:
+                drawn.append(axes.vlines(xs, low, high, color=self.colour, alpha=0.35, linewidth=1))
             else:
-                axes.vlines(xs, low, high, color=self.colour, alpha=0.4)
+                axes.fill_between(xs, low, high, color=self.colour, alpha=0.12, linewidth=0)
+        for artist in drawn if marker else ():
+            artist.set_transform(
+                offset_copy(axes.transData, axes.get_figure(root=True), self.nudge, 0, "points")
+            )
 
     def _values(self, name: str) -> list[float]:
         return [np.nan if row[name] is None else row[name] for row in self.rows]
 
 
 class Chart:
-    """`title` names the row of panels that a table's row goes in, and `line` its line there."""
+    """A table's row goes on the line that `line` names, in the panels of its model and `subtitle`."""
 
     def __init__(
-        self, rows: Sequence[Row], across: int, title: Callable[[Row], str], line: Callable[[Row], str]
+        self,
+        rows: Sequence[Row],
+        across: int,
+        line: Callable[[Row], str],
+        subtitle: Callable[[Row], str] = lambda _: "",
     ) -> None:
+        def title(row: Row) -> str:
+            return f"{model_name(row)}\n{label(subtitle(row))}".strip()
+
         titles, names = distinct(map(title, rows)), distinct(map(line, rows))
         if not titles:
             raise NothingToDraw("No trial has been scored.")
@@ -58,10 +73,10 @@ class Chart:
         styles = dict(zip(names, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
         self.lines: list[Line] = []
         for heading, axes in zip(titles, self._grid, strict=True):
-            axes[0].set_title("\n".join(map(label, heading.split("\n"))))
-            for name, style in styles.items():
+            axes[0].set_title(heading)
+            for place, (name, style) in enumerate(styles.items()):
                 if own := [row for row in rows if (title(row), line(row)) == (heading, name)]:
-                    self.lines.append(Line(list(axes), own, *style))
+                    self.lines.append(Line(list(axes), own, *style, 2.5 * (place - (len(styles) - 1) / 2)))
         keys = [
             Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()
         ]
@@ -81,8 +96,12 @@ class Chart:
         return found
 
 
+def model_name(row: Row, width: int = 60) -> str:
+    return label(row["model"], width) + " (scripted, not a model)" * bool(row.get("scripted"))
+
+
 def whole_x(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def log_x(axes: Axes, values: Sequence[int]) -> None:
@@ -111,12 +130,10 @@ def curves(tables: Mapping[str, Table], *varied: str) -> list[Row]:
 
 def remedy_figure(tables: Mapping[str, Table], name: str, varied: str, line: Callable[[Row], str]) -> Figure:
     """Turn and task accuracy by length, with a line for each value of a remedy."""
-
-    def title(row: Row) -> str:
-        return f"{row['model']}\n{setting(row)}"
-
-    tried = set(map(title, tables[name].rows))
-    chart = Chart([row for row in curves(tables, varied) if title(row) in tried], 2, title, line)
+    tried = {(row["model"], setting(row)) for row in tables[name].rows}
+    chart = Chart(
+        [row for row in curves(tables, varied) if (row["model"], setting(row)) in tried], 2, line, setting
+    )
     for panel, column in enumerate(("turn_accuracy", "task_accuracy")):
         for each in chart.lines:
             each.plot(panel, "step", column)

@@ -10,7 +10,7 @@ from sopeval.report.figures.horizon_lines import Chart
 from sopeval.report.figures.style import NothingToDraw
 
 TITLE = "What repeats buy"
-CAPTION = "Each point is a number of repeats. Up and to the left is better. Bands are 95% intervals."
+CAPTION = "Each point is a number of repeats. Up and to the left is better. Intervals are 95%."
 TABLE = "selection"
 ORDER = 250
 
@@ -19,7 +19,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables[TABLE].rows if row["tokens"] is not None]
     if not rows:
         raise NothingToDraw("The trials have no token counts.")
-    chart = Chart(rows, 1, lambda row: f"{row['model']}\n{row['mode']}", lambda row: row["method"])
+    chart = Chart(rows, 1, lambda row: row["method"], lambda row: row["mode"])
     for line in chart.lines:
         line.plot(0, "tokens", "accuracy")
     for axes in chart.rate_panels(0, "tokens for a task", "accuracy of the chosen answer"):

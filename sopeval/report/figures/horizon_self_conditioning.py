@@ -11,7 +11,7 @@ from sopeval.report.figures.horizon_lines import Chart, setting
 TITLE = "Do errors breed errors?"
 CAPTION = (
     "A falling line is self-conditioning. Turn 1 has no history, so its gap to the clean history is the cost "
-    "of a long context alone. Bands are 95% intervals."
+    "of a long context alone. Intervals are 95%."
 )
 TABLE = "self_conditioning"
 ORDER = 210
@@ -19,7 +19,7 @@ ORDER = 210
 
 def draw(tables: Mapping[str, Table]) -> Figure:
     rows = tables[TABLE].rows
-    chart = Chart(rows, 1, lambda row: f"{row['model']}\n{setting(row)}", lambda row: f"turn {row['turn']}")
+    chart = Chart(rows, 1, lambda row: f"turn {row['turn']}", setting)
     for line in chart.lines:
         line.plot(0, "error_rate", "turn_accuracy")
     for axes in chart.rate_panels(0, "wrong turns in the history", "turn accuracy"):

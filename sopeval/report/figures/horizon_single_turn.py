@@ -10,9 +10,7 @@ from sopeval.report.figures.horizon_lines import Chart, log_x
 from sopeval.report.figures.style import MUTED
 
 TITLE = "How much it can do in one turn"
-CAPTION = (
-    "Each point is a probe of the search, and the dotted line is the pass mark. Bands are 95% intervals."
-)
+CAPTION = "Each point is a probe of the search, and the dotted line is the pass mark. Intervals are 95%."
 TABLE = "single_turn_probes"
 ORDER = 220
 _PROMPTS = {"direct": "answer only", "cot": "with working"}
@@ -20,7 +18,7 @@ _PROMPTS = {"direct": "answer only", "cot": "with working"}
 
 def draw(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables[TABLE].rows if row["samples"]]
-    chart = Chart(rows, 1, lambda row: row["model"], lambda row: _PROMPTS[row["prompt"]])
+    chart = Chart(rows, 1, lambda row: _PROMPTS[row["prompt"]])
     for line in chart.lines:
         line.plot(0, "keys", "accuracy")
     for axes in chart.rate_panels(0, "keys in the turn", "accuracy"):

@@ -11,8 +11,8 @@ from sopeval.report.figures.style import MUTED
 
 TITLE = "How long an SOP each mode can carry"
 CAPTION = (
-    "A mode's horizon is where its grounded TSR falls through the dotted line. Bands are 95% intervals. "
-    "Both token axes are logarithmic, so growth in step with the length runs parallel to the grey line."
+    "A mode's horizon is where its grounded TSR falls through the dotted line. Intervals are 95%. "
+    "Tokens and steps are on logarithmic axes, so linear growth runs parallel to the grey line."
 )
 TABLE = "sop_length"
 ORDER = 230
@@ -21,7 +21,7 @@ ORDER = 230
 def draw(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables[TABLE].rows if row["trials"]]
     counted = [row for row in rows if row["input_tokens"]]
-    chart = Chart(rows, 2 if counted else 1, _title, lambda row: row["mode"])
+    chart = Chart(rows, 2 if counted else 1, lambda row: row["mode"], _forks)
     lengths = [row["steps"] for row in rows]
     for line in chart.lines:
         line.plot(0, "steps", "grounded_tsr")
@@ -45,5 +45,5 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     return chart.figure
 
 
-def _title(row: Row) -> str:
-    return f"{row['model']}\n{row['branching']:.0%} of steps fork" if row["branching"] else str(row["model"])
+def _forks(row: Row) -> str:
+    return f"{row['branching']:.0%} of steps fork" if row["branching"] else ""

@@ -8,7 +8,7 @@ from sopeval.analysis.table import Row, Table
 from sopeval.report.figures.horizon_lines import remedy_figure
 
 TITLE = "Does voting help?"
-CAPTION = "Accuracy when each turn's answer is the commonest of several replies. Bands are 95% intervals."
+CAPTION = "Accuracy when each turn's answer is the commonest of several replies. Intervals are 95%."
 TABLE = "vote"
 ORDER = 202
 

@@ -8,7 +8,7 @@ from sopeval.analysis.table import Row, Table
 from sopeval.report.figures.horizon_lines import remedy_figure
 
 TITLE = "Does a shorter history help?"
-CAPTION = "Accuracy when the model sees only its latest turns. Bands are 95% intervals."
+CAPTION = "Accuracy when the model sees only its latest turns. Intervals are 95%."
 TABLE = "window"
 ORDER = 201
 
