@@ -1,7 +1,10 @@
 """What the commands that call models share: their flags, and running a batch from a terminal."""
 
 import argparse
+import signal
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from sopeval.runner.work import Work
 
 M = TypeVar("M", bound="BaseModel")
+_OPEN_FILES = 10_240
 _FLAG_NAMES = {"name": "model", "prices": "price", "faults": "fault"}
 
 
@@ -86,14 +90,20 @@ def checked(kind: type[M], values: Mapping[str, Any]) -> M:
         raise UsageError(f"--{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
 
 
+def model_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The typed flags that are settings of a model."""
+    from sopeval.models.base import ModelSettings
+
+    return {k: value for k, value in given(args, ModelSettings).items() if k not in ("concurrency", "name")}
+
+
 def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSettings]":
     """The models that the flags name. `defaults` are the command's own, for settings that were not typed."""
     from sopeval.models.base import DEFAULT_MODEL, ModelSettings
 
     if args.base_url is not None and not args.model_names:
         raise UsageError("--base-url needs --model: the name that the endpoint knows the model by.")
-    shared = defaults | given(args, ModelSettings)
-    shared.pop("concurrency", None)  # that flag is the batch's
+    shared = defaults | model_flags(args)
     names = dict.fromkeys(args.model_names or [DEFAULT_MODEL])
     return [checked(ModelSettings, shared | {"name": name}) for name in names]
 
@@ -117,25 +127,45 @@ def run_watched(work: "Work", folder: Path, options: "BatchOptions") -> "RunStat
     from sopeval.runner.batch import run_batch
     from sopeval.runner.progress import Progress
 
+    async def run() -> "RunState":
+        batch = asyncio.ensure_future(run_batch(work, folder, options, Progress(Console(stderr=True))))
+        with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, batch.cancel)
+        return await batch
+
+    _allow_many_connections()
     try:
-        return asyncio.run(run_batch(work, folder, options, Progress(Console(stderr=True))))
-    except KeyboardInterrupt:
+        return asyncio.run(run())
+    except (KeyboardInterrupt, asyncio.CancelledError) as stop:
         notice(f"Stopped. Finished trials are kept: run again with --out {folder} to resume.")
-        raise
+        if isinstance(stop, KeyboardInterrupt):
+            raise
+        raise SystemExit(128 + signal.SIGTERM) from None
+
+
+def _allow_many_connections() -> None:
+    """The usual limit on open files, 256 on macOS, is below a large --concurrency."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def conclude(state: "RunState", folder: Path) -> int:
-    """Print the results if there are any, say what is left, and return the exit status."""
+    """Print the results if there are any, say what was spent and what is left, and return the exit status."""
+    from sopeval.runner.progress import closing_lines
+
     lanes = state.lanes.values()
-    stopped = list(dict.fromkeys(lane.stopped for lane in lanes if lane.stopped))
     if any(lane.done or (lane.errors and not lane.stopped) for lane in lanes):
         from sopeval.report.results import run_results
 
         flags.write_result(run_results(folder), None)
-    if stopped:
+        sys.stdout.flush()  # so that on a terminal the notices come last
+    for line in closing_lines(state, folder):
+        notice(line)
+    if stopped := list(dict.fromkeys(lane.stopped for lane in lanes if lane.stopped)):
         raise UsageError(" ".join(stopped))
-    if errors := sum(lane.errors for lane in lanes):
-        example = next(lane.first_error for lane in lanes if lane.errors)
-        notice(f"{errors} trials ended in an error, such as: {example}")
-        notice(f"Run again with --out {folder} to retry them.")
     return 1 if state.left else 0

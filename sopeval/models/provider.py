@@ -134,7 +134,8 @@ def list_prices(name: str) -> Prices | None:
 
 
 def _import_litellm() -> Any:
-    # Otherwise the import downloads a price list and reads any .env file nearby.
+    # Otherwise litellm downloads lists of prices and headers, and reads any .env file nearby.
+    os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
     os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
     warnings.filterwarnings("ignore", module="pydantic")  # about litellm's own types

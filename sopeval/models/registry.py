@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sopeval.domain.model import Domain
 from sopeval.errors import UsageError
-from sopeval.models.base import LOCAL_PREFIX, REFERENCE, Model, ModelSettings
+from sopeval.models.base import LOCAL_PREFIX, REFERENCE, Model, ModelSettings, Prices
 
 
 def make_model(settings: ModelSettings, domains: Sequence[Domain] = ()) -> Model:
@@ -28,3 +28,13 @@ def make_model(settings: ModelSettings, domains: Sequence[Domain] = ()) -> Model
         f"Unknown model {settings.name!r}. Use provider/name, local/<hub id or folder> or {REFERENCE}, "
         "or add --base-url to send the name to an OpenAI-compatible endpoint."
     )
+
+
+def known_prices(settings: ModelSettings) -> Prices | None:
+    """The prices that are known before any request. This needs no key."""
+    name = settings.name
+    if settings.prices or settings.base_url or name.startswith(LOCAL_PREFIX) or "/" not in name:
+        return settings.prices
+    from sopeval.models.provider import list_prices
+
+    return list_prices(name)

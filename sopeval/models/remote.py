@@ -93,6 +93,19 @@ class RemoteModel(Model):
                 reply.oddities.extend(rewrites)
                 return replace(reply, message=_remembering(reply, messages), waited_s=sent_at - began)
 
+    async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
+        """A request that is not worth a second try. Raises ModelError."""
+        await self.throttle.enter(0)
+        try:
+            return await self._attempt(
+                write_request(self.settings, messages, tools, None), time.monotonic(), 0
+            )
+        except RequestFailed as failure:
+            if isinstance(problem := lasting(failure, self.settings, self._has_answered), ModelUnusable):
+                raise problem from None
+            await asyncio.sleep(failure.retry_after or 0)
+            raise ModelError(str(failure)) from None
+
     async def _attempt(self, request: Request, sent_at: float, estimate: int) -> Reply:
         try:
             if self._stopped.is_set():

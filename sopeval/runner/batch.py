@@ -1,14 +1,15 @@
 """Run a plan's outstanding trials into a folder."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+import importlib.util
+from collections.abc import Collection
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 from sopeval.errors import UsageError
 from sopeval.models.base import ModelUnusable
 from sopeval.records import TrialKey
+from sopeval.runner.budget import Budget, Verdict
 from sopeval.runner.progress import Progress
 from sopeval.runner.settings import BatchOptions
 from sopeval.runner.site import Site, models_by_label, start_here
@@ -16,6 +17,7 @@ from sopeval.runner.state import Lane, RunState
 from sopeval.runner.work import Work
 from sopeval.store.writer import RunWriter
 
+PREFLIGHT_FROM = 100  # trials of one model
 _SECONDS_BETWEEN_SYNCS = 1.0
 
 
@@ -24,21 +26,21 @@ async def run_batch(
 ) -> RunState:
     """Run what `folder` lacks. Raises UsageError if the run cannot start, or the folder can take no more."""
     progress = progress or Progress()
+    models_by_label(work)
     async with AsyncExitStack() as stack:
-        models_by_label(work)
         writer = stack.enter_context(RunWriter(folder, work.manifest()))
-        state = RunState(lanes_of(work, writer), writer.spend)
+        state = RunState(_lanes(work, writer), writer.spend)
         due = [label for label, lane in state.lanes.items() if lane.left]
         needed = {*due, *(helper.label for helper in work.helpers if due)}
-        site = await stack.enter_async_context(start_here(work, needed, writer.note))
-        writer.begin()
-        for line in work.describe():
+        site = await stack.enter_async_context(_start_site(work, needed, writer, options))
+        writer.begin({label: t.prices.model_dump() for label, t in site.traits.items() if t.prices})
+        for line in [*work.describe(), *writer.remarks]:
             progress.say(line)
         done = sum(lane.done for lane in state.lanes.values())
         progress.say(f"{state.left} trials to run, {done} already done, in {folder}")
         stack.callback(writer.sync)
         with progress.watching(state):
-            await _Batch(work, options, site, writer, state, progress).run(due)
+            await _Batch(work, options, site, writer, state, progress, due).run()
     if writer.failure:
         raise UsageError(
             f"Cannot write to {folder}: {writer.failure.strerror}. Mend that, and run again to resume."
@@ -46,7 +48,7 @@ async def run_batch(
     return state
 
 
-def lanes_of(work: Work, writer: RunWriter) -> dict[str, Lane]:
+def _lanes(work: Work, writer: RunWriter) -> dict[str, Lane]:
     lanes = {}
     for model in work.models:
         lane = lanes[model.label] = Lane(dearest_usd=writer.dearest.get(model.label))
@@ -59,52 +61,114 @@ def lanes_of(work: Work, writer: RunWriter) -> dict[str, Lane]:
     return lanes
 
 
-@dataclass
+def _start_site(
+    work: Work, labels: Collection[str], writer: RunWriter, options: BatchOptions
+) -> AbstractAsyncContextManager[Site]:
+    if options.scheduler and options.workers:
+        raise UsageError("--scheduler joins a cluster and --workers starts one. Give only one of them.")
+    if not (labels and (options.scheduler or options.workers)):
+        return start_here(work, labels, writer.note)
+    if not importlib.util.find_spec("distributed"):
+        raise UsageError("Dask needs the `dask` extra. In a clone of sopeval, run: pip install '.[dask]'")
+    from sopeval.runner.cluster import start_cluster
+
+    return start_cluster(work, labels, writer.note, options)
+
+
 class _Batch:
-    work: Work
-    options: BatchOptions
-    site: Site
-    writer: RunWriter
-    state: RunState
-    progress: Progress
-    _trial_ended: asyncio.Event = field(default_factory=asyncio.Event)
+    def __init__(
+        self,
+        work: Work,
+        options: BatchOptions,
+        site: Site,
+        writer: RunWriter,
+        state: RunState,
+        progress: Progress,
+        due: list[str],
+    ) -> None:
+        self._work, self._site, self._writer, self._state, self._progress = (
+            work,
+            site,
+            writer,
+            state,
+            progress,
+        )
+        self._trial_ended = asyncio.Event()
+        self._widths: dict[str, int] = {}
+        paid = {}
+        for label in due:
+            used = {name: site.traits[name] for name in (label, *(helper.label for helper in work.helpers))}
+            paid[label] = [name for name, traits in used.items() if traits.remote or traits.prices]
+            wanted = models_by_label(work)[label].concurrency or options.concurrency
+            self._widths[label] = min(wanted, site.traits[label].most_at_once or wanted)
+            if options.max_cost and not paid[label]:
+                progress.say(f"--max-cost does not limit {label}, which runs here and has no price.")
+        self._budget = Budget(options.max_cost, state, paid)
 
-    async def run(self, labels: list[str]) -> None:
-        lanes = asyncio.gather(*(self._run_lane(label) for label in labels))
-        try:
-            while (await asyncio.wait([lanes], timeout=_SECONDS_BETWEEN_SYNCS))[1]:
-                self.progress.tick()
-                await asyncio.to_thread(self.writer.sync)
-        except asyncio.CancelledError:
-            lanes.cancel()
-            raise
-        finally:
-            await lanes
-
-    def _outstanding(self, label: str) -> Iterator[TrialKey]:
-        return (key for key in self.work.keys(label) if key not in self.writer.finished)
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            lanes = {group.create_task(self._run_lane(label)) for label in self._widths}
+            while lanes and (lanes := (await asyncio.wait(lanes, timeout=_SECONDS_BETWEEN_SYNCS))[1]):
+                self._progress.tick()
+                await asyncio.to_thread(self._writer.sync)
 
     async def _run_lane(self, label: str) -> None:
-        lane = self.state.lanes[label]
-        wanted = models_by_label(self.work)[label].concurrency or self.options.concurrency
-        width = min(wanted, self.site.traits[label].most_at_once or wanted)
+        lane = self._state.lanes[label]
+        is_new_and_large = self._work.calls_tools and not lane.done and lane.left >= PREFLIGHT_FROM
+        if is_new_and_large and await self._may_start(label) and (warning := await self._preflight(label)):
+            self._progress.say(warning)
         async with asyncio.TaskGroup() as group:
-            for key in self._outstanding(label):
-                while lane.running >= width:
-                    self._trial_ended.clear()
-                    await self._trial_ended.wait()
-                if lane.stopped or self.writer.failure:
+            for key in self._work.keys(label):
+                if key in self._writer.finished:
+                    continue
+                if not await self._may_start(label):
                     return
                 lane.running += 1
                 group.create_task(self._run_trial(lane, key))
 
+    async def _preflight(self, label: str) -> str | None:
+        try:
+            return await self._site.preflight(label)
+        except ModelUnusable as problem:
+            self._stop(self._state.lanes[label], str(problem))
+            return None
+
+    async def _may_start(self, label: str) -> bool:
+        lane = self._state.lanes[label]
+        while not (lane.stopped or self._writer.failure):
+            match self._budget.ask(label) if lane.running < self._widths[label] else Verdict.WAIT:
+                case Verdict.START:
+                    return True
+                case Verdict.WAIT:
+                    self._trial_ended.clear()
+                    await self._trial_ended.wait()
+                case Verdict.SPENT:
+                    self._state.over_budget = True
+                    break
+                case Verdict.UNPRICED:
+                    self._stop(
+                        lane,
+                        f"--max-cost has no price to go by for {self._budget.unpriced(label)[0]}, or no "
+                        "count of its tokens. Give --price IN,OUT, or leave out --max-cost.",
+                    )
+        return False
+
     async def _run_trial(self, lane: Lane, key: TrialKey) -> None:
         try:
-            trial, transcript = await self.site.run(key)
-            self.writer.append(trial, transcript)
+            trial, transcript = await self._site.run(key)
+            self._writer.append(trial, transcript)
             lane.count(trial)
+            self._budget.count(trial)
         except ModelUnusable as problem:
-            lane.stopped = lane.stopped or str(problem)
+            self._stop(lane, str(problem))
         finally:
             lane.running -= 1
             self._trial_ended.set()
+
+    def _stop(self, lane: Lane, reason: str) -> None:
+        if lane.stopped:
+            return
+        lane.stopped = reason
+        # The command ends with the reason, but that may be hours away while other models go on.
+        if any(not other.stopped and other.left > other.errors for other in self._state.lanes.values()):
+            self._progress.say(f"Stopped: {reason}")

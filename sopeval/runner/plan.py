@@ -1,23 +1,25 @@
 """Check a run's settings and work out its trials, before anything is spent."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sopeval.domain.loader import load_domains
+from sopeval.domain.loader import builtin_domains, load_domains
 from sopeval.domain.model import Task
+from sopeval.domain.official import data_folder
 from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.errors import UsageError
-from sopeval.files.text import MEGABYTE, read_text
+from sopeval.files.text import read_text
 from sopeval.models.base import Model, ModelSettings
 from sopeval.models.registry import make_model
-from sopeval.modes.registry import Mode, find_modes
+from sopeval.modes.registry import INFORMAL, Mode, find_modes
 from sopeval.records import Transcript, Trial, TrialKey
-from sopeval.runner.job import Job as Job
+from sopeval.runner.job import Job
 from sopeval.runner.settings import RunSettings
+from sopeval.runner.trial import run_trial
 from sopeval.runner.work import Work
+from sopeval.sop.parser import LARGEST_SOP
 from sopeval.store.manifest import DomainEntry, Manifest, digest
 
 _PLANNER = "planner"
@@ -32,7 +34,16 @@ class Plan(Work):
     task_sets: list[TaskSet]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_plan, (self.settings,)  # a domain holds code, so each worker loads its own
+        """A domain holds code, so each worker loads its own, from paths that hold in any directory."""
+        builtin = set(builtin_domains().values())
+        domains = [each.domain for each in self.task_sets]
+        found = {
+            "domains": [each.name if each.folder in builtin else str(each.folder) for each in domains],
+            "data": data_folder(self.settings.data)
+            if self.settings.tasks != "generated"
+            else self.settings.data,
+        }
+        return _load, (self.settings.model_copy(update=found),)
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -54,34 +65,25 @@ class Plan(Work):
                     yield TrialKey(model, domain, task_id, mode, repeat)
 
     async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
-        from sopeval.runner.trial import run_trial
-
         settings = self.settings
         task_set, task = self._tasks[key.domain, key.task_id]
         cap = next(model.output_cap for model in settings.models if model.label == key.model)
         job = Job(key, task_set, task, self.modes[key.mode], settings, cap)
         executor = models[settings.executor_model.label] if settings.executor_model else None
-        run: Any = run_trial
-        if "plan" in inspect.signature(run_trial).parameters:
-            return await run(self, job, models[key.model], *([executor] if executor else []))  # type: ignore[no-any-return]
-        return await run(job, models[key.model], executor)  # type: ignore[no-any-return]
+        return await run_trial(job, models[key.model], executor)
 
     def make_model(self, settings: ModelSettings) -> Model:
         return make_model(settings, [task_set.domain for task_set in self.task_sets])
 
     def describe(self) -> list[str]:
-        return [
-            f"{each.domain.name}: {len(each.tasks)} {each.source} tasks, "
-            f"{'upstream' if each.data.upstream else 'repaired'} tools"
-            for each in self.task_sets
-        ]
+        return [_describe(task_set) for task_set in self.task_sets]
 
     def manifest(self) -> Manifest:
         settings, executor = self.settings, self.settings.executor_model
         conditions = settings.model_dump(include={"tools", "seed", "max_turns", "timeout", "faults"})
         if _PLANNER in self.modes:
             conditions["executor_model"] = executor and executor.conditions
-        informal = any(mode.startswith("plain") for mode in self.modes)
+        informal = any(mode in INFORMAL for mode in self.modes)
         return Manifest(
             settings=settings.model_dump(mode="json"),
             conditions=conditions,
@@ -98,8 +100,25 @@ class Plan(Work):
 def make_plan(settings: RunSettings) -> Plan:
     if settings.executor_model and _PLANNER not in settings.modes:
         raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
-    task_sets = [load_tasks(domain, settings.selection) for domain in load_domains(settings.domains)]
+    task_sets = _task_sets(settings)
+    return Plan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
+
+
+def _load(settings: RunSettings) -> Plan:
+    """A plan that has passed its checks before."""
+    task_sets = _task_sets(settings)
     return Plan(settings, find_modes(settings.modes, task_sets), task_sets)
+
+
+def _task_sets(settings: RunSettings) -> list[TaskSet]:
+    return [load_tasks(domain, settings.selection) for domain in load_domains(settings.domains)]
+
+
+def _describe(task_set: TaskSet) -> str:
+    opening = f"{task_set.domain.name}: {len(task_set.tasks)}"
+    if task_set.source == "own":
+        return f"{opening} tasks from {task_set.file}"
+    return f"{opening} {task_set.source} tasks, {'upstream' if task_set.data.upstream else 'repaired'} tools"
 
 
 def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
@@ -112,7 +131,7 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     return DomainEntry(
         source=task_set.source,
         sop_hash=digest(domain.sop.text),
-        informal_sop_hash=digest(read_text(path, MEGABYTE)) if path else None,
+        informal_sop_hash=digest(read_text(path, LARGEST_SOP)) if path else None,
         tools_hash=digest([domain.tools_source, [tool.spec.wire for tool in domain.tools.values()]]),
         tasks_hash=digest(hashes),
         task_hashes=hashes,

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
@@ -16,6 +17,11 @@ from sopeval.store.spend import Spend
 from sopeval.terminal import printable
 
 _SECONDS_BETWEEN_LINES = 15
+_WARNINGS = {
+    "context_shrank": "the server seems to have cut the conversation short. Raise its context size.",
+    "unparsed_tool_call": "a tool call came as text and was not run. Check the server's tool parser.",
+    "dropped_temperature": "litellm did not send the temperature, so the provider's own was used.",
+}
 
 
 class Progress:
@@ -37,7 +43,9 @@ class Progress:
         if not self._console.is_interactive:
             yield
             return
-        with Live(get_renderable=self._table, console=self._console, auto_refresh=False) as self._live:
+        with Live(
+            get_renderable=self._table, console=self._console, auto_refresh=False, redirect_stdout=False
+        ) as self._live:
             self._live.refresh()
             yield
 
@@ -66,7 +74,7 @@ class Progress:
         return {
             "trials": f"{lane.done}/{lane.total}",
             "grounded": f"{lane.grounded / lane.done:.1%}" if lane.done else "-",
-            "spend": dollars(spend),
+            "spend": _dollars(spend),
             "retries": str(spend.refused + spend.lost),
             "errors": str(lane.errors),
             "left": self._time_left(lane),
@@ -81,7 +89,29 @@ class Progress:
         return str(timedelta(seconds=round(seconds)))
 
 
-def dollars(spend: Spend) -> str:
+def closing_lines(state: RunState, folder: Path) -> Iterator[str]:
+    """What was spent, what looks wrong, and what is left."""
+    spend = state.spend
+    if spend.priced:
+        line = f"This folder has cost {usd(spend.known_usd)} in all, with attempts that came to nothing."
+        if unpriced := spend.replies - spend.priced:
+            line += f" That leaves out {unpriced:,} replies with no price."
+        if spend.unanswered:
+            line += f" Another {spend.unanswered:,} requests got no reply, and may have been billed."
+        yield line
+    for label, lane in state.lanes.items():
+        for oddity, warning in _WARNINGS.items():
+            if lane.oddities[oddity]:
+                yield f"Warning: in {lane.oddities[oddity]} trials of {label}, {warning}"
+    if errors := sum(lane.errors for lane in state.lanes.values()):
+        example = next(lane.first_error for lane in state.lanes.values() if lane.errors)
+        yield f"{errors} trials ended in an error, such as: {example}"
+        yield f"Run again with --out {folder} to retry them."
+    if state.over_budget:
+        yield f"Stopped at --max-cost with {state.left} trials left. Raise it to resume {folder}."
+
+
+def _dollars(spend: Spend) -> str:
     if not spend.priced:
         return "unknown" if spend.replies else "-"
     return usd(spend.known_usd) + ("+" if spend.cost_usd is None else "")

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from sopeval.domain.tasks import Selection
 from sopeval.models.base import DEFAULT_MODEL, ModelSettings
+from sopeval.records import FaultKind
 
 
 class BatchOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -34,8 +35,15 @@ class RunSettings(BatchOptions, frozen=True):
     seed: int = 0
     max_turns: int | None = Field(default=None, gt=0)
     timeout: float | None = Field(default=None, gt=0)
-    faults: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
+    faults: dict[FaultKind, Annotated[float, Field(ge=0, le=1)]] = {}
     lint: bool = True
+
+    @field_validator("faults")
+    @classmethod
+    def _check_faults(cls, faults: dict[FaultKind, float]) -> dict[FaultKind, float]:
+        if round(sum(faults.values()), 9) > 1:
+            raise ValueError("the rates add up to more than 1")
+        return faults
 
     @property
     def selection(self) -> Selection:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sopeval.errors import UsageError
-from sopeval.models.base import Model, ModelSettings, ModelUnusable
+from sopeval.models.base import Model, ModelSettings, ModelUnusable, Prices
 from sopeval.models.meter import Meter, Metered
+from sopeval.models.preflight import tool_call_warning
 from sopeval.models.remote import RemoteModel
 from sopeval.records import Transcript, Trial, TrialKey
 from sopeval.runner.work import Work
@@ -21,6 +22,7 @@ class Traits:
 
     remote: bool
     most_at_once: int | None
+    prices: Prices | None
 
 
 class Site(Protocol):
@@ -29,21 +31,21 @@ class Site(Protocol):
 
     async def run(self, key: TrialKey) -> tuple[Trial, Transcript]: ...
 
+    async def preflight(self, label: str) -> str | None: ...
+
 
 @dataclass(frozen=True)
 class Here:
     work: Work
     models: Mapping[str, Model]
-
-    @property
-    def traits(self) -> dict[str, Traits]:
-        return {
-            label: Traits(isinstance(model, RemoteModel), model.most_at_once)
-            for label, model in self.models.items()
-        }
+    traits: Mapping[str, Traits]
 
     async def run(self, key: TrialKey) -> tuple[Trial, Transcript]:
         return await self.work.run(key, self.models)
+
+    async def preflight(self, label: str) -> str | None:
+        model = self.models[label]
+        return await tool_call_warning(model) if isinstance(model, RemoteModel) else None
 
 
 def models_by_label(work: Work) -> dict[str, ModelSettings]:
@@ -57,21 +59,30 @@ def models_by_label(work: Work) -> dict[str, ModelSettings]:
 
 @asynccontextmanager
 async def start_here(
-    work: Work, labels: Collection[str], note: Callable[[Event], None]
+    work: Work, labels: Collection[str], note: Callable[[Event], None], sites: int = 1
 ) -> AsyncIterator[Here]:
-    """Start the models with these labels, or raise UsageError."""
+    """Start the models with these labels, or raise UsageError. Each of the `sites` gets a share of a rate."""
     async with AsyncExitStack() as stack:
         models: dict[str, Model] = {}
+        traits = {}
         for label, settings in models_by_label(work).items():
-            if label in labels:
-                model = work.make_model(settings)
-                meter = Meter(settings, note, model.list_prices)
-                stack.push_async_callback(model.close)
-                if isinstance(model, RemoteModel):
-                    model.meter = meter
-                models[label] = model if isinstance(model, RemoteModel) else Metered(model, meter)
+            if label not in labels:
+                continue
+            rates = settings.model_dump(
+                include={"requests_per_minute", "tokens_per_minute"}, exclude_none=True
+            )
+            model = work.make_model(
+                settings.model_copy(update={n: rate / sites for n, rate in rates.items()})
+            )
+            stack.push_async_callback(model.close)
+            meter = Meter(settings, note, model.list_prices)
+            if isinstance(model, RemoteModel):
+                model.meter = meter
+            models[label] = model if isinstance(model, RemoteModel) else Metered(model, meter)
+            prices = settings.prices or model.list_prices
+            traits[label] = Traits(isinstance(model, RemoteModel), model.most_at_once, prices)
         # Every start ends before any model is closed, so that one failure is the only one shown.
         for problem in await asyncio.gather(*(m.start() for m in models.values()), return_exceptions=True):
             if problem is not None:
                 raise UsageError(str(problem)) if isinstance(problem, ModelUnusable) else problem
-        yield Here(work, models)
+        yield Here(work, models, traits)

@@ -1,5 +1,6 @@
 """Where a run stands. The live view reads it, and it is what the run returns."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -20,6 +21,8 @@ class Lane:
     running: int = 0
     errors: int = 0
     first_error: str | None = None
+    oddities: Counter[str] = field(default_factory=Counter)
+    """How many of this command's trials had each."""
     dearest_usd: float | None = None
     stopped: str | None = None
     """Why the model could not go on."""
@@ -35,8 +38,7 @@ class Lane:
             return
         self.done += 1
         self.grounded += is_grounded(trial.correct, trial.pa_coverage)
-        if trial.cost_usd is not None:
-            self.dearest_usd = max(self.dearest_usd or 0.0, trial.cost_usd)
+        self.oddities.update(trial.oddities.keys())
 
 
 @dataclass

@@ -36,6 +36,8 @@ class Manifest(BaseModel):
     conditions: dict[str, Json]
     """The settings that change what a trial is, which every command on the folder must share."""
     models: dict[str, dict[str, Json]]
+    prices: dict[str, dict[str, Json]] = {}
+    """Those that the latest command went by, for each model that has any."""
     modes: list[str]
     domains: dict[str, DomainEntry]
 
@@ -69,6 +71,7 @@ class Manifest(BaseModel):
             "created": self.created,
             "conditions": self.conditions | new.conditions,
             "models": self.models | new.models,
+            "prices": self.prices,
             "modes": list(dict.fromkeys([*self.modes, *new.modes])),
             "domains": domains,
         }

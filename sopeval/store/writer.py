@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,7 @@ from sopeval.records import Transcript, Trial, TrialKey
 from sopeval.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
 from sopeval.store.spend import SPEND_FILE, Event, Spend, read_spend
+from sopeval.values import Json
 
 _BLOCK = 1 << 16
 _RESERVE_BYTES = 8 << 20  # the records of about a thousand trials
@@ -35,6 +36,7 @@ class RunWriter(ExitStack):
         self.spend: defaultdict[str, Spend] = defaultdict(Spend)
         self.failure: OSError | None = None
         """Why the folder can take no more. Trials in progress may still end, but no other should start."""
+        self.remarks: list[str] = []
         self._folder = folder
         self._manifest = manifest
         self._locked = False
@@ -46,7 +48,8 @@ class RunWriter(ExitStack):
                 self._read()
         return self
 
-    def begin(self) -> None:
+    def begin(self, prices: Mapping[str, dict[str, Json]]) -> None:
+        self._manifest.prices = {**self._manifest.prices, **prices}
         with self._refusing():
             if not self._locked:
                 self._lock()
@@ -128,6 +131,8 @@ class RunWriter(ExitStack):
             raise UsageError(
                 f"Cannot resume {folder}: {'; '.join(differences)}. Undo that, or use another --out."
             )
+        if old.version != self._manifest.version:
+            self.remarks.append(f"Earlier trials ran under sopeval {old.version}, whose prompts may differ.")
         self._manifest = old.extended_by(self._manifest)
         for number, record in read_lines(path):
             try:

@@ -1,12 +1,17 @@
 """A real HTTP server that plays a model."""
 
 import json
+import socket
+import struct
+import sys
 import threading
+import time
 from dataclasses import dataclass, field
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from sopeval.domain.loader import load_domains
+from sopeval.models import preflight
 from sopeval.models.reference import ReferenceModel
 from sopeval.tools.tool import ToolSpec
 
@@ -20,6 +25,14 @@ class Http:
     status: int
     body: object
     headers: dict = field(default_factory=dict)
+
+
+RESET = Http(0, "the connection is reset")
+STALL = Http(0, "no reply comes")
+
+
+def error(status, message="no", headers=None, **more):
+    return Http(status, {"error": {"message": message, **more}}, headers or {})
 
 
 def completion(message, finish_reason="stop", usage=USAGE):
@@ -48,6 +61,17 @@ def script(*replies):
     return respond
 
 
+def in_turn(*replies):
+    """Give the nth reply to the nth request, and the last one from then on. A reply may be a function."""
+    waiting = list(replies)
+
+    def respond(request):
+        reply = waiting.pop(0) if len(waiting) > 1 else waiting[0]
+        return reply(request) if callable(reply) else reply
+
+    return respond
+
+
 @cache
 def _reference():
     return ReferenceModel({domain.sop.name: domain.rules for domain in load_domains(["all"])})
@@ -56,6 +80,8 @@ def _reference():
 def faithful(request):
     """Follow a built-in SOP, from nothing but the request."""
     tools = [ToolSpec(**tool["function"]) for tool in request.get("tools", [])]
+    if [tool.name for tool in tools] == [preflight.TOOL]:
+        return call(preflight.TOOL, word="ready")
     return _reference().next_message(request["messages"], tools)
 
 
@@ -65,6 +91,8 @@ class Endpoint:
     def __init__(self, respond):
         self.requests = []
         self.headers = []
+        self.times = []
+        self._closed = threading.Event()
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -78,8 +106,16 @@ class Endpoint:
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 outer.requests.append(request)
                 outer.headers.append(self.headers)
+                outer.times.append(time.monotonic())
                 reply = respond(request)
-                self.reply(reply if isinstance(reply, Http) else completion(reply))
+                if reply is STALL:
+                    outer._closed.wait(30)
+                if reply is STALL or reply is RESET:
+                    self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    self.connection.close()
+                    self.close_connection = True
+                else:
+                    self.reply(reply if isinstance(reply, Http) else completion(reply))
 
             def reply(self, http):
                 body = http.body if isinstance(http.body, bytes) else json.dumps(http.body).encode()
@@ -96,10 +132,15 @@ class Endpoint:
         class Server(ThreadingHTTPServer):
             request_queue_size = 128
 
+            def handle_error(self, *arguments):
+                if not isinstance(sys.exception(), OSError | json.JSONDecodeError):  # a client that went away
+                    super().handle_error(*arguments)
+
         self._server = Server(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
+        self._closed.set()
         self._server.shutdown()
         self._server.server_close()

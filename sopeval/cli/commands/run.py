@@ -4,18 +4,26 @@ examples:
   sopeval run --limit 5
   sopeval run --model reference --domain all --out runs/check
   sopeval run --model my-model --base-url http://127.0.0.1:8080/v1 --data SOP-Bench --out runs/mine
+  sopeval run --config examples/paper.toml --dry-run
 """
 
 import argparse
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from sopeval.cli import batch, flags
+from sopeval.terminal import notice
 
 if TYPE_CHECKING:
     from sopeval.runner.settings import RunSettings
 
+_SHORTEST_STALL_S = 10
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="a study, as TOML; flags override it")
+    add("--dry-run", action="store_true", help="only count the trials, and estimate tokens and cost")
     add = parser.add_argument_group("trials").add_argument
     add(
         "--mode", action="append", dest="modes", metavar="MODE", help="may be repeated (default: prompt, mcp)"
@@ -64,18 +72,50 @@ def _fault(text: str) -> tuple[str, float]:
 
 
 def execute(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from sopeval.runner.config import read_study
     from sopeval.runner.plan import make_plan
 
-    settings = _settings(args)
-    folder = batch.run_folder(args)
-    return batch.conclude(batch.run_watched(make_plan(settings), folder, settings), folder)
+    study, usual_folder = read_study(args.config) if args.config else ({}, batch.run_folder(args))
+    plan, folder = make_plan(_settings(args, study)), args.out or usual_folder
+    if not args.dry_run:
+        return batch.conclude(batch.run_watched(plan, folder, plan.settings), folder)
+    from sopeval.runner.estimate import as_text, estimate
+
+    estimates = asyncio.run(estimate(plan, folder))
+    for line in plan.describe():
+        notice(line)
+    flags.write_result(as_text(estimates), None)
+    return 0
 
 
-def _settings(args: argparse.Namespace) -> "RunSettings":
+def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
+    """The flags, over the config file, over the defaults."""
+    from sopeval.models.base import ModelSettings
     from sopeval.runner.settings import RunSettings
 
-    models = batch.model_settings(args)
-    values = batch.given(args, RunSettings) | {"models": models, "faults": dict(args.fault or [])}
-    if args.executor:
-        values["executor_model"] = models[0].model_copy(update={"name": args.executor})
+    if args.scheduler or args.workers:
+        study = study | {"scheduler": None, "workers": None}
+    values = study | batch.given(args, RunSettings)
+    if args.fault:
+        values["faults"] = dict(args.fault)
+    listed = {model.label: model for model in study.get("models", [])}
+    defaults = {}
+    if timeout := values.get("timeout"):  # a reply that takes twice a trial's whole allowance has stalled
+        defaults["request_timeout"] = max(_SHORTEST_STALL_S, 2 * timeout)
+
+    def settled(model: str | ModelSettings) -> ModelSettings:
+        found = listed.get(model) if isinstance(model, str) else model
+        own = found.model_dump(exclude_unset=True) if found else {"name": model}
+        if args.concurrency:
+            own.pop("concurrency", None)
+        return batch.checked(ModelSettings, defaults | own | batch.model_flags(args))
+
+    if listed and not args.model_names:
+        values["models"] = [settled(model) for model in study["models"]]
+    else:
+        values["models"] = [settled(model.name) for model in batch.model_settings(args)]
+    if executor := args.executor or study.get("executor_model"):
+        values["executor_model"] = settled(executor)
     return batch.checked(RunSettings, values)

@@ -1,0 +1,76 @@
+"""Decide whether one more trial fits under `--max-cost`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+from sopeval.records import Trial
+from sopeval.runner.state import RunState
+from sopeval.store.spend import Spend
+
+_MARGIN = 2  # a trial in progress may prove dearer than any so far
+
+
+class Verdict(Enum):
+    START = auto()
+    WAIT = auto()
+    """Ask again when a trial in progress has ended."""
+    SPENT = auto()
+    UNPRICED = auto()
+
+
+class Budget:
+    """A trial that has started is let finish, as cutting it short would waste what it has cost.
+
+    So room is set aside for each before it starts, by the dearest trial of its model so far.
+    """
+
+    def __init__(self, limit: float | None, state: RunState, paid: Mapping[str, Sequence[str]]) -> None:
+        """`paid` holds, for each lane, the labels of the models that its trials pay for."""
+        self._limit = limit
+        self._state = state
+        self._paid = paid
+        self._ended: Counter[str] = Counter()
+        self._replies_before = {label: spend.replies for label, spend in state.spend_by_model.items()}
+
+    def ask(self, label: str) -> Verdict:
+        if self._limit is None or not self._paid[label]:
+            return Verdict.START
+        lanes, lane = self._state.lanes, self._state.lanes[label]
+        # Concurrency doubles with each round, so that the estimate has seen more trials than it stands for.
+        if lane.running > self._ended[label] or (lane.running and lane.dearest_usd is None):
+            return Verdict.WAIT
+        if self._ended[label] and self.unpriced(label):
+            return Verdict.UNPRICED
+        spent = sum(_mean(spend) * spend.replies for spend in self._state.spend_by_model.values())
+        running = [each for name, each in lanes.items() if each.running and self._paid.get(name)]
+        set_aside = _MARGIN * sum(each.running * (each.dearest_usd or 0) for each in running)
+        if spent < self._limit and spent + set_aside + (lane.dearest_usd or 0) <= self._limit:
+            return Verdict.START
+        return Verdict.WAIT if running else Verdict.SPENT
+
+    def unpriced(self, label: str) -> list[str]:
+        """The lane's models that have replied under this command, and never with a price."""
+        spends = {name: self._spend(name) for name in self._paid[label]}
+        return [n for n, s in spends.items() if not s.priced and s.replies > self._replies_before.get(n, 0)]
+
+    def count(self, trial: Trial) -> None:
+        self._ended[trial.model] += 1
+        if self._limit is None or trial.status == "error":
+            return
+        cost = trial.cost_usd
+        if cost is None:
+            cost = trial.turns * max(
+                (_mean(self._spend(name)) for name in self._paid[trial.model]), default=0
+            )
+        if cost or trial.cost_usd is not None:
+            lane = self._state.lanes[trial.model]
+            lane.dearest_usd = max(lane.dearest_usd or 0.0, cost)
+
+    def _spend(self, label: str) -> Spend:
+        return self._state.spend_by_model.get(label, Spend())
+
+
+def _mean(spend: Spend) -> float:
+    """What a reply costs. It stands in for the replies that came with no count of tokens."""
+    return spend.known_usd / spend.priced if spend.priced else 0.0

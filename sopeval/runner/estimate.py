@@ -1,0 +1,146 @@
+"""What `--dry-run` prints: the trials that a plan has left, and their likely tokens and cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+
+from sopeval.domain.tasks import TaskSet
+from sopeval.models.base import REFERENCE, ModelSettings
+from sopeval.models.meter import cost_of
+from sopeval.models.registry import known_prices
+from sopeval.records import TrialKey, Usage
+from sopeval.runner.plan import Plan
+from sopeval.runner.progress import usd
+from sopeval.runner.site import models_by_label
+from sopeval.store.reader import TRIALS_FILE, read_lines
+from sopeval.store.writer import RunWriter
+from sopeval.terminal import printable
+
+_REHEARSED_TASKS = 5
+
+_Cell = tuple[str, str]  # domain and mode
+
+
+@dataclass(frozen=True)
+class _Use:
+    """Of one trial."""
+
+    input_tokens: float
+    output_tokens: float
+    cost_usd: float | None = None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    model: str
+    trials: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    measured: int
+    """How many of the trials are estimated from like ones in the folder."""
+
+
+async def estimate(plan: Plan, folder: Path) -> list[Estimate]:
+    """No model is called, and the folder is left as it is."""
+    models_by_label(plan)
+    with RunWriter(folder, plan.manifest()) as writer:
+        finished = writer.finished
+    measured = _measured(folder)
+    rehearsed = {(s.domain.name, m): await _rehearse(plan, s, m) for s in plan.task_sets for m in plan.modes}
+    estimates = []
+    for model in plan.models:
+        cells = Counter((key.domain, key.mode) for key in plan.keys(model.label) if key not in finished)
+        own, prices = measured[model.label], known_prices(model)
+        uses = [(count, own.get(cell) or rehearsed[cell]) for cell, count in cells.items()]
+        costs = []
+        for count, use in uses:
+            usage = Usage(input_tokens=round(use.input_tokens), output_tokens=round(use.output_tokens))
+            cost = cost_of(usage, prices) if use.cost_usd is None and prices else use.cost_usd
+            costs.append(None if cost is None else count * cost)
+        estimates.append(
+            Estimate(
+                model.label,
+                cells.total(),
+                round(sum(count * use.input_tokens for count, use in uses)),
+                round(sum(count * use.output_tokens for count, use in uses)),
+                _total(costs),
+                sum(count for cell, count in cells.items() if cell in own),
+            )
+        )
+    return estimates
+
+
+def as_text(estimates: Sequence[Estimate]) -> str:
+    total = Estimate(
+        "total",
+        sum(each.trials for each in estimates),
+        sum(each.input_tokens for each in estimates),
+        sum(each.output_tokens for each in estimates),
+        _total([each.cost_usd for each in estimates]),
+        sum(each.measured for each in estimates),
+    )
+    rows = [["model", "trials", "input tokens", "output tokens", "cost"]]
+    for each in [*estimates, total] if len(estimates) > 1 else estimates:
+        counts = (f"{count:,}" for count in (each.trials, each.input_tokens, each.output_tokens))
+        rows.append(
+            [printable(each.model), *counts, "unknown" if each.cost_usd is None else usd(each.cost_usd)]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines += ["", f"{total.trials:,} trials to run. Tokens and cost are estimates."]
+    if total.measured:
+        lines.append(f"{total.measured:,} go by the same model, domain and mode in the run folder.")
+    if total.measured < total.trials:
+        lines.append(
+            f"{total.trials - total.measured:,} go by a scripted run with no reasoning or wasted turn, "
+            "so expect more.\nFor a closer figure, first run with --limit 2 into the same --out."
+        )
+    if total.cost_usd is None:
+        lines.append("Where the cost is unknown, give --price IN,OUT, or `prices` in the config file.")
+    return "\n".join(lines) + "\n"
+
+
+def _total(costs: Sequence[float | None]) -> float | None:
+    return None if None in costs else sum(cost or 0.0 for cost in costs)
+
+
+def _mean(uses: Sequence[_Use]) -> _Use:
+    cost = _total([use.cost_usd for use in uses])
+    return _Use(
+        fmean(use.input_tokens for use in uses),
+        fmean(use.output_tokens for use in uses),
+        None if cost is None else cost / len(uses),
+    )
+
+
+def _measured(folder: Path) -> defaultdict[str, dict[_Cell, _Use]]:
+    found: defaultdict[tuple[str, _Cell], list[_Use]] = defaultdict(list)
+    path = folder / TRIALS_FILE
+    for _, record in read_lines(path) if path.is_file() else ():
+        usage = record.get("usage") or {}
+        tokens = [usage.get("input_tokens"), usage.get("output_tokens")]
+        if record["status"] != "error" and None not in tokens:
+            use = _Use(tokens[0], tokens[1], record.get("cost_usd"))
+            found[record["model"], (record["domain"], record["mode"])].append(use)
+    means: defaultdict[str, dict[_Cell, _Use]] = defaultdict(dict)
+    for (model, cell), uses in found.items():
+        means[model][cell] = _mean(uses)
+    return means
+
+
+async def _rehearse(plan: Plan, task_set: TaskSet, mode: str) -> _Use:
+    scripted = ModelSettings(name=REFERENCE)
+    settings = plan.settings.model_copy(update={"models": [scripted], "executor_model": None})
+    rehearsal, models = replace(plan, settings=settings), {REFERENCE: plan.make_model(scripted)}
+    uses = []
+    for task in task_set.tasks[:_REHEARSED_TASKS]:
+        trial, _ = await rehearsal.run(TrialKey(REFERENCE, task_set.domain.name, task.id, mode, 0), models)
+        scale = 1.0
+        if trial.status != "ok" and trial.turns:  # it cannot follow this SOP, so allow a turn for each tool
+            turns = 1 + len(task.expected_tools or task_set.domain.tools)
+            scale = max(1.0, turns / trial.turns)
+        uses.append(_Use((trial.usage.input_tokens or 0) * scale, (trial.usage.output_tokens or 0) * scale))
+    return _mean(uses)
