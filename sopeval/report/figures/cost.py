@@ -15,6 +15,7 @@ from sopeval.report.figures.style import (
     mode_styles,
     models,
     panels,
+    width_for,
 )
 from sopeval.report.links import trials_link
 
@@ -35,10 +36,10 @@ def draw(tables: Mapping[str, Table]) -> Figure:
         raise NothingToDraw("The trials hold neither prices nor token counts.")
     names = models(scored)
     styles = mode_styles((row["mode"] for row in scored), baseline_of(tables))
-    figure, grid = panels(len(names), 4, 2.3, sharex=False)
+    figure, grid = panels(len(names), 4, 2.3, width=width_for(len(names), styles), sharex=False)
     for axes, model in zip(grid, names, strict=True):
         _panel(axes, [row for row in scored if row["model"] == model], styles)
-        axes.set_title(label(names[model], 80 // min(4, len(grid))), fontsize=7.5)
+        axes.set_title(label(names[model], min(48, 80 // min(4, len(grid)))), fontsize=7.5)
     grid[0].set_ylabel("grounded TSR")
     mode_legend(figure, styles)
     return figure

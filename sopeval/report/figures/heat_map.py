@@ -10,6 +10,7 @@ from sopeval.analysis.table import Row, Table
 from sopeval.report.cells import UNDEFINED
 from sopeval.report.figures.style import (
     INK,
+    WIDTH,
     NothingToDraw,
     baseline_of,
     distinct,
@@ -25,7 +26,9 @@ TABLE = "cells"
 ORDER = 40
 
 _COLUMNS_ACROSS = 12
-_DARK = 0.55
+_NAMES_WIDTH = 1.9  # inches
+_CHARACTERS_AN_INCH = 13
+_DARK = 0.6
 
 
 def draw(tables: Mapping[str, Table]) -> Figure:
@@ -35,11 +38,13 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     names, domains = models(rows), sorted({row["domain"] for row in rows})
     modes = sorted(distinct(row["mode"] for row in rows), key=lambda mode: mode != baseline_of(tables))
     across = min(len(names), 4, max(1, _COLUMNS_ACROSS // len(modes)))
-    slanted = across * len(modes) * (max(map(len, modes)) + 1) > 64
-    figure, grid = panels(len(names), across, 0.45 + 0.5 * slanted + 0.22 * len(domains))
+    width = min(WIDTH, _NAMES_WIDTH + across * max(2.0, len(modes)))
+    characters = int((width - _NAMES_WIDTH) * _CHARACTERS_AN_INCH / across)
+    slanted = len(modes) * (max(map(len, modes)) + 1) > characters
+    figure, grid = panels(len(names), across, 0.45 + 0.5 * slanted + 0.22 * len(domains), width=width)
     for axes, model in zip(grid, names, strict=True):
         _panel(axes, [row for row in rows if row["model"] == model], domains, modes)
-        axes.set_title(label(names[model], 68 // across), fontsize=7.5)
+        axes.set_title(label(names[model], characters), fontsize=7.5)
         slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
         axes.set_xticks(range(len(modes)), map(label, modes), color=INK, **slant)
     grid[0].set_yticks(range(len(domains)), map(label, domains))

@@ -29,7 +29,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     for axes, (model, mode) in zip(grid, comparisons, strict=True):
         own = {heights[row["domain"]]: row for row in rows if (row["model"], row["mode"]) == (model, mode)}
         axes.axhline(len(domains) - 0.5, color=MUTED, linewidth=0.4)
-        forest.plot(axes, own, limits, ticks=4)
+        forest.plot(axes, own, limits, ticks=5)
         width = 68 // min(across, len(grid))
         axes.set_title(f"{label(names[model], width)}\n{label(mode, width)}", fontsize=7.5)
     grid[0].set_yticks(range(len(heights)), [*map(label, domains), "mean of domains"])

@@ -20,6 +20,7 @@ from sopeval.report.links import trials_link
 from sopeval.terminal import printable
 
 WIDTH = 7.0  # inches: the text width of a two-column paper
+_NARROW = 4.2
 INK, MUTED, RULE = "#1c2430", "#5d6877", "#dde2e8"
 GAIN, LOSS = "#0b6bb5", "#c2500f"
 # Okabe and Ito's colours, which stay apart under colour blindness, then three of Paul Tol's.
@@ -84,13 +85,15 @@ def new_figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def panels(count: int, across: int, height: float, *, sharex: bool = True) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True
+) -> tuple[Figure, list[Axes]]:
     """Small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
     if count > _MOST_PANELS:
         raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
     rows = math.ceil(count / across)
     across = math.ceil(count / rows)
-    figure = new_figure(WIDTH, rows * height + 0.4)
+    figure = new_figure(width, rows * height + 0.4)
     grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=True, squeeze=False).flat)
     for spare in grid[count:]:
         spare.remove()
@@ -166,6 +169,11 @@ def mode_styles(modes: Iterable[str], baseline: str | None) -> dict[str, tuple[s
     others = sorted(set(modes) - {baseline})
     styles = dict(zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
     return styles if baseline is None else {baseline: (MUTED, "o")} | styles
+
+
+def width_for(panel_count: int, modes: Mapping[str, tuple[str, str]]) -> float:
+    """One panel is drawn narrow, unless the legend of its modes needs the room."""
+    return _NARROW if panel_count == 1 and sum(len(mode) + 8 for mode in modes) < 56 else WIDTH
 
 
 def mode_legend(figure: Figure, styles: Mapping[str, tuple[str, str]]) -> None:

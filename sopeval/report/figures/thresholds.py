@@ -14,6 +14,7 @@ from sopeval.report.figures.style import (
     mode_styles,
     models,
     panels,
+    width_for,
 )
 
 TITLE = "Does the threshold matter?"
@@ -32,7 +33,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     baseline = rows[0]["baseline"]
     names = models(rows)
     styles = mode_styles((row["mode"] for row in rows), baseline)
-    figure, grid = panels(len(names), 4, 2.3)
+    figure, grid = panels(len(names), 4, 2.3, width=width_for(len(names), styles))
     for axes, model in zip(grid, names, strict=True):
         # Modes that share different tasks with the baseline each have a baseline curve of their own.
         curves: dict[tuple[str, tuple[tuple[float, float], ...]], None] = {}
@@ -43,7 +44,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
         for mode, points in curves:
             colour, marker = styles[mode]
             axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=3.5, linewidth=1.2)
-        axes.set_title(label(names[model], 80 // min(4, len(grid))), fontsize=7.5)
+        axes.set_title(label(names[model], min(48, 80 // min(4, len(grid)))), fontsize=7.5)
         axes.set(xlim=(-0.05, 1.05), ylim=(-0.03, 1.03))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", ".25", ".5", ".75", "1"])
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -41,7 +41,7 @@ def html_report(report: Report) -> str:
         "printable": printable,
         "trials_link": trials_link,
     }
-    return environment.from_string(_asset("page.html")).render(
+    page = environment.from_string(_asset("page.html")).render(
         report=report,
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
         models=set(frame["model"]),
@@ -58,6 +58,7 @@ def html_report(report: Report) -> str:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=__version__,
     )
+    return page.encode("ascii", "xmlcharrefreplace").decode()  # so that stdout's encoding cannot harm it
 
 
 def _asset(name: str) -> str:

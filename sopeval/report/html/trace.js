@@ -38,7 +38,7 @@ function sideHead(trial, trace, from) {
     {},
     jump ? el("p", {}, jump) : null,
     lines.filter(Boolean).map((line) => el("p", {}, line)),
-    el("p", { className: "note" }, [`coverage: ${percent(trial.coverage)}`, ...trace.facts].join(" \u00b7 ")),
+    el("p", { className: "note" }, [`coverage: ${percent(trial.coverage)}`, ...trace.facts].map((fact) => el("span", { className: "fact" }, fact))),
   );
 }
 
