@@ -45,7 +45,7 @@ def add_model_flags(parser: argparse.ArgumentParser, temperature: float = 0, max
     )
     add(
         "--price",
-        type=_prices,
+        type=prices,
         dest="prices",
         metavar="IN,OUT[,CACHED]",
         help="USD for a million tokens (default: what the provider or litellm says)",
@@ -67,7 +67,7 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=flags.count, metavar="N", help="run them on N Dask processes on this machine")
 
 
-def _prices(text: str) -> dict[str, str]:
+def prices(text: str) -> dict[str, str]:
     if len(parts := text.split(",")) not in (2, 3):
         raise argparse.ArgumentTypeError(f"{text!r} is not two or three prices, as in 0.15,0.60")
     return dict(zip(("input", "output", "cached_input"), parts, strict=False))

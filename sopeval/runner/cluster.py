@@ -77,9 +77,11 @@ async def start_cluster(
     async with AsyncExitStack() as stack:
         target = options.scheduler or await stack.enter_async_context(_local_cluster(options.workers or 1))
         try:
-            client = await stack.enter_async_context(
-                distributed.Client(target, asynchronous=True, timeout=_CONNECT_SECONDS, set_as_default=False)
+            client = distributed.Client(
+                target, asynchronous=True, timeout=_CONNECT_SECONDS, set_as_default=False
             )
+            stack.push_async_callback(client.close)
+            await client
             await client.wait_for_workers(options.workers or 1, timeout=_WORKER_SECONDS)
         except (OSError, ValueError) as error:
             raise UsageError(

@@ -11,6 +11,7 @@ from sopeval.domain.official import data_folder
 from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.errors import UsageError
 from sopeval.files.text import read_text
+from sopeval.lint import refuse_errors
 from sopeval.models.base import Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.modes.registry import INFORMAL, Mode, find_modes
@@ -76,7 +77,7 @@ class Plan(Work):
         return make_model(settings, [task_set.domain for task_set in self.task_sets])
 
     def describe(self) -> list[str]:
-        return [_describe(task_set) for task_set in self.task_sets]
+        return [line for task_set in self.task_sets for line in _describe(task_set)]
 
     def manifest(self) -> Manifest:
         settings, executor = self.settings, self.settings.executor_model
@@ -101,6 +102,8 @@ def make_plan(settings: RunSettings) -> Plan:
     if settings.executor_model and _PLANNER not in settings.modes:
         raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
     task_sets = _task_sets(settings)
+    for task_set in task_sets if settings.lint else ():
+        refuse_errors(task_set)
     return Plan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
 
 
@@ -114,11 +117,18 @@ def _task_sets(settings: RunSettings) -> list[TaskSet]:
     return [load_tasks(domain, settings.selection) for domain in load_domains(settings.domains)]
 
 
-def _describe(task_set: TaskSet) -> str:
-    opening = f"{task_set.domain.name}: {len(task_set.tasks)}"
+def _describe(task_set: TaskSet) -> Iterator[str]:
+    name, count = task_set.domain.name, len(task_set.tasks)
     if task_set.source == "own":
-        return f"{opening} tasks from {task_set.file}"
-    return f"{opening} {task_set.source} tasks, {'upstream' if task_set.data.upstream else 'repaired'} tools"
+        yield f"{name}: {count} tasks from {task_set.file}"
+    else:
+        tools = "upstream" if task_set.data.upstream else "repaired"
+        yield f"{name}: {count} {task_set.source} tasks, {tools} tools"
+    if unknown := sum(task.expected_tools is None for task in task_set.tasks):
+        yield (
+            f"{name}: the expected tools of {unknown} of {count} tasks are unknown, so they have no grounded "
+            "figures. Add an expected_tools column, or see docs/your-own-domain.md."
+        )
 
 
 def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
@@ -130,6 +140,7 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     path = task_set.informal_sop if informal else None
     return DomainEntry(
         source=task_set.source,
+        sop=domain.sop.text if domain.sop.steps else None,
         sop_hash=digest(domain.sop.text),
         informal_sop_hash=digest(read_text(path, LARGEST_SOP)) if path else None,
         tools_hash=digest([domain.tools_source, [tool.spec.wire for tool in domain.tools.values()]]),

@@ -25,6 +25,8 @@ class DomainEntry(BaseModel):
     tasks_hash: str
     task_hashes: dict[str, str]
     informal_sop_hash: str | None = None
+    sop: str | None = None
+    """The step SOP as the model saw it, for `diagnose`."""
 
 
 class Manifest(BaseModel):
