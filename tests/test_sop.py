@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,14 @@ def test_any_text_is_refused_or_parses_to_what_it_renders(lines):
         return
     assert [step.number for step in sop.steps] == list(range(1, len(sop.steps) + 1))
     assert [step.text for step in parse(f"---\n---\n{sop.text}").steps] == [step.text for step in sop.steps]
+
+
+@pytest.mark.parametrize("heading", ["## Step {}: {}", "**Step {}: {}**", "**Step {}:** {}", "STEP {} - {}"])
+def test_steps_may_be_headed_as_people_write_them_elsewhere(heading):
+    text = re.sub(r"### ([123])\. (.*)", lambda match: heading.format(*match.groups()), SOP)
+    assert parse_sop(text, Path("a")) == parse_sop(SOP, Path("a"))
+
+
+def test_a_first_step_that_is_headed_unlike_the_rest_is_not_taken_for_preamble():
+    with pytest.raises(UsageError, match="line 8: this step's heading"):
+        parse(SOP.replace("### 1.", "## Step 1:"))

@@ -4,7 +4,6 @@ Most users write no rules.py, so some values are unknown. An unknown value is ne
 rests on it is unknown too.
 """
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ from sopeval.tools.isolation import ToolCrash, ToolTimeout
 from sopeval.tools.toolbox import DomainTools
 from sopeval.values import Json, key, number
 
-# A number with a currency sign, a separator or a percent sign.
-_DRESSED_NUMBER = re.compile(r"\W{0,3}[0-9][0-9.,' \u00a0\u202f]*\W{0,3}")
 # A tool that hangs would otherwise cost its whole time limit for every task, before the run has begun.
 _MOST_TIMEOUTS = 2
 
@@ -244,7 +241,7 @@ class _Forecaster(Executor):
 
 def _refuse_dressed_number(name: str, value: Json, step: Step) -> None:
     """Every comparison with `$1,200` would be false, and the task would silently take the wrong branch."""
-    if isinstance(value, str) and number(value) is None and _DRESSED_NUMBER.fullmatch(value):
+    if isinstance(value, str) and number(value) is None and any(map(str.isdigit, value)):
         raise CannotFollow(
             f"step {step.number} compares `{name}` with a number, but it is {value!r}. "
             "Write it as a plain number, such as 1200.5"

@@ -110,10 +110,12 @@ def _spec(entry: Json, position: int, path: Path) -> ToolSpec:
                 "properties": {name: _argument(one) for name, one in schema.items()},
                 "required": [name for name, one in schema.items() if one.get("required")],
             }
-        parameters = {"type": "object", "properties": {}} | schema
+        parameters: dict[str, Json] = {"type": "object", "properties": {}} | schema
         sound = all(isinstance(one, dict) for one in parameters["properties"].values())
         if sound and all(isinstance(name, str) for name in parameters.get("required", [])):
-            return ToolSpec(name=spec["name"], description=spec.get("description", ""), parameters=parameters)
+            return ToolSpec(
+                name=spec["name"], description=spec.get("description") or "", parameters=parameters
+            )
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
     raise UsageError(

@@ -82,15 +82,27 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
         dataset = Dataset([_visible_to_tools(domain, row) for row in rows], upstream)
         timeouts: Counter[str] = Counter()
         tasks = (make_task(domain, row, dataset, timeouts) for row in drawn)
-        chosen = list(islice((t for t in tasks if t.winnable or not selection.winnable_only), limit))
+        chosen = list(islice(_winnable(domain, tasks) if selection.winnable_only else tasks, limit))
     for name in +timeouts:
         notice(f"{domain.name}: the tool {name} hangs, so expected tools that rest on it may be unknown.")
     if not chosen and drawn:
-        raise UsageError(f"No task of {domain.name} is known to be winnable. Leave out --winnable.")
+        raise UsageError(f"No task of {domain.name} is winnable. Leave out --winnable.")
     if not chosen:
         raise UsageError(f"{domain.name} has no task in this selection. Try --split all.")
     informal_sop = official.informal_sop(domain.folder, None if source == "own" else selection.data)
     return TaskSet(domain, source, chosen, dataset, informal_sop, path)
+
+
+def _winnable(domain: Domain, tasks: Iterator[Task]) -> Iterator[Task]:
+    """To keep only those that are known would keep the easy ones, which end before any judgement."""
+    for task in tasks:
+        if task.winnable is None:
+            raise UsageError(
+                f"Whether task {task.id} of {domain.name} is winnable is unknown, as only a model can follow "
+                "its SOP. Leave out --winnable, or write a rules.py."
+            )
+        if task.winnable:
+            yield task
 
 
 def _source(domain: Domain, selection: Selection) -> tuple[Source, Path | None]:

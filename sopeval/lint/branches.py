@@ -1,5 +1,6 @@
 """Rules on a step's Next lines, found by trying them on a value from each range that they tell apart."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,6 +13,9 @@ from sopeval.values import key, number, same
 
 _MOST_TESTS = 200_000
 _ANYTHING_ELSE = "anything else"
+_JUMP = re.compile(
+    r"\b(?:(?:go|skip|jump|proceed)(?: \w+)? to step ([0-9]{1,6})|finish with `)", re.IGNORECASE
+)
 
 Case = dict[str, str]
 
@@ -25,12 +29,28 @@ class _Probe:
 def check(subject: Subject) -> Iterator[Finding]:
     for step in subject.sop.steps:
         if not step.branches:
+            yield from _in_prose(subject, step)
             continue
         strays = list(_unknown_labels(subject, step))
         yield from strays
         if not strays and (probes := _try(subject.sop, step)):
             yield from _overlaps(subject, step, probes)
             yield from _gaps(subject, step, probes)
+
+
+def _in_prose(subject: Subject, step: Step) -> Iterator[Finding]:
+    """Only Next lines are followed, so the skipped steps' tools would be expected of every task."""
+    later = subject.sop.steps[step.number :]
+    report = subject.error if any(one.required_tools for one in later) else subject.warning
+    for item in step.prose if later else ():
+        for jump in _JUMP.finditer(item.text):
+            if not jump[1] or int(jump[1]) > step.number + 1:
+                yield report(
+                    item.number,
+                    "unmarked-branch",
+                    f"Step {step.number} branches in prose, so every task is expected to go straight on.",
+                    "Write the branch under **Next:** too, as in: - If `status` is `unpaid`, go to step 4.",
+                )
 
 
 def live_exits(sop: Sop, step: Step) -> list[Branch | None]:

@@ -22,7 +22,15 @@ def _table(domain: Domain) -> Source:
 
 
 def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
-    for name, output in domain.sop.answer_fields.items():
+    fields = domain.sop.answer_fields
+    if unanswered := [row.line for row in rows if not any(row.cells[name] for name in fields)]:
+        yield _table(domain).error(
+            unanswered[0],
+            "unknown-label",
+            f"{len(unanswered)} of {len(rows)} rows have no answer, and would be run as tasks.",
+            "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer.",
+        )
+    for name, output in fields.items():
         labels = ("yes", "no") if output.kind == "yes/no" else output.labels
         for value, lines in _by_value(rows, name).items():
             share = f"{len(lines)} of {len(rows)} tasks"
@@ -33,7 +41,7 @@ def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Findin
                     f"`{name}` is `{value}` in {share}, an answer that the SOP does not offer.",
                     instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP."),
                 )
-            elif not value and not any(same(label, None) for label in labels):
+            elif not value and lines != unanswered and not any(same(label, None) for label in labels):
                 message = f"`{name}` is blank in {share}, so only an answer of null is right there."
                 yield _table(domain).warning(
                     lines[0], "unknown-label", message, "Fill it in, or drop the row."

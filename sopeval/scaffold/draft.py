@@ -36,13 +36,12 @@ Reply with the Markdown file and nothing else. This example, of another procedur
 {example}
 Rules:
 - Keep every rule, condition and figure of the source, and add none.
-- Where the source needs a threshold and gives no figure, never invent one. Write [UNSTATED: what is missing] \
-in that constraint.
+- Where the source needs a threshold and gives no figure, never invent one. Write \
+[UNSTATED: what is missing] in that constraint.
 - Start each constraint with You MUST, You MUST NOT, You SHOULD or You MAY.
 - Name only the tools that you are given, each under **Tools:** in the step that calls it.
 - Under **Expected Output:**, declare each value that a later step or a Next line needs. Its type is \
-text, \
-number, yes/no, list, or "one of:" with its labels.
+text, number, yes/no, list, or "one of:" with its labels.
 - **Next:** is optional. Its tests are: is, is not, is below, is above, is at least, is at most, joined with \
 "and". A line ends with "go to step N", for a later step, or "finish with `name` = `value`". Any other \
 condition goes in a constraint that sets a yes/no output.
@@ -144,7 +143,7 @@ def open_thresholds(informal: Informal, drafted: Source) -> Iterator[str]:
     for finding in unstated_thresholds(informal.source):
         yield f"{finding.place}: {finding.message}"
     stated = {number(figure.replace(",", "")) for figure in _figures(informal.source.text)}
-    stated |= {figure / 100 for figure in stated if figure} | {0, 1, None}
+    stated |= {figure / 100 for figure in stated if figure} | {number(0), number(1), None}
     for line, text in enumerate(drafted.text.split("\n"), 1):
         for gap in PLACEHOLDER.findall(text):
             yield f"{drafted.path}:{line}: the model found no figure for: {gap}"

@@ -43,6 +43,8 @@ def parse_sop(text: str, path: Path) -> Sop:
         preamble, written = _split(lines, _STEP_HEADING)
         if not written:
             preamble, written = _split(lines, _LOOSE_HEADING)
+        elif written[0].number > 1:
+            _refuse_stray_heading(lines, written[0])
         if not written:
             raise SopSyntaxError(1, "no steps found. Start each with a heading such as `### 1. Check stock`")
         sop = Sop(
@@ -109,6 +111,13 @@ def _split(lines: list[Line], heading: re.Pattern[str]) -> tuple[str, list[Step]
         for (index, match), end in zip(headings, bounds[1:], strict=True)
     ]
     return "\n".join(line.text for line in lines[: bounds[0]]).strip(), steps
+
+
+def _refuse_stray_heading(lines: list[Line], first: Step) -> None:
+    """A step that is headed unlike the rest would pass for preamble, and its tools would not be expected."""
+    for line in lines:
+        if line.number < first.line and not line.quoted and _LOOSE_HEADING.match(line.text):
+            raise SopSyntaxError(line.number, "this step's heading is unlike the others. Start it with `###`")
 
 
 def _by_position(written: list[Step]) -> Iterator[Step]:
