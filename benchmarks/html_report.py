@@ -1,11 +1,10 @@
 """Time the making and the opening of the HTML report for a run of the paper's size.
 
-    python benchmarks/html_report.py [TRIALS]
-
 The run is synthetic: the reference executor's trials of every built-in domain, copied under four model
 names. Every turn gets random words, since a real model's words do not de-duplicate. Needs `chromium`.
 """
 
+import argparse
 import json
 import random
 import resource
@@ -73,7 +72,7 @@ def open_report(playwright, path):
     return times
 
 
-def main(count):
+def main(count, keep):
     with tempfile.TemporaryDirectory() as name:
         seed_run, run, report = (Path(name) / part for part in ("seed", "run", "report.html"))
         tasks = ["--domain", "all", "--tasks", "generated", "--limit", 8]
@@ -88,6 +87,8 @@ def main(count):
         print(
             f"made in {made:.1f} s and {usage.ru_maxrss / 1e3:.0f} MB: {report.stat().st_size / 1e6:.1f} MB"
         )
+        if keep:
+            shutil.copy(report, keep)
         with sync_playwright() as playwright:
             openings = [open_report(playwright, report) for _ in range(OPENINGS)]
     for step, times in zip(
@@ -97,4 +98,8 @@ def main(count):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else PAPER_TRIALS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=PAPER_TRIALS)
+    parser.add_argument("--keep", metavar="FILE", help="leave a copy of the report there")
+    args = parser.parse_args()
+    main(args.trials, args.keep)

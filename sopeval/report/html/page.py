@@ -41,6 +41,8 @@ def html_report(report: Report) -> str:
         "printable": printable,
         "trials_link": trials_link,
     }
+    openings = tuple(f"{mode}: " for mode in frame["mode"].unique())
+    environment.tests["about_a_mode"] = lambda line: line.startswith(openings)
     page = environment.from_string(_asset("page.html")).render(
         report=report,
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
