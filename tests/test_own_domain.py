@@ -218,3 +218,9 @@ def test_rows_with_no_id_are_numbered():
 def test_an_informal_sop_is_refused_in_a_step_mode(cli):
     result = cli("run --model reference --mode mcp --domain", bench_folder())
     assert (result.status, "init --from" in result.err) == (2, True)
+
+
+def test_a_folder_named_like_a_built_in_domain_is_not_passed_over_in_silence(cli):
+    starter().rename("dangerous_goods")
+    assert "write ./dangerous_goods" in cli("lint dangerous_goods").err
+    assert task_set("./dangerous_goods").source == "own"

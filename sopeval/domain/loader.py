@@ -15,6 +15,7 @@ from sopeval.files.settings import read_toml
 from sopeval.files.text import read_text
 from sopeval.sop.model import Output, Sop
 from sopeval.sop.parser import LARGEST_SOP, read_sop
+from sopeval.terminal import notice
 from sopeval.values import key
 
 CONFIG_FILE = "domain.toml"
@@ -35,6 +36,8 @@ def find_folders(names: Sequence[str]) -> list[Path]:
             folders += builtin.values()
         elif name in builtin:
             folders.append(builtin[name])
+            if is_domain(Path(name)) and Path(name).resolve() != builtin[name].resolve():
+                notice(f"{name} is the built-in domain. For the folder of that name here, write ./{name}")
         elif name and Path(name).expanduser().is_dir():
             folders.append(Path(name).expanduser().resolve())
         else:
