@@ -41,6 +41,8 @@ class Episode:
     tool_calls: list[ToolCall] = field(default_factory=list)
     steps: list[DeliveredStep] = field(default_factory=list)
     reminded: bool = False
+    waited_s: float = 0.0
+    """Time lost to queues and failed requests."""
     _began: float = field(default_factory=time.perf_counter)
 
     def open(self, system: str, after_task: str) -> list[Message]:
@@ -56,13 +58,14 @@ class Episode:
         """Take one model turn, and add it to the conversation."""
         reply = await self.model.complete(messages, tools)
         self.replies.append(reply)
+        self.waited_s += reply.waited_s
         if reply.text or reply.calls:  # providers refuse an empty assistant message
             messages.append(reply.message)
         return reply
 
     @property
     def latency_s(self) -> float:
-        return time.perf_counter() - self._began - sum(reply.waited_s for reply in self.replies)
+        return time.perf_counter() - self._began - self.waited_s
 
     @property
     def open_step(self) -> int | None:

@@ -57,15 +57,16 @@ async def take_turn(episode: Episode, messages: list[Message], specs: Sequence[T
     try:
         reply = await episode.ask(messages, specs)
     except ContextOverflow as overflow:
+        episode.waited_s += overflow.waited_s
         return Outcome("context_overflow", error=str(overflow))
     return Outcome("truncated") if reply.truncated else reply
 
 
 def tell(messages: list[Message], text: str) -> None:
-    """Say something to the model after a reply that had no call."""
+    """Say something to the model between turns."""
     if messages[-1]["role"] == "assistant":
         messages.append({"role": "user", "content": text})
-    else:  # the reply was empty, and some providers take a user message only after an assistant's
+    else:  # some providers take a user message only after an assistant's
         messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{text}"}
 
 

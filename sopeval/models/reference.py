@@ -16,7 +16,7 @@ from sopeval.answers import pick_fields
 from sopeval.domain.rules import Rules
 from sopeval.domain.walk import CannotFollow, Executor
 from sopeval.errors import ToolError
-from sopeval.models.base import Model, Reply, Sampling
+from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
 from sopeval.models.wire import read_reply
 from sopeval.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
 from sopeval.sop.blocks import SopSyntaxError
@@ -27,11 +27,11 @@ from sopeval.task_message import read_facts, read_task
 from sopeval.tools.tool import ToolSpec
 from sopeval.values import Json, to_text
 
-CHARACTERS_PER_TOKEN = 4
 RETRIES = 2
 _SOP_NAME = re.compile(r'SOP named "([^"]+)"')
 _PLACE = re.compile(r"^Step ([0-9]+) of ([0-9]+)$", re.MULTILINE)
 _ORDER = re.compile(r"\n\nCall [^\n]*\Z")  # the line that ends a fresh context
+_AFTERWORD = re.compile(r"\n\nIf this step needs [^\n]*\Z")  # what may follow a result there
 _INVITES_RETRY = re.compile(r"try again|repeat the call", re.IGNORECASE)
 
 
@@ -186,6 +186,7 @@ def _parsed(text: str) -> tuple[dict[int, Step], int]:
 
 
 def _decoded(content: str) -> Json:
+    content = _AFTERWORD.sub("", content)
     try:
         return json.loads(content)
     except ValueError:

@@ -77,8 +77,11 @@ class _Scope(Guide):
             return wording.call_now([SUBMIT_ANSWER])
         if pending := run.check.pending:
             return wording.call_now(pending)
-        closing = SUBMIT_ANSWER if run.at_last_step else REPORT_STEP
-        return wording.call_when_done(closing) if run.offered else wording.call_now([closing])
+        return wording.call_when_done(self._closing) if run.offered else wording.call_now([self._closing])
+
+    @property
+    def _closing(self) -> str:
+        return SUBMIT_ANSWER if self._run.at_last_step else REPORT_STEP
 
     async def on_prose(self, text: str, messages: list[Message]) -> bool:
         """Words that hold the step's outputs are as good as a call to report them."""
@@ -95,4 +98,10 @@ class _Scope(Guide):
             await self.report("{}")
         if run.failure:
             return Outcome("no_answer", error=run.failure)
-        return messages if run.due == self._shown else self.fresh_context()
+        if run.due != self._shown:
+            return self.fresh_context()
+        if run.due and messages[-1]["role"] == "tool" and not run.check.pending:
+            tell(
+                messages, wording.call_unless_more(self._closing)
+            )  # or a small model just retells the result
+        return messages

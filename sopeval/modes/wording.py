@@ -57,6 +57,10 @@ def call_when_done(tool: str) -> str:
     return f"Call any tool that this step needs. When it is done, call {tool}."
 
 
+def call_unless_more(tool: str) -> str:
+    return f"If this step needs no more calls, call {tool} now."
+
+
 def planner_role(sop: Sop) -> str:
     return (
         f'You plan a task by the SOP named "{sop.name}" (a standard operating procedure). An executor will '
