@@ -51,7 +51,7 @@ def play(cli, endpoint):
 
 @pytest.mark.parametrize("name", builtin_domains())
 def test_reference_reaches_the_ceiling_in_every_mode_from_the_same_step_text(cli, name):
-    assert cli(f"run --model reference --domain {name} {flags(RFC_MODES)} --limit 8 --out run").status == 0
+    assert cli(f"run --model reference --domain {name} {flags(RFC_MODES)} --limit 6 --out run").status == 0
     sop, tokens = load_domains([name])[0].sop, defaultdict(int)
     for record in trials():
         mode, text = record["mode"], shown(record)

@@ -30,8 +30,9 @@ from sopeval.values import Json, to_text
 RETRIES = 2
 _SOP_NAME = re.compile(r'SOP named "([^"]+)"')
 _PLACE = re.compile(r"^Step ([0-9]+) of ([0-9]+)$", re.MULTILINE)
-_ORDER = re.compile(r"\n\nCall [^\n]*\Z")  # the line that ends a fresh context
-_AFTERWORD = re.compile(r"\n\nIf this step needs [^\n]*\Z")  # what may follow a result there
+_SCOPED = "Do only the step that you are given."
+# Under `mcp-scoped`, each message ends with a line that says what to call.
+_ORDER = re.compile(r"\n\n[^\n]*\Z")
 _INVITES_RETRY = re.compile(r"try again|repeat the call", re.IGNORECASE)
 
 
@@ -93,16 +94,16 @@ class _View:
         self.sop_name = named[1] if named else ""
         self._inputs, rest = read_task(messages[1]["content"])
         self._facts, rest = read_facts(rest)
-        self._is_scoped = _ORDER.search(rest) is not None
+        self._is_scoped = _SCOPED in messages[0]["content"].partition("\n")[0]
         self._is_over = rest.startswith(COMPLETE)
         self._read_steps(messages[0]["content"])
-        self._read_steps(_ORDER.sub("", rest))
+        self._read_steps(self._without_order(rest))
         called = ""
         for message in messages[2:]:
             if message.get("tool_calls"):
                 called = message["tool_calls"][0]["function"]["name"]
             elif message["role"] == "tool":
-                self._read_result(called, _decoded(message["content"]))
+                self._read_result(called, _decoded(self._without_order(message["content"])))
             elif message["role"] == "user":
                 self._read_steps(message["content"])
 
@@ -161,6 +162,9 @@ class _View:
             report = {"step_output": to_text(output)} if number else {}
             raise _Move(RUN_SOP, {"sop_name": self.sop_name, "current_step": number} | report)
 
+    def _without_order(self, text: str) -> str:
+        return _ORDER.sub("", text) if self._is_scoped else text
+
     def _read_steps(self, text: str) -> None:
         steps, total = _parsed(text)
         self._steps |= steps
@@ -186,7 +190,6 @@ def _parsed(text: str) -> tuple[dict[int, Step], int]:
 
 
 def _decoded(content: str) -> Json:
-    content = _AFTERWORD.sub("", content)
     try:
         return json.loads(content)
     except ValueError:

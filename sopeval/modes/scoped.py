@@ -100,8 +100,7 @@ class _Scope(Guide):
             return Outcome("no_answer", error=run.failure)
         if run.due != self._shown:
             return self.fresh_context()
-        if run.due and messages[-1]["role"] == "tool" and not run.check.pending:
-            tell(
-                messages, wording.call_unless_more(self._closing)
-            )  # or a small model just retells the result
+        if run.due and messages[-1]["role"] == "tool":  # left unprompted, a small model retells the result
+            pending = run.check.pending
+            tell(messages, wording.call_now(pending) if pending else wording.call_unless_more(self._closing))
         return messages
