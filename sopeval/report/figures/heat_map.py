@@ -45,8 +45,10 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     for axes, model in zip(grid, names, strict=True):
         _panel(axes, [row for row in rows if row["model"] == model], domains, modes)
         axes.set_title(label(names[model], characters), fontsize=7.5)
-        slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-        axes.set_xticks(range(len(modes)), map(label, modes), color=INK, **slant)
+        axes.set_xticks(range(len(modes)), map(label, modes), color=INK)
+        if slanted:
+            for tick in axes.get_xticklabels():
+                tick.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
     grid[0].set_yticks(range(len(domains)), map(label, domains))
     grid[0].set_ylim(len(domains) - 0.5, -0.5)
     return figure

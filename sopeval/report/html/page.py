@@ -41,12 +41,13 @@ def html_report(report: Report) -> str:
         "printable": printable,
         "trials_link": trials_link,
     }
-    openings = tuple(f"{mode}: " for mode in frame["mode"].unique())
-    environment.tests["about_a_mode"] = lambda line: line.startswith(openings)
+    modes = set(frame["mode"])
+    environment.tests["about_a_mode"] = lambda line: line.partition(": ")[0] in modes
     page = environment.from_string(_asset("page.html")).render(
         report=report,
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
         models=set(frame["model"]),
+        modes=modes,
         pooled=(POOLED, DOMAIN_MEAN),
         figures=figures,
         packed=pack(report.trials, options.threshold),
