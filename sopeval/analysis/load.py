@@ -21,6 +21,7 @@ from sopeval.errors import UsageError, unknown
 from sopeval.records import TrialKey
 from sopeval.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.store.reader import TRIALS_FILE
+from sopeval.values import key
 
 Source = str | os.PathLike[str]
 Values = tuple[object, ...]
@@ -48,13 +49,13 @@ def load_trials(
     warnings = read.warnings
     manifests = _manifests(files, warnings)
     frame = merged(_frame(read.rows, list(derived)), manifests, warnings)
-    experiments = merged(_frame(read.experiments, ["experiment", "measures"]), {}, warnings)
+    experiments = merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
     if not frame.empty:
         frame = selection.with_estimated_tools(frame, warnings) if expected_tools == "majority" else frame
         frame = selection.only_winnable(frame, warnings) if winnable else frame
         frame = selection.paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
-    warnings += _disagreements(frame)
+    warnings = list(dict.fromkeys([*warnings, *_disagreements(frame), *_near_duplicates(frame)]))
     again = partial(_records, rescore=rescore)
     return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, again)
 
@@ -92,17 +93,22 @@ class _Reading:
         changed: dict[Values, bool | None] = {}
         source, replaced = str(path), 0
         for line, record in read_records(path, self.warnings.append):
-            key = tuple(record[name] for name in TrialKey._fields)
+            trial = tuple(record[name] for name in TrialKey._fields)
             if is_experiment(record):
                 name = record["experiment"]
-                experiments[name, *key] = (*row_of(record), source, line, name, record["measures"])
+                experiments[name, *trial] = (*row_of(record), source, line, name, record["measures"])
                 continue
             if self.rescore:
                 scores, was = rescored(record, path), record["correct"]
                 record.update(scores or {})
-                changed[key] = None if scores is None else record["correct"] != was
-            replaced += key in rows and rows[key][_STATUS] != "error"
-            rows[key] = (*row_of(record), source, line, *(derive(record) for derive in self.derived.values()))
+                changed[trial] = None if scores is None else record["correct"] != was
+            replaced += trial in rows and rows[trial][_STATUS] != "error"
+            rows[trial] = (
+                *row_of(record),
+                source,
+                line,
+                *(derive(record) for derive in self.derived.values()),
+            )
         self.rows += rows.values()
         self.experiments += experiments.values()
         if replaced:
@@ -143,3 +149,12 @@ def _disagreements(frame: pd.DataFrame) -> list[str]:
     odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
     tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
     return [f"Trials of one task differ in their expected tools: {some(tasks)}."] if tasks else []
+
+
+def _near_duplicates(frame: pd.DataFrame) -> Iterator[str]:
+    """A spreadsheet capitalises a word as it is typed, which would split a group without a sign."""
+    for column in ("model", "domain", "mode"):
+        spellings: dict[str, str] = {}
+        for name in sorted(frame[column].unique()):
+            if (first := spellings.setdefault(key(name), name)) != name:
+                yield f"{first!r} and {name!r} count as two {column}s. If they are one, spell them alike."

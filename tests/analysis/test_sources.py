@@ -114,6 +114,11 @@ def test_files_that_disagree_on_a_task(cli):
     assert "differ in their expected tools: d 1." in cli("report a.jsonl b.jsonl").out
 
 
+def test_a_name_spelt_two_ways_is_pointed_out(cli):
+    path = write_trials([trial(1), trial(2, "Prompt")])
+    assert "'Prompt' and 'prompt' count as two modes" in cli("report", path).out
+
+
 def run(cli, out, flags=""):
     assert cli(f"run --model reference --limit 2 --out {out} {flags}").status == 0
 

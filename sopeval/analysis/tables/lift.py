@@ -45,7 +45,12 @@ _MISSING = details(
 )
 
 
-@table("lift", main=True, order=20)
+def _is_expected(trials: Trials) -> bool:
+    """With one mode the table says what it lacks, unless the run is another experiment's."""
+    return has_contrast(trials) or (not trials.frame.empty and trials.experiments.empty)
+
+
+@table("lift", main=True, applies=_is_expected, order=20)
 def lift(trials: Trials, options: Options) -> Table:
     rows: list[Row] = []
     pooled, means, notes = [], [], []
