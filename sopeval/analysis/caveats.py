@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
 from sopeval.analysis.outcomes import STOPPED, Sample
 from sopeval.analysis.pairs import Contrast, compare, correct
@@ -40,6 +41,15 @@ def about_trials(trials: Trials) -> list[str]:
     if vacuous := sum(tools == () for tools in counted["expected_tools"]):
         caveats.append(f"{vacuous:,} of {len(counted):,} trials expect no tool, and so are always adherent.")
     return caveats
+
+
+def by_construction(frame: pd.DataFrame) -> list[str]:
+    modes = " and ".join(sorted(frame.loc[frame["verified"], "mode"].unique()))
+    note = (
+        f"Under {modes} the server checks each step, so a finished trial is adherent by construction. "
+        "Read raw TSR too."
+    )
+    return [note] if modes else []
 
 
 def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Iterator[str]:

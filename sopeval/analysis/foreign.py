@@ -1,8 +1,7 @@
-"""Read a file of trials, be it JSONL, a JSON list or CSV, in whatever way it was saved."""
+"""Read a file of trials, be it JSONL, a JSON list, CSV or XLSX, in whatever way it was saved."""
 
 import codecs
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, checked
@@ -10,11 +9,9 @@ from sopeval.analysis.trials import Record
 from sopeval.errors import UsageError
 from sopeval.files.table import LARGEST_TABLE, TableRow, read_table
 from sopeval.files.text import encoding_of, read_text
-from sopeval.store.reader import parse_lines, read_lines
+from sopeval.files.workbook import is_workbook
+from sopeval.store.reader import Numbered, Warn, parse_lines, read_lines
 from sopeval.values import Json, key, structure
-
-Warn = Callable[[str], None]
-Numbered = Iterator[tuple[int, Record]]
 
 _BLOCK = 1 << 20
 _FLAGS = ("correct", "scripted", "verified", "winnable")
@@ -31,13 +28,15 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _NOT_DIGITS = re.compile(r"[\s$'’]|USD")  # noqa: RUF001
 
 
-def read_records(path: Path, warn: Warn = lambda message: None) -> Numbered:
+def read_records(path: Path, warn: Warn | None = None) -> Numbered:
     """Each record, checked and in one form, with its line (in a JSON list, its place)."""
     for line, record in _unchecked(path, warn):
         yield line, checked(record, f"{path}, line {line}")
 
 
-def _unchecked(path: Path, warn: Warn) -> Numbered:
+def _unchecked(path: Path, warn: Warn | None) -> Numbered:
+    if is_workbook(path):
+        return _from_table(path)
     if _is_utf8_jsonl(path):  # the one form that is not held in memory whole
         return read_lines(path, warn)
     text = read_text(path, LARGEST_TABLE)
@@ -74,14 +73,14 @@ def _from_table(path: Path) -> Numbered:
         TableRow(row.line, {_column(name): cell for name, cell in row.cells.items()})
         for row in read_table(path, REQUIRED)
     ]
-    point = _decimal_point([row.cells.get(name, "") for row in rows for name in _DECIMALS])
+    points = {name: _decimal_point([row.cells.get(name, "") for row in rows]) for name in _DECIMALS}
     # An empty list and an unknown one are both saved as a blank. A whole column of them is no knowledge.
     any_expected = any(row.cells["expected_tools"] for row in rows)
     for row in rows:
         record: Record = {name: row.cells[name] for name in REQUIRED}
         for name in (name for name in _OPTIONAL if name in row.cells):
             try:
-                record[name] = _value(name, row.cells[name], point)
+                record[name] = _value(name, row.cells[name], points.get(name))
             except ValueError as problem:
                 cell = row.cells[name][:40]
                 raise UsageError(f"{path}, line {row.line}: `{name}` is {cell!r}. {problem}") from None
@@ -112,14 +111,20 @@ def _value(name: str, cell: str, point: str | None) -> Json:
 
 
 def _number(text: str, point: str | None, *, whole: bool) -> float:
-    if _GROUPED.fullmatch(text) and whole:
-        return float(re.sub("[.,]", "", text))
-    if _GROUPED.fullmatch(text) and "," in text and point is None:
-        raise ValueError("That comma may be a decimal point or may group thousands. Write a point, or none.")
-    if point == "," or (whole and "," in text):
-        text = text.replace(".", "").replace(",", ".") if "," in text else text
-    elif re.match(r"[1-9]\d{0,2}(,\d{3})+(\.|$)", text):
-        text = text.replace(",", "")
+    """`point` is the decimal mark that the rest of the column shows, if any does."""
+    if grouped := _GROUPED.fullmatch(text):
+        if whole or point not in (None, grouped[1]):
+            return float(text.replace(grouped[1], ""))
+        if grouped[1] == "," and point is None:
+            raise ValueError(
+                "That comma may be a decimal point or may group thousands. Write a point, or none."
+            )
+    if "," in text:  # of two marks, the last is the decimal one
+        text = (
+            text.replace(",", "")
+            if text.rfind(".") > text.rfind(",")
+            else text.replace(".", "").replace(",", ".")
+        )
     try:
         return float(text)
     except ValueError:

@@ -48,7 +48,7 @@ class Table:
 MODEL = Column("model", "model", "name")
 DOMAIN = Column("domain", "domain", "name")
 MODE = Column("mode", "mode", "name")
-BASELINE = Column("baseline", "baseline", "name")
+BASELINE = Column("baseline", "against", "name")
 TRIALS = Column("trials", "trials", "count")
 ERRORS = Column("errors", "errors", "count")
 

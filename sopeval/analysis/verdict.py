@@ -52,21 +52,23 @@ def verdict(trials: Trials, options: Options) -> Verdict:
     family = [row for rows in lifts for row in rows]
     correct(family)
     findings = [_finding(run, rows, options, len(family)) for run, rows in zip(runs, lifts, strict=True)]
+    verified = trials.frame[trials.frame["verified"]]
+    for finding in findings:
+        finding.details.extend(caveats.by_construction(verified[verified["model"] == finding.model]))
     return Verdict(findings, caveats.about_trials(trials))
 
 
 def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> Finding:
     if any(side["scripted"].any() for sample in run.modes.values() for side in (sample, sample.errors)):
-        return Finding(run.name, None, f"This is {SCRIPTED}.", list(_by_construction(run)), [])
+        return Finding(run.name, None, f"This is {SCRIPTED}.", [], [])
     if not lifts:
         warnings = [line for mode, sample in run.modes.items() for line in caveats.about_mode(mode, sample)]
-        details = [*_rates(run), *_by_construction(run)]
+        details = list(_rates(run))
         return Finding(run.name, None, _why_no_lift(run, options), details, warnings)
     advice = _advice(run, lifts, options, tests)
     details = [
         *(_described(run, row, advice) for row in lifts),
         *_runner_up(run, lifts),
-        *_by_construction(run),
     ]
     warnings = [
         line
@@ -138,14 +140,6 @@ def _runner_up(run: ModelRuns, lifts: list[Row]) -> Iterator[str]:
     correct(list(duels.values()))
     if close := [mode for mode, duel in duels.items() if not (is_shown(duel) and duel["lift"] > 0)]:
         yield f"This run does not show that {winners[0]} beats {' or '.join(close)}, so cost may decide."
-
-
-def _by_construction(run: ModelRuns) -> Iterator[str]:
-    if verified := [mode for mode, sample in run.modes.items() if sample["verified"].any()]:
-        yield (
-            f"Under {' and '.join(verified)} the server checks each step, so a finished trial is adherent by "
-            "construction. Read raw TSR too."
-        )
 
 
 def _rates(run: ModelRuns) -> Iterator[str]:

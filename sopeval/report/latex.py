@@ -10,7 +10,7 @@ from sopeval.terminal import printable
 
 PREAMBLE = r"% Needs \usepackage{booktabs,graphicx}, and \usepackage[T1]{fontenc} under pdfLaTeX."
 # A float cannot break across pages.
-_ROWS_ON_A_PAGE = 40
+_ROWS_ON_A_PAGE = 36
 _SPECIAL = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*-"},  # which `\\` would take, or TeX would join
@@ -41,14 +41,12 @@ def verdict_latex(verdict: Verdict) -> Iterator[str]:
 def table_latex(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
     columns = table.shown
     for start in range(0, len(table.rows) or 1, _ROWS_ON_A_PAGE):
-        caption = (
-            f"{table.title}, continued." if start else " ".join([f"{table.title}.", *notes(table), *warnings])
-        )
         yield r"\begin{table}[htbp]"
         yield r"\centering"
-        yield rf"\caption{{{escaped(caption)}}}"
+        yield rf"\caption{{{escaped(table.title)}{', continued' * bool(start)}}}"
         if not start:
             yield rf"\label{{tab:{name}}}"
+        yield r"\smallskip"
         yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
         yield rf"\begin{{tabular}}{{{''.join(map(_alignment, columns))}}}"
         yield r"\toprule"
@@ -56,7 +54,10 @@ def table_latex(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
         yield r"\midrule"
         for row in table.rows[start : start + _ROWS_ON_A_PAGE]:
             yield " & ".join(_cell(row, column) for column in columns) + r" \\"
-        yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}", "")
+        yield from (r"\bottomrule", r"\end{tabular}}")
+        if start + _ROWS_ON_A_PAGE >= len(table.rows) and (below := " ".join([*notes(table), *warnings])):
+            yield rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {escaped(below)}}}"
+        yield from (r"\end{table}", "")
 
 
 def _alignment(column: Column) -> str:

@@ -1,5 +1,6 @@
 """Trials from other harnesses, from several runs, and scored again."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -47,6 +48,29 @@ def test_a_file_reads_the_same_however_it_was_saved(cli, name):
     Path(name).write_bytes(SAVED[name])
     assert_has(table(cli, name, "summary")[0], model="modèle", trials=3, raw_tsr=2 / 3, grounded_tsr=1 / 3)
     assert_has(table(cli, name, "cost")[0], cost_usd=0.75, input_tokens=1000)
+
+
+def test_a_workbook_reads_the_same(cli):
+    sheet = pd.read_csv(io.StringIO(CSV), dtype={"task_id": str})
+    sheet.to_excel("trials.xlsx", index=False)
+    Path("trials.csv").write_text(CSV, encoding="utf-8")
+    assert table(cli, "trials.xlsx", "cost") == table(cli, "trials.csv", "cost")
+
+
+@pytest.mark.parametrize(
+    ("cells", "mean"),
+    [
+        (["1,500", "0,5"], 1),
+        (["1,500", "0.5"], 750.25),
+        (["1.500", "0,5"], 750.25),
+        (["1.234,5", "1,234.5"], 1234.5),
+    ],
+)
+def test_a_column_shows_its_own_decimal_mark(cli, cells, mean):
+    header = "model domain task_id mode correct expected_tools tool_calls latency_s\n".replace(" ", "\t")
+    lines = [f"m\td\t{task}\tprompt\t1\ta\ta\t{cell}\n" for task, cell in enumerate(cells)]
+    Path("t.tsv").write_text("".join([header, *lines]))
+    assert table(cli, "t.tsv", "cost")[0]["latency_s"] == mean
 
 
 def test_another_harnesss_own_fields_do_no_harm(cli):

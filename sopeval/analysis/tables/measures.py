@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from sopeval.analysis.caveats import by_construction
 from sopeval.analysis.options import Options
 from sopeval.analysis.pairs import (
     LIFT,
@@ -54,7 +55,7 @@ def adherence(trials: Trials, options: Options) -> Table:
     note = (
         "Strict: every expected call succeeded, with the task's arguments, in an order that the SOP allows."
     )
-    notes = [note, _NOTE] if rows else [no_contrast(options)]
+    notes = [note, _NOTE, *by_construction(trials.frame)] if rows else [no_contrast(options)]
     return Table("Adherence", [MODEL, MODE, BASELINE, _MEASURE, *_FIGURES], rows, notes)
 
 

@@ -1,5 +1,6 @@
 """Success and adherence: `summary` over all domains, `cells` for each, and the ungrounded share."""
 
+from sopeval.analysis.caveats import by_construction
 from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import Sample, samples
 from sopeval.analysis.paths import NO_ADHERENT, average, branch_share, modal_share, path_counts
@@ -39,7 +40,7 @@ _REST = details(
 @table("summary", main=True, order=10)
 def summary(trials: Trials, options: Options) -> Table:
     columns = [MODEL, MODE, *_COUNTS, *_RAW, *_GROUNDED, *_ADHERENCE, *_STRICT, *_REST, *details(*_PATHS)]
-    return Table("Summary", columns, _rows(trials, options, ["model", "mode"]), [definitions(options)])
+    return Table("Summary", columns, _rows(trials, options, ["model", "mode"]), _notes(trials, options))
 
 
 @table("cells", order=30)
@@ -48,7 +49,7 @@ def cells(trials: Trials, options: Options) -> Table:
     note = "On one path: the share of adherent trials on their commonest sequence of tools."
     rows = _rows(trials, options, ["model", "domain", "mode"])
     columns = [MODEL, DOMAIN, MODE, *shown, *details(*_STRICT), *_REST]
-    return Table("Summary by domain", columns, rows, [definitions(options), note])
+    return Table("Summary by domain", columns, rows, [*_notes(trials, options), note])
 
 
 @table("ungrounded", order=46)
@@ -62,11 +63,12 @@ def ungrounded(trials: Trials, options: Options) -> Table:
     return Table("Correct answers without the work", columns, rows, [note])
 
 
-def definitions(options: Options) -> str:
-    return (
+def _notes(trials: Trials, options: Options) -> list[str]:
+    definitions = (
         f"Raw TSR: correct. Adherent: called at least {100 * options.threshold:g}% of the expected tools. "
         "Grounded TSR: both."
     )
+    return [definitions, *by_construction(trials.frame)]
 
 
 def _rows(trials: Trials, options: Options, keys: list[str]) -> list[Row]:

@@ -14,7 +14,7 @@ from sopeval.analysis.trials import Trials
 _COLUMNS = [
     MODEL,
     MODE,
-    Column("k", "k", "count"),
+    Column("k", "k", "name"),
     Column("tasks", "tasks", "count"),
     Column("left_out", "left out", "count"),
     *rate_columns("raw_pass", "raw pass^k", "no task has k scored repeats"),
