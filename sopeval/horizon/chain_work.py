@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sopeval.domain.tasks import load_tasks
+from sopeval.errors import UsageError
 from sopeval.horizon.chain import chain_domain
 from sopeval.horizon.settings import HorizonSettings
 from sopeval.models.base import Model
-from sopeval.modes.registry import find_modes
+from sopeval.modes.registry import INFORMAL, find_modes
 from sopeval.records import Transcript, Trial, TrialKey
 from sopeval.runner.plan import Plan
 from sopeval.runner.settings import BatchOptions, RunSettings
@@ -34,6 +35,8 @@ class ChainPlan(Plan):
 
 
 def plan_chains(asked: HorizonSettings) -> ChainPlan:
+    if informal := [mode for mode in asked.mode if mode in INFORMAL]:
+        raise UsageError(f"A generated SOP has no informal text. Leave out --mode {informal[0]}.")
     settings = RunSettings(
         **asked.model_dump(include=set(BatchOptions.model_fields)),
         models=asked.models,

@@ -213,6 +213,17 @@ def test_a_search_says_when_accuracy_did_not_end_it(cli, endpoint):
     ]
 
 
+def test_the_budget_stops_a_search_that_a_larger_one_resumes(cli, endpoint):
+    server = endpoint(erring(lambda seen: len(seen.keys[0]) <= 11))
+    line = f"horizon --model m --base-url {server.url} --out run --experiment single-turn --samples 2"
+    line += " --concurrency 1 --price 1000,0"  # ten cents a request
+    assert cli(line, "--max-cost", 0.55).status == 1
+    assert len(server.requests) <= 5
+    assert table(cli, "run", "single_turn")[0]["limit"] == "the search is unfinished"
+    assert cli(line).status == 0
+    assert (table(cli, "run", "single_turn")[0]["longest"], len(server.requests)) == (11, 16)
+
+
 def test_reference_never_errs_and_is_called_scripted(cli):
     result = cli("horizon --model reference --samples 2 --turns 5 --keys-per-turn 3 --cot --out run")
     assert "scripted" in result.out
@@ -260,6 +271,7 @@ def test_a_bad_dataset_is_refused_before_anything_is_written(cli, name, content,
         ("--experiment self-conditioning --turns 1", ["--turns"]),
         ("--experiment sop --steps 501", ["--steps", "500"]),
         ("--experiment sop --mode nope", ["nope"]),
+        ("--experiment sop --mode plain", ["no informal text"]),
     ],
 )
 def test_bad_flags_are_refused(cli, flags, words):
