@@ -1,8 +1,10 @@
 """The running-sum task's data: a dictionary, and sequences of its keys, generated or read from files."""
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from random import Random
@@ -94,14 +96,20 @@ def _read_dictionary(path: Path) -> dict[str, int]:
     if not isinstance(pairs, tuple) or not pairs:
         raise UsageError(f'{path} is not an object of words and their values. Write it like {{"maple": 12}}.')
     dictionary: dict[str, int] = {}
-    for word, given in pairs:
-        if not word.strip() or "," in word or not word.isprintable():
+    for written, given in pairs:
+        if not (word := _word(written)) or "," in word or not word.isprintable():
             raise UsageError(f"{path}: the key {word[:40]!r} cannot stand in a list of keys. Use a word.")
         if (value := _whole(given)) is None:
             raise UsageError(f"{path}: the value of {word!r} is not a whole number under 10^9. Mend it.")
         if dictionary.setdefault(word, value) != value:
             raise UsageError(f"{path}: the key {word!r} has two values. Remove one.")
     return dictionary
+
+
+@lru_cache(maxsize=4096)
+def _word(written: str) -> str:
+    """macOS and Windows tools spell an accent differently."""
+    return unicodedata.normalize("NFC", written.strip())
 
 
 def _whole(value: Json) -> int | None:
@@ -121,7 +129,8 @@ def _read_keys(path: Path, dictionary: dict[str, int]) -> Iterator[list[str]]:
         place = f"{path}, line {number}"
         try:
             line = _Line.model_validate_json(text)
-            values = [dictionary[key] for key in line.input]
+            keys = list(map(_word, line.input))
+            values = [dictionary[key] for key in keys]
         except ValidationError as error:
             raise UsageError(f"{place}: {first_problem(error)}. Mend or remove that line.") from None
         except KeyError as lacking:
@@ -130,9 +139,9 @@ def _read_keys(path: Path, dictionary: dict[str, int]) -> Iterator[list[str]]:
             ) from None
         if not values:
             raise UsageError(f"{place}: `input` has no keys. Mend or remove that line.")
-        _check(place, "values", line.values, values, line.input)
-        _check(place, "output", line.output, list(accumulate(values)), line.input)
-        yield line.input
+        _check(place, "values", line.values, values, keys)
+        _check(place, "output", line.output, list(accumulate(values)), keys)
+        yield keys
 
 
 def _check(place: str, name: str, given: list[int] | None, right: list[int], keys: list[str]) -> None:

@@ -230,6 +230,13 @@ def test_reference_never_errs_and_is_called_scripted(cli):
     assert all(trial["correct"] for trial in trials())
 
 
+def test_a_key_matches_however_its_accent_is_encoded(cli):
+    dataset(dictionary={"caf\u00e9": "12"})
+    Path("data/test.jsonl").write_text(json.dumps({"input": ["cafe\u0301", " caf\u00e9"]}))
+    assert cli("horizon --model reference --dataset data --out run").status == 0
+    assert trials()[0]["answer"] == {"total": 24}
+
+
 def test_a_dataset_saved_on_windows_reads_the_same(cli):
     dataset("maple stone", "river river")
     for path in Path("data").iterdir():
