@@ -353,6 +353,29 @@ def test_a_trail_that_cannot_be_written_stops_the_calls(monkeypatch):
     asyncio.run(work())
 
 
+def test_what_the_trail_could_not_hold_is_refused_and_a_cancelled_call_is_still_recorded():
+    Path("slow").mkdir()
+    Path("slow/slow.sop.md").write_text(REFUND)
+    Path("slow/domain.toml").write_text('id_column = "order_id"\ninputs = ["order_id", "tier"]')
+    Path("slow/tools.py").write_text(
+        "import time\nfrom sopeval import tool\n@tool\ndef get_order(order_id: str):\n    time.sleep(0.2)\n"
+    )
+
+    async def work(service):
+        assert not (await service.call("run_sop", {"sop_name": "slow", "other": 1})).ok
+        await service.call("run_sop", {"sop_name": "slow"})
+        for value in ("\ud800", float("nan"), json.loads("[" * 300 + "]" * 300)):
+            assert "The arguments hold" in (await service.call("get_order", {"order_id": value})).error
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(service.call("get_order", {"order_id": "A1"}), 0.01)
+        await service.call("run_sop", {"sop_name": "slow", "current_step": 1, "step_output": "x"})
+
+    with Trail(Path("audit")) as trail:
+        asyncio.run(work(Service(load_catalog(["slow"], None, None), "mcp", trail, 60, one_client=True)))
+    assert len({record["task_id"] for record in trials("audit")}) == 1
+    assert [call["arguments"] for call in trials("audit")[-1]["tool_calls"]] == [{"order_id": "A1"}]
+
+
 def test_a_torn_last_line_is_dropped_on_restart():
     Path("audit").mkdir()
     Path("audit/calls.jsonl").write_text('{"a": 1}\n{"b"')

@@ -1,9 +1,13 @@
 """Many runs of many SOPs behind one set of tools. The protocol has no session id, so each run gets one."""
 
+import asyncio
+import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from time import monotonic
+
+from pydantic_core import from_json
 
 from sopeval.errors import BadCall, ToolError
 from sopeval.records import RUN_SOP, SUBMIT_ANSWER
@@ -17,7 +21,7 @@ from sopeval.steps.verified import VerifiedRun
 from sopeval.terminal import notice
 from sopeval.tools.tool import ToolSpec
 from sopeval.tools.toolbox import ToolResult
-from sopeval.values import Json, key, number, structure, to_text
+from sopeval.values import Json, key, number, structure
 
 UNVERIFIED = {"mcp": SopRun, "mcp-lookahead": LookaheadRun}
 VERIFIED = {"mcp-verified": VerifiedRun, "mcp-scoped": ScopedRun}
@@ -25,6 +29,7 @@ MOST_RUNS = 1_000
 LARGEST_CALL = 1024 * 1024
 _OTHER_RUN_ID = "sop_run_id"  # for a tool that has a `run_id` of its own
 _INPUTS = "inputs"
+_SPARE_DEPTH = 8  # for the record around the arguments
 
 
 class Service:
@@ -56,15 +61,15 @@ class Service:
         try:
             if self._broken:
                 raise ToolError("The audit trail cannot be written, so this server takes no more calls.")
-            if len(to_text(dict(arguments))) > LARGEST_CALL:
-                raise BadCall(f"The arguments are over {LARGEST_CALL:,} characters. Shorten them.")
+            _refuse_unfit(arguments)
             self.expire()
             rest = dict(arguments)
             run_id = rest.pop(_OTHER_RUN_ID if name in self._own_run_id else RUN_ID, None)
             inputs = rest.pop(_INPUTS, None) if name == RUN_SOP else None
             if name == RUN_SOP and not run_id and number(rest.get("current_step") or 0) == 0:
                 return await self._start(rest, inputs)
-            return await self._find(run_id).call(name, rest)
+            # A client that cancels cannot undo what the tool did, so the call must still reach the trail.
+            return await asyncio.shield(self._find(run_id).call(name, rest))
         except ToolError as error:
             return ToolResult.failure(error)
         except OSError as error:
@@ -81,6 +86,7 @@ class Service:
 
     def close(self) -> None:
         with suppress(OSError):  # every call is in the trail already
+            self.expire()
             for session in self._sessions.values():
                 if session.status is None:
                     session.record("no_answer", "The server stopped first.")
@@ -153,6 +159,17 @@ class Service:
             _INPUTS: {"type": "object", "description": "When starting: the task's parameters, by name."},
         }
         return _changed(spec, _properties(spec) | added, _required(spec))
+
+
+def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
+    """What the audit trail could not hold must not run."""
+    try:
+        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+        if len(written) > LARGEST_CALL:
+            raise BadCall(f"The arguments are over {LARGEST_CALL:,} bytes. Shorten them.")
+        from_json(b"[" * _SPARE_DEPTH + written + b"]" * _SPARE_DEPTH)
+    except (ValueError, RecursionError):
+        raise BadCall("The arguments hold NaN or broken Unicode, or are nested too deeply.") from None
 
 
 def _merged(twins: list[ToolSpec]) -> ToolSpec:

@@ -57,7 +57,7 @@ class Session:
             is_due = (
                 self.status or self._calls <= _CALLS_RECORDED_AT_ONCE or self._calls > 1.25 * self._recorded
             )
-            if is_due and self._calls > self._recorded:
+            if is_due and self._calls > self._recorded and run.steps:  # a refused start is no run
                 self.record()
             self.used_at = monotonic()
             return result
