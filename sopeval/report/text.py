@@ -11,7 +11,6 @@ from sopeval.analysis.verdict import Verdict
 from sopeval.report.cells import interval, notes, show
 from sopeval.terminal import printable
 
-_GAP = "  "
 _INDENT = "  "
 _FEWEST_COLUMNS = 40
 
@@ -49,6 +48,7 @@ class _Strip:
     heading: list[str]
     cells: list[list[str]]
     width: int
+    gap: int = 0
 
 
 def table_text(table: Table, width: int) -> list[str]:
@@ -102,7 +102,7 @@ def _title(row: Row, heads: list[Column]) -> str:
     return ": ".join(filter(None, [model, f"{', '.join(rest)} {against}".strip()]))
 
 
-def _strip(column: Column, rows: list[Row], *, stacked: bool) -> _Strip:
+def _strip(column: Column, rows: list[Row], gap: int, *, stacked: bool) -> _Strip:
     values = [show(row[column.name], column.unit) for row in rows]
     bounds = [interval(row, column) for row in rows]
     if stacked:
@@ -112,14 +112,15 @@ def _strip(column: Column, rows: list[Row], *, stacked: bool) -> _Strip:
         cells = [[f"{v} {b:<{room}}" if room else v] for v, b in zip(values, bounds, strict=True)]
     words = column.heading.split()
     width = max(map(cell_len, [*words, *(line for lines in cells for line in lines)]))
-    return _Strip(wrap(column.heading, width), cells, width)
+    return _Strip(wrap(column.heading, width), cells, width, gap)
 
 
 def _parts(figures: list[Column], rows: list[Row], room: int) -> list[list[_Strip]]:
-    """The fewest grids that hold the figures, with intervals beside them unless below needs fewer."""
+    """The first layout that needs the fewest grids. Intervals go beside their figures, or else below."""
+    crowded = sum(column.interval is not None for column in figures) > 1
     layouts = []
-    for stacked in (False, True):
-        strips = [_strip(column, rows, stacked=stacked) for column in figures]
+    for stacked, gap in [(False, 2), (False, 2 if crowded else 1), (True, 2), (True, 1)]:
+        strips = [_strip(column, rows, gap, stacked=stacked) for column in figures]
         grids = len(_packed(strips, room))
         # The least room that needs no more grids shares the columns out evenly.
         layouts.append(next(p for r in range(room + 1) if len(p := _packed(strips, r)) == grids))
@@ -129,7 +130,7 @@ def _parts(figures: list[Column], rows: list[Row], room: int) -> list[list[_Stri
 def _packed(strips: list[_Strip], room: int) -> list[list[_Strip]]:
     parts: list[list[_Strip]] = [[]]
     for strip in strips:
-        if parts[-1] and sum(len(_GAP) + each.width for each in [*parts[-1], strip]) > room:
+        if parts[-1] and sum(each.gap + each.width for each in [*parts[-1], strip]) > room:
             parts.append([])
         parts[-1].append(strip)
     return parts
@@ -145,7 +146,7 @@ def _grid(
 ) -> Iterator[str]:
     def joined(label: str, texts: Sequence[str]) -> str:
         figures = (
-            _GAP + " " * (s.width - cell_len(text)) + text for s, text in zip(strips, texts, strict=True)
+            " " * (s.gap + s.width - cell_len(text)) + text for s, text in zip(strips, texts, strict=True)
         )
         return (label + " " * (names.width - cell_len(label)) + "".join(figures)).rstrip()
 
