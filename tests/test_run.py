@@ -11,8 +11,12 @@ from pathlib import Path
 import pytest
 
 from sopeval.domain.loader import builtin_domains
+from sopeval.models.base import ModelSettings, Prices
+from sopeval.records import DeliveredStep, ExpectedStep, ScoredTurn, ToolCall, Transcript, Trial, Usage
+from sopeval.runner.config import Study
+from sopeval.store.manifest import DomainEntry, Manifest
 from tests.support.endpoint import Http, faithful
-from tests.support.runs import assert_refused, table, trials
+from tests.support.runs import ROOT, assert_refused, table, trials
 
 REFERENCE = "run --model reference --out run"
 COLUMNS = "product_id,sds_label_text,handling_and_storage_guidelines,transportation_requirements,"
@@ -43,6 +47,12 @@ def write_data(folder="data", count=20):
         ("--model reference --data nowhere", ["--data", "nowhere"]),
         ("--model reference --data .", ["order_fulfillment/test_set_with_outputs.csv"]),
         ("--model reference --tasks official", ["--data"]),
+        ("--model reference --fault slow=0.1", ["--fault", "'slow'", "rate_limit"]),
+        ("--model reference --fault empty", ["--fault", "KIND=RATE"]),
+        ("--model reference --price 1", ["--price"]),
+        ("--model reference --price 1,-2", ["--price"]),
+        ("--model reference --executor-model reference", ["--mode planner"]),
+        ("--config nowhere.toml", ["nowhere.toml"]),
         ("--model reference --limit 0", ["--limit"]),
         ("--model reference --limit 99999999", ["--limit"]),
         ("--model reference --temperature hot", ["--temperature"]),
@@ -187,3 +197,34 @@ def test_help_imports_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "sopeval.cli.commands.run" in loaded
     assert not {"pandas", "scipy", "litellm", "openai", "mcp", "torch", "pydantic"} & set(loaded)
+
+
+def test_the_manual_names_every_field_and_setting():
+    stored = (
+        Trial,
+        Usage,
+        ToolCall,
+        DeliveredStep,
+        ExpectedStep,
+        ScoredTurn,
+        Transcript,
+        Manifest,
+        DomainEntry,
+    )
+    for page, kinds in {
+        "run-folder": stored,
+        "models": [ModelSettings, Prices],
+        "large-runs": [Study],
+    }.items():
+        text = (ROOT / "docs" / f"{page}.md").read_text()
+        assert [name for kind in kinds for name in kind.model_fields if f"`{name}`" not in text] == []
+
+
+def test_a_run_refuses_an_sop_with_lint_errors_unless_told_not_to(cli):
+    shutil.copytree(builtin_domains()["order_fulfillment"], "mine")
+    sop = Path("mine/order_fulfillment.sop.md")
+    sop.write_text(
+        sop.read_text().replace("## Overview", "## Overview\n\nYou MUST call `check_inventry` first.")
+    )
+    assert_refused(cli(f"{REFERENCE} --domain mine --limit 1"), "--no-lint")
+    assert cli(f"{REFERENCE} --domain mine --limit 1 --no-lint").status == 0

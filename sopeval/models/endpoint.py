@@ -12,6 +12,7 @@ from sopeval.models.remote import RemoteModel, Response
 from sopeval.models.request import Request
 
 _CHECK_SECONDS = 5
+_NO_REPLY = (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError)
 # The runner bounds the connections. Servers tend to close an idle one after five seconds.
 _POOL = httpx2.Limits(max_connections=0, keepalive_expiry=4)
 
@@ -34,12 +35,13 @@ class EndpointModel(RemoteModel):
             await self._client.get("/models", cast_to=httpx2.Response, options={"timeout": _CHECK_SECONDS})
         except openai.APIStatusError:
             return  # it is up, and many servers have no such route
-        except (TimeoutError, openai.APIConnectionError, aiohttp.ClientError) as error:
+        except _NO_REPLY as error:
             # A server that took the connection is up, however it then behaved.
             if isinstance(_root(error), aiohttp.ServerDisconnectedError | ConnectionResetError):
                 return
             raise ModelUnusable(
-                f"Nothing answers at {self.settings.base_url}. Start the server, or correct --base-url."
+                f"Nothing answers at {self.settings.base_url} ({type(_root(error)).__name__}). "
+                "Start the server, or correct --base-url."
             ) from None
 
     async def send(self, request: Request) -> Response:
@@ -50,7 +52,7 @@ class EndpointModel(RemoteModel):
             )
         except openai.APIStatusError as error:
             raise RequestFailed(error.status_code, error.response.text, error.response.headers) from None
-        except (openai.APIConnectionError, aiohttp.ClientError) as error:
+        except _NO_REPLY as error:
             raise RequestFailed(None, str(_root(error)) or "the connection failed") from None
         return Response(response.content.decode("utf-8-sig", errors="replace"))
 

@@ -14,7 +14,7 @@ _OVERFLOW = re.compile(
     r"|too many input tokens|exceeds the maximum number of tokens",
     re.IGNORECASE,
 )
-_NO_CREDIT = re.compile(r"insufficient[ _](quota|credits|balance)|credit balance", re.IGNORECASE)
+_NO_CREDIT = re.compile(r"insufficient[ _](quota|credits|balance)|balance is too low", re.IGNORECASE)
 _DAILY = re.compile(r"per[ -]?day|daily", re.IGNORECASE)
 _NO_CREDENTIALS = re.compile(r"(locate|find|no|missing|default) credentials|api key not valid", re.IGNORECASE)
 _NO_MODEL = re.compile(r"model_not_found|invalid model|not a valid model|model identifier is", re.IGNORECASE)
@@ -41,6 +41,11 @@ class RequestFailed(Exception):
         return self.status in (400, 413, 422)
 
     @property
+    def may_be_dialect(self) -> bool:
+        """Whether the same request in other words might pass. OpenAI refuses `logprobs` with a 403."""
+        return (self.is_refusal or self.status == 403) and not _OVERFLOW.search(self.detail)
+
+    @property
     def is_overload(self) -> bool:
         return self.status in (429, 503, 529)
 
@@ -55,14 +60,17 @@ def lasting(failure: RequestFailed, settings: ModelSettings, has_answered: bool)
     if status is None:
         return None
     if (
-        _NO_CREDIT.search(detail)
+        (status < 500 and _NO_CREDIT.search(detail))
         or (wait is None and (status == 402 or (status == 429 and _DAILY.search(detail))))
         or (wait or 0) > LONGEST_WAIT_S
     ):
         return stop("the quota is used up", "Add credit or wait, then run again to resume.")
     if failure.is_refusal and _OVERFLOW.search(detail):
         return ContextOverflow(str(failure))
-    if (status in (401, 403) and not _MODERATED.search(detail)) or _NO_CREDENTIALS.search(detail):
+    unsigned = not has_answered and _NO_CREDENTIALS.search(
+        detail
+    )  # litellm's own complaint, under any status
+    if unsigned or (status in (401, 403) and not _MODERATED.search(detail)):
         variable = settings.api_key_env or "the provider's key variable"
         return stop("access refused", f"Set a valid key in {variable}.")
     if not has_answered:

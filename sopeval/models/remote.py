@@ -84,7 +84,7 @@ class RemoteModel(Model):
             try:
                 reply = await self._attempt(request, sent_at, estimate)
             except RequestFailed as failure:
-                if failure.is_refusal and (rewrite := self._dialect.learn(failure.detail, request)):
+                if failure.may_be_dialect and (rewrite := self._dialect.learn(failure.detail, request)):
                     rewrites.append(rewrite)
                     continue
                 failures += 1
@@ -150,7 +150,7 @@ class RemoteModel(Model):
         now, label = time.monotonic(), self.settings.label
         if self._failing_since is None:
             self._failing_since = now + (failure.retry_after or 0)  # a wait that was asked for is no outage
-        if now - self._failing_since > self.settings.patience:
+        if failures > 2 and now - self._failing_since > self.settings.patience:
             return ModelUnusable(
                 f"{label}: every request has failed for {self.settings.patience:g} s ({failure}). "
                 "Check the endpoint, then run again to resume."

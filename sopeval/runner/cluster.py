@@ -25,6 +25,8 @@ from sopeval.store.spend import Event
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60
 _LOOPBACK = "127.0.0.1"
+# A terminal sends it to the workers too, but they are ours to close.
+_IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @dataclass
@@ -112,6 +114,7 @@ def _local_cluster(workers: int) -> Any:
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},  # its health route, which has no off switch
         memory_limit=0,
+        preload=[_IGNORE_CTRL_C],
         silence_logs=logging.CRITICAL,
         asynchronous=True,
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import field_validator
 
 from sopeval.domain.loader import builtin_domains
+from sopeval.errors import UsageError
 from sopeval.files.settings import read_toml
 from sopeval.runner.settings import RunSettings
 from sopeval.values import Json
@@ -25,6 +26,8 @@ class Study(RunSettings, frozen=True):
 def read_study(path: Path) -> tuple[dict[str, Json], Path]:
     """The settings that the file gives, and its run folder. Its paths start from the file's own folder."""
     study = read_toml(path, Study)
+    if not study.model_fields_set:
+        raise UsageError(f"{path} holds no settings. Start from examples/paper.toml.")
     values = {name: getattr(study, name) for name in study.model_fields_set - {"out"}}
     if study.data:
         values["data"] = path.parent / study.data.expanduser()

@@ -121,9 +121,9 @@ def _measured(folder: Path) -> defaultdict[str, dict[_Cell, _Use]]:
     path = folder / TRIALS_FILE
     for _, record in read_lines(path) if path.is_file() else ():
         usage = record.get("usage") or {}
-        tokens = [usage.get("input_tokens"), usage.get("output_tokens")]
-        if record["status"] != "error" and None not in tokens:
-            use = _Use(tokens[0], tokens[1], record.get("cost_usd"))
+        sent, written = usage.get("input_tokens"), usage.get("output_tokens")
+        if record["status"] != "error" and sent is not None and written is not None:
+            use = _Use(sent, written, record.get("cost_usd"))
             found[record["model"], (record["domain"], record["mode"])].append(use)
     means: defaultdict[str, dict[_Cell, _Use]] = defaultdict(dict)
     for (model, cell), uses in found.items():

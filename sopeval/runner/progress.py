@@ -93,7 +93,7 @@ def closing_lines(state: RunState, folder: Path) -> Iterator[str]:
     """What was spent, what looks wrong, and what is left."""
     spend = state.spend
     if spend.priced:
-        line = f"This folder has cost {usd(spend.known_usd)} in all, with attempts that came to nothing."
+        line = f"This folder has cost {usd(spend.known_usd)} in all, counting any failed attempts."
         if unpriced := spend.replies - spend.priced:
             line += f" That leaves out {unpriced:,} replies with no price."
         if spend.unanswered:

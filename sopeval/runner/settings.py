@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from sopeval.domain.tasks import Selection
 from sopeval.models.base import DEFAULT_MODEL, ModelSettings
-from sopeval.records import FaultKind
+from sopeval.records import FAULT_KINDS
 
 
 class BatchOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -35,12 +35,14 @@ class RunSettings(BatchOptions, frozen=True):
     seed: int = 0
     max_turns: int | None = Field(default=None, gt=0)
     timeout: float | None = Field(default=None, gt=0)
-    faults: dict[FaultKind, Annotated[float, Field(ge=0, le=1)]] = {}
+    faults: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     lint: bool = True
 
     @field_validator("faults")
     @classmethod
-    def _check_faults(cls, faults: dict[FaultKind, float]) -> dict[FaultKind, float]:
+    def _check_faults(cls, faults: dict[str, float]) -> dict[str, float]:
+        if unknown := [kind for kind in faults if kind not in FAULT_KINDS]:
+            raise ValueError(f"there is no fault {unknown[0]!r}. Choose from: {', '.join(FAULT_KINDS)}")
         if round(sum(faults.values()), 9) > 1:
             raise ValueError("the rates add up to more than 1")
         return faults

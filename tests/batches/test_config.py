@@ -48,6 +48,7 @@ def test_each_model_has_its_own_endpoint_and_settings_and_flags_override_them(cl
     ("text", "words"),
     [
         ("models = [", ["s.toml", "TOML"]),
+        ("", ["no settings"]),
         ("repeat = 2", ["`repeat`"]),
         ("models = []", ["`models`"]),
         ("max_cost = nan", ["`max_cost`"]),

@@ -27,6 +27,7 @@ PASSING = {
     "402 with a wait": error(402, "busy", {"Retry-After": "0"}),
     "500": error(500),
     "503": error(503, "connection to the upstream failed"),
+    "500 that quotes the model": error(500, "Failed to parse: the customer has insufficient credits"),
     "reset": RESET,
     "stall": STALL,
     "broken json": Http(200, b'{"choices": [{"mess'),
@@ -60,6 +61,7 @@ def test_a_passing_failure_is_tried_again_in_one_place(endpoint, route, failure)
         (error(400, "This endpoint's maximum context length is 8192 tokens"), ContextOverflow, "8192"),
         (error(400, "the request exceeds the available context size"), ContextOverflow, "context size"),
         (error(403, "Your input was flagged by moderation"), ModelError, "403"),
+        (error(400, "Your credit balance is too low"), ModelUnusable, "quota"),
         (error(400, "odd"), ModelError, "HTTP 400"),
     ],
 )
