@@ -223,8 +223,6 @@ def test_the_manual_names_every_field_and_setting():
 def test_a_run_refuses_an_sop_with_lint_errors_unless_told_not_to(cli):
     shutil.copytree(builtin_domains()["order_fulfillment"], "mine")
     sop = Path("mine/order_fulfillment.sop.md")
-    sop.write_text(
-        sop.read_text().replace("## Overview", "## Overview\n\nYou MUST call `check_inventry` first.")
-    )
+    sop.write_text(sop.read_text().replace("MUST call `check_inventory`", "MUST call `check_inventry`"))
     assert_refused(cli(f"{REFERENCE} --domain mine --limit 1"), "--no-lint")
     assert cli(f"{REFERENCE} --domain mine --limit 1 --no-lint").status == 0
