@@ -42,9 +42,7 @@ class Dialogue:
     _oddities: Counter[str] = field(default_factory=Counter)
     _began: float = field(default_factory=time.perf_counter)
 
-    async def answer(
-        self, window: int | None = None, votes: int = 1, rng: Random | None = None
-    ) -> int | None:
+    async def answer(self, window: int | None = None, votes: int = 1) -> int | None:
         """Have the last message answered, and add the answer to the history. Check `status` afterwards."""
         shown = self.messages
         if window is not None:
@@ -54,14 +52,16 @@ class Dialogue:
             ballots = [await self._ask(shown, sampling) for _ in range(votes)]
         except ModelUnusable:
             raise
-        except (ContextOverflow, ModelError) as problem:
-            self.status = "error" if isinstance(problem, ModelError) else "context_overflow"
-            self._error = str(problem)
+        except Exception as problem:  # one broken trial must not end a batch
+            self.status = "context_overflow" if isinstance(problem, ContextOverflow) else "error"
+            self._error = (
+                str(problem) if isinstance(problem, ModelError) else f"{type(problem).__name__}: {problem}"
+            )
             return None
         total, text = ballots[0], without_thinking(self._replies[-1].text).strip()
         if votes > 1 and (tally := Counter(ballot for ballot in ballots if ballot is not None)):
             leaders = [ballot for ballot, count in tally.items() if count == max(tally.values())]
-            total = (rng or Random(0)).choice(leaders)
+            total = Random(f"{self.key.task_id}/{len(self.messages)}").choice(leaders)
             text = tagged(total)
         self.messages.append({"role": "assistant", "content": text or _EMPTY})
         return total
@@ -71,12 +71,9 @@ class Dialogue:
         self._replies.append(reply)
         reading, written = read_total(reply.text), reply.usage.output_tokens
         # Some servers fill the window in the middle of a reply, and report only that they cut it off.
-        if (
-            reading.total is None
-            and reply.truncated
-            and written is not None
-            and written < self.settings.output_cap
-        ):
+        # Others stop a few tokens short of the cap, hence the margin.
+        cut_early = reply.truncated and written is not None and written < 0.9 * self.settings.output_cap
+        if cut_early and reading.total is None:
             raise ContextOverflow(f"The reply was cut off after {written} tokens, short of --max-tokens.")
         self._oddities.update(
             filter(None, [*reply.oddities, reading.oddity, "truncated" if reply.truncated else None])
@@ -132,12 +129,11 @@ class ManyTurns:
 
     async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
         turns = rollouts.turns(sample, self.turns, self.wording.keys_per_turn)
-        ties = Random(f"ties/{rollouts.seed}/{sample}")
         dialogue.messages.append(self.wording.system(rollouts.dictionary))
         answers: list[int | None] = []
         for turn in turns:
             dialogue.messages.append(self.wording.question(turn))
-            answer = await dialogue.answer(self.window, self.votes, ties)
+            answer = await dialogue.answer(self.window, self.votes)
             if dialogue.status != "ok":
                 break
             answers.append(answer)

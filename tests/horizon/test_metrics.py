@@ -144,6 +144,11 @@ def test_early_stopping_pays_for_abandoned_trials_only_up_to_their_weak_turn(cli
     assert found["early stop", 3] == (1, 150)
 
 
+def test_trials_without_their_answers_give_no_selection(cli):
+    records = [trial(0, repeat=0), *(trial(0, repeat=n, correct=False, status="no_answer") for n in (1, 2))]
+    assert selection(cli, records) == {}
+
+
 def test_a_task_never_tunes_its_own_threshold(cli):
     found = selection(cli, repeats(0, "abb"))
     assert found["early stop", 3] == found["majority vote", 3]

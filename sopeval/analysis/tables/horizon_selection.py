@@ -39,14 +39,14 @@ def _turns(record: Record) -> Floats | None:
 
 @table(
     "selection",
-    applies=lambda trials: bool(((trials.frame["repeat"] > 0) & trials.frame["ballot"].notna()).any()),
+    applies=lambda trials: bool(((trials.frame["repeat"] > 0) & (trials.frame["ballot"] >= 0)).any()),
     derive={"ballot": _ballot, "scored_turns": _turns},
     order=250,
 )
 def selection(trials: Trials, options: Options) -> Table:
     rows: list[Row] = []
     notes = ["Accuracy is the raw TSR of the chosen answer. Tokens are a task's, abandoned trials included."]
-    frame = trials.frame[(trials.frame["status"] != "error") & trials.frame["ballot"].notna()]
+    frame = trials.frame[trials.frame["status"] != "error"]
     unscored = []
     for (model, mode), group in frame.groupby(["model", "mode"]):
         if (repeats := _repeats(group)) is not None:
@@ -79,7 +79,7 @@ def _repeats(group: pd.DataFrame) -> Repeats | None:
     tasks = group.groupby(["domain", "task_id"])
     counts = tasks["repeat"].transform("size")
     usual = Counter(size for size in tasks.size() if size > 1)
-    if not usual:
+    if not usual or group["ballot"].isna().any():
         return None
     size = min(_MOST_REPEATS, min(usual, key=lambda size: (-usual[size], size)))
     kept = group[(counts >= size) & (tasks.cumcount() < size)]
