@@ -54,9 +54,8 @@ def _lanes(work: Work, writer: RunWriter) -> dict[str, Lane]:
         lane = lanes[model.label] = Lane(dearest_usd=writer.dearest.get(model.label))
         for key in work.keys(model.label):
             lane.total += 1
-            if (grounded := writer.finished.get(key)) is not None:
-                lane.done += 1
-                lane.grounded += grounded
+            if key in writer.finished:
+                lane.add_outcome(writer.finished[key])
         lane.done_before = lane.done
     return lanes
 

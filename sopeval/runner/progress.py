@@ -73,7 +73,7 @@ class Progress:
         lane, spend = self._state.lanes[label], self._state.spend_by_model.get(label, Spend())
         return {
             "trials": f"{lane.done}/{lane.total}",
-            "grounded": f"{lane.grounded / lane.done:.1%}" if lane.done else "-",
+            "grounded": _grounded(lane),
             "spend": _dollars(spend),
             "retries": str(spend.refused + spend.lost),
             "errors": str(lane.errors),
@@ -109,6 +109,12 @@ def closing_lines(state: RunState, folder: Path) -> Iterator[str]:
         yield f"Run again with --out {folder} to retry them."
     if state.over_budget:
         yield f"Stopped at --max-cost with {state.left} trials left. Raise it to resume {folder}."
+
+
+def _grounded(lane: Lane) -> str:
+    if lane.grounded is None:
+        return "unknown"
+    return f"{lane.grounded / lane.done:.1%}" if lane.done else "-"
 
 
 def _dollars(spend: Spend) -> str:

@@ -17,7 +17,8 @@ class Lane:
     done: int = 0
     """Trials with an outcome, under this command or an earlier one."""
     done_before: int = 0
-    grounded: int = 0
+    grounded: int | None = 0
+    """None if that is unknown for any trial."""
     running: int = 0
     errors: int = 0
     first_error: str | None = None
@@ -31,13 +32,16 @@ class Lane:
     def left(self) -> int:
         return self.total - self.done
 
+    def add_outcome(self, grounded: bool | None) -> None:
+        self.done += 1
+        self.grounded = None if grounded is None or self.grounded is None else self.grounded + grounded
+
     def count(self, trial: Trial) -> None:
         if trial.status == "error":
             self.errors += 1
             self.first_error = self.first_error or trial.error
             return
-        self.done += 1
-        self.grounded += is_grounded(trial.correct, trial.pa_coverage)
+        self.add_outcome(is_grounded(trial.correct, trial.pa_coverage))
         self.oddities.update(trial.oddities.keys())
 
 

@@ -29,7 +29,7 @@ class RunWriter(ExitStack):
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__()
-        self.finished: dict[TrialKey, bool] = {}
+        self.finished: dict[TrialKey, bool | None] = {}
         """Each trial that needs no further try, and whether it was a grounded success."""
         self.dearest: dict[str, float] = {}
         """The highest cost of a trial, by model."""
@@ -148,9 +148,9 @@ class RunWriter(ExitStack):
                 raise UsageError(f"{path}, line {number}: {problem}. Mend or remove that line.") from None
 
 
-def is_grounded(correct: bool, coverage: float | None) -> bool:
-    """At the default threshold, for the live view."""
-    return correct and (coverage is None or coverage >= 0.5)
+def is_grounded(correct: bool, coverage: float | None) -> bool | None:
+    """At the default threshold, for the live view. None where the expected tools are unknown."""
+    return None if coverage is None else correct and coverage >= 0.5
 
 
 class _Lines:

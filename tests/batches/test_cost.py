@@ -10,6 +10,7 @@ from rich.console import Console
 from sopeval.runner import batch, progress
 from sopeval.runner.state import Lane, RunState
 from sopeval.store.spend import Spend, read_spend
+from sopeval.store.writer import is_grounded
 from tests.support.endpoint import completion, error, faithful, in_turn, say
 from tests.support.runs import trials
 
@@ -104,3 +105,14 @@ def test_progress_is_a_table_on_a_terminal_and_plain_lines_elsewhere(monkeypatch
     for shown in ("[red]m\\x1b[2J", "4/10", "75.0%", "$1.50", "37", "0:00:0"):
         assert shown in screen.getvalue()
     assert ("\x1b" in screen.getvalue()) == terminal
+
+
+def test_the_live_view_claims_no_grounding_where_the_expected_tools_are_unknown(monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    screen, lane = io.StringIO(), Lane(total=3)
+    for coverage in (1.0, None, 1.0):
+        lane.add_outcome(is_grounded(True, coverage))
+    view = progress.Progress(Console(file=screen, force_interactive=False))
+    with view.watching(RunState({"m": lane})):
+        view.tick()
+    assert "trials 3/3, grounded unknown" in screen.getvalue()
