@@ -1,0 +1,65 @@
+"""Rank each SOP's steps by the points lost there, and say whose fault it is. No model is called.
+
+examples:
+  sopeval diagnose runs/demo
+  sopeval diagnose runs/demo --mode prompt --examples 5 --format json
+"""
+
+import argparse
+from pathlib import Path
+
+from sopeval.cli import flags
+from sopeval.errors import UsageError, unknown
+from sopeval.terminal import notice
+
+_FILTERS = ("model", "domain", "mode")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, metavar="RUN", help="a run folder, or a file of trials")
+    add("--format", choices=["text", "json"], default="text", help="default: text")
+    add("--out", type=Path, metavar="FILE", help="default: stdout")
+    add("--examples", type=flags.count, default=2, metavar="N", help="trials for each cause (default: 2)")
+    add(
+        "--threshold",
+        type=flags.fraction,
+        default=0.5,
+        metavar="X",
+        help="coverage that is adherent (default: 0.5)",
+    )
+    group = parser.add_argument_group("which trials", "Each may be repeated. The default is all, pooled.")
+    for name, metavar in zip(_FILTERS, ("M", "NAME", "MODE"), strict=True):
+        group.add_argument(f"--{name}", action="append", metavar=metavar)
+
+
+def execute(args: argparse.Namespace) -> int:
+    import json
+    import shutil
+    from dataclasses import asdict
+
+    from sopeval.analysis.load import load_trials
+    from sopeval.diagnose.diagnosis import diagnose, recorded_sops
+    from sopeval.diagnose.text import as_text
+
+    trials = load_trials([args.source])
+    rows = trials.frame
+    if rows.empty:
+        raise UsageError(f"{args.source} holds no trial of an SOP. Name a folder that `sopeval run` wrote.")
+    for name in _FILTERS:
+        if wanted := getattr(args, name):
+            known = sorted(set(rows[name]))
+            if strange := [value for value in wanted if value not in known]:
+                raise unknown(f"--{name}", strange[0], known)
+            rows = rows[rows[name].isin(wanted)]
+    sops = recorded_sops(trials)
+    for warning in trials.warnings:
+        notice(warning)
+    if lacking := sorted(set(rows["domain"]) - sops.keys()):
+        notice(f"No step SOP is recorded for {', '.join(lacking)}, so only the tool calls are diagnosed.")
+    found = diagnose(trials, rows, sops, args.threshold, args.examples)
+    if args.format == "json":
+        flags.write_result(json.dumps([asdict(each) for each in found], indent=2) + "\n", args.out)
+    else:
+        flags.write_result(as_text(found, shutil.get_terminal_size().columns), args.out)
+    return 0
