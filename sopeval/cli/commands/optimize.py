@@ -1,0 +1,120 @@
+"""Have a model revise an SOP on the dev tasks, and score the winner once on the test tasks.
+
+examples:
+  sopeval optimize --domain my_domain --model my-model --base-url http://127.0.0.1:8080/v1 --out runs/better
+  sopeval optimize --domain my_domain --model openai/gpt-4o-mini --reviser openai/gpt-4o --max-cost 5
+
+--limit counts the tasks of each split. The new SOP and its diff go in --out; the original is untouched.
+"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from sopeval.cli import batch, flags
+from sopeval.errors import UsageError
+from sopeval.terminal import notice
+
+if TYPE_CHECKING:
+    from sopeval.models.base import ModelSettings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("revision").add_argument
+    add("--rounds", type=flags.count, default=3, metavar="N", help="revisions to try (default: 3)")
+    add("--reviser", metavar="M", help="the model that rewrites steps (default: --model, as it is set)")
+    add("--reviser-url", metavar="URL", help="the reviser's OpenAI-compatible endpoint, if it needs one")
+    add("--reviser-price", type=batch.prices, metavar="IN,OUT[,CACHED]", help="as --price, for --reviser")
+    add("--format", choices=["text", "json"], default="text", help="default: text")
+    add = parser.add_argument_group("trials").add_argument
+    add("--mode", action="append", dest="modes", metavar="MODE", help="default: prompt")
+    add("--repeats", type=flags.count, metavar="N", help="trials of each task and version (default: 1)")
+    add(
+        "--threshold",
+        type=flags.fraction,
+        default=0.5,
+        metavar="X",
+        help="coverage that is adherent (default: 0.5)",
+    )
+    add(
+        "--max-turns",
+        type=flags.count,
+        metavar="N",
+        help="model turns in a trial (default: grows with the SOP)",
+    )
+    add("--timeout", type=flags.positive, metavar="S", help="working seconds in a trial (default: no limit)")
+    add(
+        "--no-lint",
+        action="store_false",
+        dest="lint",
+        default=None,
+        help="revise an SOP that has lint errors",
+    )
+    flags.add_task_flags(parser, "order_fulfillment")
+    batch.add_model_flags(parser)
+    batch.add_batch_flags(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    import json
+    from dataclasses import asdict
+
+    from sopeval.optimize.cycle import Cycle, Unfinished
+    from sopeval.optimize.outcome import as_text
+    from sopeval.runner.settings import RunSettings
+
+    models, modes = batch.model_settings(args), list(dict.fromkeys(args.modes or ["prompt"]))
+    if len(models) > 1 or len(modes) > 1:
+        raise UsageError("optimize fits an SOP to one model and one mode. Give one --model and one --mode.")
+    if args.split:
+        raise UsageError("optimize revises on dev and scores on test. Leave out --split.")
+    settings = batch.checked(RunSettings, batch.given(args, RunSettings) | {"models": models, "modes": modes})
+    folder = batch.run_folder(args)
+    try:
+        outcome = Cycle(
+            settings, _reviser(args, models[0]), args.threshold, folder, batch.run_watched
+        ).optimize(args.rounds)
+    except Unfinished as unfinished:
+        state = unfinished.state
+        for lane in state.lanes.values():
+            if lane.stopped:
+                raise UsageError(lane.stopped) from None
+            if lane.errors:
+                notice(f"{lane.errors} trials ended in an error, such as: {lane.first_error}")
+        more = " and a higher --max-cost" if state.over_budget else ""
+        notice(f"Not finished, with {state.left} trials left. Run again with --out {folder}{more} to resume.")
+        return 1
+    flags.write_result(
+        json.dumps(asdict(outcome), indent=2) + "\n" if args.format == "json" else as_text(outcome), None
+    )
+    return 0
+
+
+def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings":
+    from sopeval.models.base import REFERENCE, ModelSettings
+
+    alias = {"alias": f"{args.reviser or model.name} (reviser)"}
+    if args.reviser is None:
+        if args.reviser_url or args.reviser_price:
+            raise UsageError(
+                "--reviser-url and --reviser-price describe another model. Name it with --reviser."
+            )
+        reviser = model.model_copy(update=alias)
+    else:
+        own = {"name": args.reviser, "base_url": args.reviser_url, "prices": args.reviser_price}
+        shared = {"temperature", "request_timeout"}
+        if args.reviser_url and args.reviser_url == model.base_url:  # a key goes only where it was meant for
+            shared.add("api_key_env")
+        try:
+            reviser = batch.checked(ModelSettings, model.model_dump(include=shared) | own | alias)
+        except UsageError as problem:
+            text = (
+                str(problem).replace("--base-url:", "--reviser-url:").replace("--price:", "--reviser-price:")
+            )
+            raise UsageError(text.replace("--model:", "--reviser:")) from None
+    if reviser.base_url is None and reviser.name == REFERENCE:
+        raise UsageError(f"{REFERENCE} is scripted, and cannot write. Name a model with --reviser.")
+    if reviser.base_url is None and "/" not in reviser.name and args.reviser:
+        raise UsageError(
+            f"--reviser {reviser.name} is no provider/name or local/name. Add --reviser-url for its endpoint."
+        )
+    return reviser

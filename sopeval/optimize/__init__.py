@@ -1,0 +1,1 @@
+"""Have a model revise an SOP on `dev`, and score the winner once on `test`: docs/improving.md."""

@@ -1,0 +1,76 @@
+"""What the reviser is told. All of it comes from the SOP, the tools' schemas and `dev` trials."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sopeval.diagnose.attempt import Attempt, in_words
+from sopeval.diagnose.departure import CAUSE_WORDS
+from sopeval.diagnose.diagnosis import Cause
+from sopeval.domain.model import Domain
+from sopeval.optimize.guards import TaskNames
+from sopeval.records import Message
+from sopeval.sop.model import Sop, Step
+from sopeval.values import to_text
+
+_ROLE = (
+    "You improve a standard operating procedure (SOP) that an AI agent follows with tools. "
+    "You rewrite the step at which the agent's trials go wrong."
+)
+_RULES = (
+    "Write each constraint as a bullet with MUST or MUST NOT. Write general rules, and name no task. "
+    "Keep the tools and the answer's labels. The blocks Tools, Expected Output and Next stay as they are "
+    "unless you write them again. Reply with the new step and nothing else."
+)
+_LONGEST_SOP = 12_000
+_LONGEST_VALUE = 400
+_MOST_CALLS = 12
+
+
+@dataclass(frozen=True)
+class Evidence:
+    causes: Sequence[Cause]
+    traces: Sequence[Attempt]
+    tried: Sequence[str]
+    """Earlier rewrites of the step that did not win."""
+
+
+def briefing(domain: Domain, sop: Sop, step: Step, evidence: Evidence, held_out: TaskNames) -> list[Message]:
+    lines = list(_findings(evidence.causes))
+    for number, attempt in enumerate(evidence.traces, 1):
+        lines += _trace(number, attempt)
+    # A dev trial can come upon another task's row, through a guessed id or a tool that lists them.
+    safe = [line for line in lines if not held_out.are_in(line)]
+    specs = [domain.tools[use.name].spec for use in step.tools if use.name in domain.tools]
+    parts = [
+        f"The SOP:\n\n{sop.text if len(sop.text) <= _LONGEST_SOP else _outline(sop)}",
+        *(f"The tool {s.name}: {s.description}\nIts arguments: {to_text(s.parameters)}" for s in specs),
+        "\n".join([f"What goes wrong at step {step.number}:", *safe]),
+        *(f"This rewrite was tried, and did no better:\n\n{text}" for text in evidence.tried),
+        f"The step as it is now:\n\n{step.text}",
+        f"Rewrite step {step.number} so that these failures stop. {_RULES} "
+        f"Start with:\n\n### {step.number}. {step.title}\n**Constraints:**",
+    ]
+    return [{"role": "system", "content": _ROLE}, {"role": "user", "content": "\n\n".join(parts)}]
+
+
+def _outline(sop: Sop) -> str:
+    return "\n".join(
+        [sop.preamble[:_LONGEST_SOP], *(f"### {step.number}. {step.title}" for step in sop.steps)]
+    )
+
+
+def _findings(causes: Sequence[Cause]) -> Iterator[str]:
+    for cause in causes:
+        yield f"- {CAUSE_WORDS[cause.cause]}, in {cause.trials} of the trials."
+        yield from (f"  {text}" for text in cause.evidence)
+        yield from dict.fromkeys(f"  - In one, {example.detail}." for example in cause.examples)
+
+
+def _trace(number: int, attempt: Attempt) -> Iterator[str]:
+    inputs, exchanges = attempt.transcript()
+    yield f"\nFailed trial {number}:"
+    yield from (f"- {name}: {value[:_LONGEST_VALUE]}" for name, value in inputs.items())
+    for exchange in exchanges[-_MOST_CALLS:]:
+        call, result = (text[:_LONGEST_VALUE] for text in (exchange.arguments, to_text(exchange.result)))
+        yield f"- The agent called {exchange.tool} with {call}, and got {result}"
+    yield f"- It answered {in_words(attempt.answer)}. The right answer is {in_words(attempt.label)}."
