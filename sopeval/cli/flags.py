@@ -37,7 +37,9 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def add_task_flags(parser: argparse.ArgumentParser, default_domain: str, generated: int = 30) -> None:
+def add_task_flags(
+    parser: argparse.ArgumentParser, default_domain: str, generated: int = 30, split: bool = True
+) -> None:
     group = parser.add_argument_group("tasks")
     add = group.add_argument
     add(
@@ -59,7 +61,8 @@ def add_task_flags(parser: argparse.ArgumentParser, default_domain: str, generat
         choices=["repaired", "upstream"],
         help="upstream keeps SOP-Bench's defects (default: repaired)",
     )
-    add("--split", choices=["dev", "test", "all"], help="default: all")
+    if split:
+        add("--split", choices=["dev", "test", "all"], help="default: all")
     add(
         "--limit",
         type=count,
@@ -73,7 +76,7 @@ def selection(args: argparse.Namespace) -> "Selection":
     """What the flags of `add_task_flags` ask for."""
     from sopeval.domain.tasks import Selection
 
-    given = {name: getattr(args, name) for name in ("data", "tools", "split", "limit", "seed")}
+    given = {name: getattr(args, name, None) for name in ("data", "tools", "split", "limit", "seed")}
     return Selection(source=args.tasks, **{name: value for name, value in given.items() if value is not None})
 
 
