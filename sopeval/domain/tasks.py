@@ -88,7 +88,9 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
     if not chosen and drawn:
         raise UsageError(f"No task of {domain.name} is winnable. Leave out --winnable.")
     if not chosen:
-        raise UsageError(f"{domain.name} has no task in this selection. Try --split all.")
+        raise UsageError(
+            f"{domain.name} has no {selection.split} task. Add tasks, or use `run` with --split all."
+        )
     informal_sop = official.informal_sop(domain.folder, None if source == "own" else selection.data)
     return TaskSet(domain, source, chosen, dataset, informal_sop, path)
 
