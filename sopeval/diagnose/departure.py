@@ -19,6 +19,13 @@ CAUSE_WORDS = CAUSES | {
     "wrong_rule": "following it misses the label",
     "wrong_result": "a result contradicts the label",
 }
+_ENDINGS = {
+    "no_answer": "stopped",
+    "max_turns": "ran out of turns",
+    "truncated": "was cut off at the limit of tokens",
+    "context_overflow": "overflowed its context",
+    "timeout": "ran out of time",
+}
 _ROUNDING = 0.01
 _LONGEST_VALUE = 60
 
@@ -146,7 +153,7 @@ def _wrong_branch(sop: Sop, attempt: Attempt, leg: Leg, due: int) -> Blame | Non
 
 
 def _stopped(attempt: Attempt, step: int | None, when: str) -> Blame:
-    return Blame(step, "model", "no_answer", f"it ended in {attempt.record['status']} {when}")
+    return Blame(step, "model", "no_answer", f"it {_ENDINGS[attempt.record['status']]} {when}")
 
 
 def _short(value: Json) -> str:

@@ -99,7 +99,7 @@ class _Inquiry:
     def evidence(self, best: _Theory, others: Sequence[_Theory]) -> str:
         strongest = sorted(best.patterns, key=lambda pattern: -pattern.score)[:_MOST_SHOWN]
         sentences = [self._in_words(p) for p in strongest if p.gain > 0 or p is strongest[0]]
-        if not best.is_convincing:
+        if not best.is_convincing and others and others[0].score > best.score - _CONVINCING_BITS:
             sentences.append("The evidence is weak: run more tasks.")
         close = {other.suspect.step for other in others if other.score > best.score - _CLOSE_BITS}
         if steps := sorted(close - {best.suspect.step}):
@@ -118,6 +118,7 @@ class _Inquiry:
         step, accounts = self._sop.steps[suspect.step - 1], self._accounts[suspect] & left
         decides = not suspect.is_tool and (bool(step.branches) or any(o.is_answer for o in step.outputs))
         judges = suspect.is_tool or any(is_judged(step, output) for output in step.outputs)
+        rate = left.bit_count() / (left.bit_count() + len(self._cases) - len(self.suspects) + 1)
         patterns: list[Pattern] = []
         for exited in self._exits[step.number].values():
             lost = accounts & exited
@@ -125,7 +126,7 @@ class _Inquiry:
             # One fault may show in one way for each answer, or in the same way for all.
             choices = []
             for parts in ([[group] for group in groups], [groups] * (len(groups) > 1)):
-                searches = (Search(part, left, exited, lost, decides, judges) for part in parts)
+                searches = (Search(part, left, rate, exited, lost, decides, judges) for part in parts)
                 choices.append(
                     [p for search in searches if (p := search.best(self._columns[suspect])).score > 0]
                 )

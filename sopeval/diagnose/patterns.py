@@ -13,10 +13,9 @@ from heapq import nlargest
 from sopeval.diagnose.conditions import Columns, Condition
 
 _EXCEPTION_BITS = 4
-# Listing a case takes about 2 bits more than its rarity says. Between suspects, one left unexplained
-# weighs more than that, as it would need a second fault.
-_LISTING_BITS = 2
-_SECOND_FAULT_BITS = 3
+# A lost case that a suspect leaves unexplained needs a second fault.
+_SECOND_FAULT_BITS = 5
+_CONDITION_BITS = 1
 _BEAM = 6
 _MOST_CONDITIONS = 3
 
@@ -28,9 +27,9 @@ class Pattern:
     rest: int
     """The cases that it is set against."""
     gain: float
-    """The bits saved, against losses that fall at random."""
+    """The bits saved, against losses that fall at random. It says whether there is a pattern at all."""
     score: float
-    """The same, with credit for each case that it leaves to no other suspect."""
+    """The bits saved, against losses that are each another fault's. It ranks the suspects."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class Search:
     groups: Sequence[int]
     """The cases that came to each of some answers."""
     all_lost: int
+    rate: float
+    """The share of all cases that are lost."""
     exited: int
     """The cases that left the step by one exit."""
     lost: int
@@ -75,9 +76,10 @@ class Search:
         if "earlier" not in origins and (self.judges or conditions):
             ways = math.lgamma(size + 2) - math.lgamma(lost + 1) - math.lgamma(size - lost + 1)
             costs.append(ways / math.log(2))
-        saved = sum((holds & cases).bit_count() * bits for cases, bits in self._listing)
-        gain = saved - min(costs) - sum(each.bits for each in conditions)
-        return Pattern(conditions, holds, self._all & ~holds, gain, gain + lost * _SECOND_FAULT_BITS)
+        cost = min(costs) + sum(each.bits + _CONDITION_BITS for each in conditions)
+        at_random = -lost * math.log2(self.rate) - (size - lost) * math.log2(1 - self.rate)
+        apart = sum((holds & cases).bit_count() * bits for cases, bits in self._listing)
+        return Pattern(conditions, holds, self._all & ~holds, at_random - cost, apart - cost)
 
     @cached_property
     def _all(self) -> int:
@@ -89,7 +91,7 @@ class Search:
         return [
             (
                 group & self.lost,
-                math.log2(group.bit_count() / (group & self.all_lost).bit_count()) + _LISTING_BITS,
+                math.log2(group.bit_count() / (group & self.all_lost).bit_count()) + _SECOND_FAULT_BITS,
             )
             for group in self.groups
         ]
