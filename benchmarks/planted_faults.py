@@ -2,7 +2,7 @@
 
     python benchmarks/planted_faults.py --tasks 100 --seed 1
 
-Each plant is one edit to a copy of a built-in domain: a number or a comparison in rules.py, or a number, a
+Each plant is one edit to a copy of a built-in domain: a number in rules.py, or a number, a
 test or the order of its Next lines. The scripted executor then follows the faulty SOP, so that only the
 labels disagree with it. A plant that loses no task is not counted.
 """
@@ -15,7 +15,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -65,14 +65,18 @@ def in_next_lines(path: Path) -> Iterator[Plant]:
             yield edited("test in a Next line", at, line.replace(test, _OPPOSITES[test], 1))
 
 
-def command(*words: object) -> tuple[int, str]:
+def command(*words: object) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()):
-        return sopeval([str(word) for word in words]), out.getvalue()
+        sopeval([str(word) for word in words])
+    return out.getvalue()
 
 
 def planted_step(folder: Path, original: Path, selection: Selection) -> tuple[int, int] | None:
     """The step at which the faulty walk first differs from the right one, and the tasks that it loses."""
-    right, wrong = (load_tasks(load_domain(each), selection).tasks for each in (original, folder))
+    try:
+        right, wrong = (load_tasks(load_domain(each), selection).tasks for each in (original, folder))
+    except UsageError:  # the plant leaves a later step impossible, which `run` would say
+        return None
     steps: Counter[int] = Counter()
     for good, bad in zip(right, wrong, strict=True):
         if good.winnable and bad.winnable is False and good.expected_steps and bad.expected_steps:
@@ -85,47 +89,46 @@ def planted_step(folder: Path, original: Path, selection: Selection) -> tuple[in
     return (steps.most_common(1)[0][0], steps.total()) if steps else None
 
 
+def plants(scratch: Path) -> Iterator[tuple[str, Path, Path]]:
+    """Each plant's kind, the original domain, and a copy that holds the plant."""
+    for name, original in builtin_domains().items():
+        edits = list(in_next_lines(original / f"{name}.sop.md"))
+        edits += in_rules(original / "rules.py") if (original / "rules.py").exists() else []
+        for number, (kind, file, text) in enumerate(edits):
+            folder = scratch / f"{name}-{number}" / name
+            shutil.copytree(original, folder, ignore=shutil.ignore_patterns("__*"))
+            (folder / file).write_text(text)
+            yield kind, original, folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--tasks", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--keep", type=Path, help="leave the domains and their runs in this folder")
     args = parser.parse_args()
     selection = Selection(source="generated", limit=args.tasks, seed=args.seed)
-    tried: Counter[str] = Counter()
-    found: Counter[str] = Counter()
+    flags = (
+        f"--model reference --mode prompt --tasks generated --no-lint --limit {args.tasks} --seed {args.seed}"
+    )
+    results: dict[str, list[bool]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        for name, original in builtin_domains().items():
-            plants = list(in_next_lines(original / f"{name}.sop.md"))
-            plants += in_rules(original / "rules.py") if (original / "rules.py").exists() else []
-            for number, (kind, file, text) in enumerate(plants):
-                folder = (args.keep or Path(scratch)) / f"{name}-{number}" / name
-                shutil.copytree(original, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
-                (folder / file).write_text(text)
-                try:
-                    planted = planted_step(folder, original, selection)
-                except UsageError:  # a later step cannot be followed at all, which `run` would say
-                    continue
-                if planted is None:
-                    continue
-                step, lost = planted
-                run = folder.parent / "run"
-                flags = f"--model reference --mode prompt --tasks generated --no-lint --limit {args.tasks}"
-                command("run", *flags.split(), "--seed", args.seed, "--domain", folder, "--out", run)
-                (folder.parent / "planted").write_text(f"{step} {lost} {kind}")
-                (diagnosis,) = json.loads(command("diagnose", run, "--format", "json")[1])
-                first = diagnosis["steps"][0]["step"]
-                if first != step:
-                    print(
-                        f"{folder.parent.name}: {kind}, step {step}, loses {lost}; ranked step {first} first"
-                    )
-                for group in (kind, "loses 3 tasks or more" if lost >= 3 else "loses 1 or 2 tasks", "all"):
-                    tried[group] += 1
-                    found[group] += first == step
-    for group in sorted(tried):
-        print(f"{group}: {found[group]} of {tried[group]}")
+        for kind, original, folder in plants(Path(scratch)):
+            if (planted := planted_step(folder, original, selection)) is None:
+                continue
+            step, lost = planted
+            command("run", *flags.split(), "--domain", folder, "--out", folder.parent / "run")
+            (diagnosis,) = json.loads(command("diagnose", folder.parent / "run", "--format", "json"))
+            top = diagnosis["steps"][0]
+            for group in (kind, "loses 3 tasks or more" if lost >= 3 else "loses 1 or 2 tasks", "all"):
+                results[group].append(top["step"] == step)
+            if top["step"] != step:
+                print(f"{folder.parent.name}: step {step} loses {lost}, and step {top['step']} is first")
+                evidence = " ".join(top["causes"][0]["evidence"])
+                results["misses with a warning"].append(bool(re.search("weak|as well|No pattern", evidence)))
+    for group, found in sorted(results.items()):
+        print(f"{group}: {sum(found)} of {len(found)}")
 
 
 if __name__ == "__main__":

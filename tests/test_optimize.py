@@ -1,4 +1,6 @@
+import asyncio
 import json
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -7,6 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sopeval.optimize.splice import Refused, spliced
+from sopeval.optimize.work import Scoring
+from sopeval.runner.batch import run_batch
+from sopeval.runner.plan import make_plan
+from sopeval.runner.settings import RunSettings
 from sopeval.sop.parser import parse_sop
 from tests.support.endpoint import call, completion, error, faithful, say
 from tests.support.folders import edit, starter, task_set
@@ -231,13 +237,34 @@ def test_a_budget_that_ends_in_a_batch_leaves_it_to_resume(optimize, endpoint):
     optimize.model = f"--model m --base-url {endpoint(faithful).url} --price 1000,0 --reviser-price 0,0"
     result = optimize(MENDED, flags="--limit 6 --max-cost 1")
     assert (result.status, result.out) == (1, "")
-    assert "higher --max-cost" in result.err
+    assert "--max-cost" in result.err
     assert optimize.outcome(flags="--limit 6 --max-cost 20")["cost_usd"] == pytest.approx(24 * 0.3)
+
+
+def test_a_reviser_with_no_price_cannot_slip_past_the_budget(optimize):
+    assert_refused(optimize(MENDED, flags="--limit 4 --max-cost 1"), "--reviser-price")
+    assert optimize.outcome(flags="--limit 4 --max-cost 1 --reviser-price 1,1")["winner"] == 1
+    assert len(optimize.reviser.requests) == 1
+
+
+def test_a_reviser_that_is_down_is_found_before_any_trial(optimize):
+    optimize.reviser.close()
+    assert_refused(optimize(MENDED), "--reviser-url")
+    assert not Path("run").exists()
+
+
+def test_a_worker_of_a_cluster_gets_the_revision_and_not_the_original():
+    plan = make_plan(RunSettings(models=[{"name": "reference"}], domains=["refunds"], modes=["prompt"]))
+    revised = parse_sop(SOP.read_text().replace("`30`", "`70`"), SOP)
+    sent = Scoring(plan, {"revised": revised}, {})
+    for folder, work in (("here", lambda: sent), ("there", lambda: pickle.loads(pickle.dumps(sent)))):
+        asyncio.run(run_batch(work(), Path(folder), plan.settings))
+        assert [trial["correct"] for trial in trials(folder)] == [True] * TASKS
 
 
 def test_a_revisers_error_costs_no_round(optimize):
     result = optimize(error(400, "Not today."), MENDED, flags="--limit 6 --rounds 1")
-    assert result.status in (1, 2)
+    assert result.status == 1
     assert "Not today" in result.err
     assert optimize.outcome(flags="--limit 6 --rounds 1")["winner"] == 1
 

@@ -22,6 +22,7 @@ _CLOSE_BITS = 2
 # A tool's wrong results can explain any losses among the tasks that got them, so they need more evidence.
 _TOOL_BITS = 3
 _MOST_SHOWN = 2
+_MOST_CASES = 2000  # of the lost and of the won, since the search's memory grows with their square
 _NO_PATTERN = "No pattern sets these tasks apart, so this is only the step that gave the answer."
 
 
@@ -54,28 +55,31 @@ class _Theory:
 
 def locate(sop: Sop, lost: Sequence[Case], won: Sequence[Case], *, systematic: bool) -> list[Located]:
     """A suspect for each lost case. `systematic` says that they cannot be a model's random slips."""
-    inquiry = _Inquiry(sop, lost, won, systematic)
+    suspects = list(map(Suspects(sop, won, systematic).of, lost))
+    inquiry = _Inquiry(sop, lost[:_MOST_CASES], won[:_MOST_CASES], suspects[:_MOST_CASES])
     found: dict[int, Located] = {}
     chosen: dict[Suspect, Located] = {}
-    while left := [case for case in range(len(lost)) if case not in found]:
+    while left := [case for case in range(len(inquiry.suspects)) if case not in found]:
         best, *others = inquiry.theories(sum(1 << case for case in left))
         # One fault is likelier than two, so a further suspect needs evidence of its own.
         if not best.is_convincing and (chosen or not systematic):
             break
         located = chosen.setdefault(best.suspect, Located(best.suspect, inquiry.evidence(best, others)))
         found |= {c: located for c in left for p in best.patterns if (p.holds & best.accounts) >> c & 1}
-    for case in left:
-        suspects = inquiry.suspects[case]
-        could = (located for suspect, located in chosen.items() if suspect in suspects)
-        found[case] = next(could, Located(suspects[0], _NO_PATTERN))
-    return [found[case] for case in range(len(lost))]
+    return [
+        found.get(case)
+        or next((chosen[s] for s in chosen if s in possible), Located(possible[0], _NO_PATTERN))
+        for case, possible in enumerate(suspects)
+    ]
 
 
 class _Inquiry:
     """Cases are numbered with the lost ones first, and sets of them are bit masks."""
 
-    def __init__(self, sop: Sop, lost: Sequence[Case], won: Sequence[Case], tools: bool) -> None:
-        self.suspects = list(map(Suspects(sop, won, tools).of, lost))
+    def __init__(
+        self, sop: Sop, lost: Sequence[Case], won: Sequence[Case], suspects: Sequence[list[Suspect]]
+    ) -> None:
+        self.suspects = suspects
         self._sop = sop
         self._cases = [*lost, *won]
         self._lost = (1 << len(lost)) - 1
@@ -86,8 +90,8 @@ class _Inquiry:
             for step, branch in case.route:
                 self._exits[step.number][branch] |= 1 << number
         self._accounts: dict[Suspect, int] = defaultdict(int)
-        for number, suspects in enumerate(self.suspects):
-            for suspect in suspects:
+        for number, possible in enumerate(suspects):
+            for suspect in possible:
                 self._accounts[suspect] |= 1 << number
         self._columns = {suspect: self._columns_of(suspect) for suspect in self._accounts}
 

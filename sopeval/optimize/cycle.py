@@ -22,6 +22,7 @@ from sopeval.modes.registry import INFORMAL
 from sopeval.optimize.briefing import Evidence, briefing
 from sopeval.optimize.guards import TaskNames, checked
 from sopeval.optimize.outcome import Outcome, Round, save_winner
+from sopeval.optimize.reviser import check_priced, check_starts
 from sopeval.optimize.splice import Refused, next_version, spliced
 from sopeval.optimize.work import REVISION, Revising, Scoring
 from sopeval.records import Message, TrialKey
@@ -103,6 +104,8 @@ class Cycle:
     def optimize(self, most_rounds: int) -> Outcome:
         manifest = read_manifest(self._folder)
         closed = manifest.conditions.get(_CLOSED) if manifest else None
+        if manifest is None and self._reviser.model_copy(update={"alias": self._model.alias}) != self._model:
+            check_starts(self._reviser)
         for line in self._dev.describe():
             notice(f"{line}, on dev; {len(self._test.task_sets[0].tasks)} more are held out as test.")
         best = self._original
@@ -210,6 +213,8 @@ class Cycle:
             self._reviser, self._key(number), step, messages, accept, self._scoring(best).manifest()
         )
         self._finish(work, BatchOptions(max_cost=self._settings.max_cost))
+        if self._settings.max_cost:
+            check_priced(self._reviser, read_spend(self._folder)[self._reviser.label])
         return None
 
     def _request(

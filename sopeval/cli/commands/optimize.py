@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="revise an SOP that has lint errors",
     )
-    flags.add_task_flags(parser, "order_fulfillment")
+    flags.add_task_flags(parser, "order_fulfillment", split=False)
     batch.add_model_flags(parser)
     batch.add_batch_flags(parser)
 
@@ -60,37 +60,36 @@ def execute(args: argparse.Namespace) -> int:
 
     from sopeval.optimize.cycle import Cycle, Unfinished
     from sopeval.optimize.outcome import as_text
+    from sopeval.optimize.reviser import in_own_flags
+    from sopeval.runner.progress import closing_lines
     from sopeval.runner.settings import RunSettings
 
     models, modes = batch.model_settings(args), list(dict.fromkeys(args.modes or ["prompt"]))
     if len(models) > 1 or len(modes) > 1:
         raise UsageError("optimize fits an SOP to one model and one mode. Give one --model and one --mode.")
-    if args.split:
-        raise UsageError("optimize revises on dev and scores on test. Leave out --split.")
     settings = batch.checked(RunSettings, batch.given(args, RunSettings) | {"models": models, "modes": modes})
     folder = batch.run_folder(args)
+    cycle = Cycle(settings, _reviser(args, models[0]), args.threshold, folder, batch.run_watched)
     try:
-        outcome = Cycle(
-            settings, _reviser(args, models[0]), args.threshold, folder, batch.run_watched
-        ).optimize(args.rounds)
+        outcome = cycle.optimize(args.rounds)
     except Unfinished as unfinished:
-        state = unfinished.state
-        for lane in state.lanes.values():
+        for line in closing_lines(unfinished.state, folder):
+            notice(line)
+        for label, lane in unfinished.state.lanes.items():
             if lane.stopped:
-                raise UsageError(lane.stopped) from None
-            if lane.errors:
-                notice(f"{lane.errors} trials ended in an error, such as: {lane.first_error}")
-        more = " and a higher --max-cost" if state.over_budget else ""
-        notice(f"Not finished, with {state.left} trials left. Run again with --out {folder}{more} to resume.")
+                problem = UsageError(lane.stopped)
+                raise (
+                    in_own_flags(problem) if args.reviser and label != models[0].label else problem
+                ) from None
         return 1
-    flags.write_result(
-        json.dumps(asdict(outcome), indent=2) + "\n" if args.format == "json" else as_text(outcome), None
-    )
+    text = json.dumps(asdict(outcome), indent=2) + "\n" if args.format == "json" else as_text(outcome)
+    flags.write_result(text, None)
     return 0
 
 
 def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings":
     from sopeval.models.base import REFERENCE, ModelSettings
+    from sopeval.optimize.reviser import in_own_flags
 
     alias = {"alias": f"{args.reviser or model.name} (reviser)"}
     if args.reviser is None:
@@ -107,14 +106,7 @@ def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings
         try:
             reviser = batch.checked(ModelSettings, model.model_dump(include=shared) | own | alias)
         except UsageError as problem:
-            text = (
-                str(problem).replace("--base-url:", "--reviser-url:").replace("--price:", "--reviser-price:")
-            )
-            raise UsageError(text.replace("--model:", "--reviser:")) from None
+            raise in_own_flags(problem) from None
     if reviser.base_url is None and reviser.name == REFERENCE:
         raise UsageError(f"{REFERENCE} is scripted, and cannot write. Name a model with --reviser.")
-    if reviser.base_url is None and "/" not in reviser.name and args.reviser:
-        raise UsageError(
-            f"--reviser {reviser.name} is no provider/name or local/name. Add --reviser-url for its endpoint."
-        )
     return reviser
