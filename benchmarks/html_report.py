@@ -6,6 +6,7 @@ names. Every turn gets random words, since a real model's words do not de-duplic
 
 import argparse
 import json
+import os
 import random
 import resource
 import shutil
@@ -22,7 +23,11 @@ from playwright.sync_api import sync_playwright
 PAPER_TRIALS = 15_475
 MODELS = [f"synthetic-{letter}" for letter in "abcd"]
 WORDS_A_TURN = 50
-OPENINGS = 3
+OPENINGS = 5
+PAINTED = """async (selector) => {
+    while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+}"""
 
 
 def sopeval(*arguments):
@@ -53,22 +58,26 @@ def write_run(seed_run, run, count):
             print(json.dumps(transcript | names), file=transcripts)
 
 
-def open_report(playwright, path):
-    """Seconds until the verdict is painted, then from a lift to its trials, then to a trace."""
-    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-    page = browser.new_page()
-    times = []
-    for act, shown in (
-        (lambda: page.goto(path.as_uri()), "nav [aria-current]"),
-        (lambda: page.locator("#figure-lift a").first.click(), "#trials tbody tr"),
-        (lambda: page.locator("#trials tbody a").first.click(), "#trace .step"),
-    ):
+def open_report(browser, path):
+    """Seconds from each act until its result is painted. The context is new, so nothing is cached."""
+    page = browser.new_context().new_page()
+    page.goto("data:text/html,ready")
+    acts = {
+        "open, until the verdict and the links work": (
+            lambda: page.goto(path.as_uri(), wait_until="commit"),
+            "nav [aria-current]",
+        ),
+        "then until the whole file is read": (page.wait_for_load_state, "nav"),
+        "lift to trials": (page.locator("#figure-lift a").first.click, "#trials tbody tr"),
+        "trial to trace": (page.locator("#trials tbody a").first.click, "#trace .step"),
+    }
+    times = {}
+    for name, (act, shown) in acts.items():
         began = time.perf_counter()
         act()
-        page.wait_for_selector(shown)
-        page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
-        times.append(time.perf_counter() - began)
-    browser.close()
+        page.evaluate(PAINTED, shown)
+        times[name] = time.perf_counter() - began
+    page.context.close()
     return times
 
 
@@ -90,11 +99,11 @@ def main(count, keep):
         if keep:
             shutil.copy(report, keep)
         with sync_playwright() as playwright:
-            openings = [open_report(playwright, report) for _ in range(OPENINGS)]
-    for step, times in zip(
-        ("open", "lift to trials", "trial to trace"), zip(*openings, strict=True), strict=True
-    ):
-        print(f"{step}: {', '.join(f'{seconds:.2f}' for seconds in times)} s")
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            openings = [open_report(browser, report) for _ in range(OPENINGS)]
+    for name in openings[0]:
+        print(f"{name}: {', '.join(f'{times[name]:.2f}' for times in openings)} s")
+    print(f"load average: {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

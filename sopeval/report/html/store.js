@@ -37,6 +37,7 @@ function counterpart(trial, mode) {
 }
 
 async function loadTrace(trial) {
+  if (document.readyState === "loading") await new Promise((done) => addEventListener("DOMContentLoaded", done));
   const [block, place] = trial.place;
   const { texts, traces } = await unpack(`block-${block}`);
   const [facts, hasTranscript, sections] = traces[place];
