@@ -75,9 +75,10 @@ def _call_events(
     arguments = _object(written)
     body = written if arguments is None else as_lines(arguments)
     text = to_text(reply.get("content") or "") if reply else ""
-    fields = _object(text)
-    result = text if fields is None else as_lines(fields)
-    error = to_text(fields["error"]) if fields and "error" in fields else ""
+    head, gap, prompting = text.partition("\n\n")  # a mode may add its own words to a tool's result
+    fields = _object(head)
+    result = text if fields is None else as_lines(fields) + gap + prompting
+    error = to_text(fields["error"]) + gap + prompting if fields and "error" in fields else ""
     if name in (RUN_SOP, REPORT_STEP) and error:
         yield Event("report", name, body, error, "bad", "refused")
     elif name in (RUN_SOP, REPORT_STEP) and fields and isinstance(done := fields.get("current_step"), int):
