@@ -54,7 +54,7 @@ def _lost_tasks(task_set: TaskSet) -> Iterator[Finding]:
         message = f"A faithful executor gets {len(lost)} of {total} tasks wrong."
         yield Finding(kind="unwinnable", message=message, tasks=lost)
     if unknown := sum(task.winnable is None for task in task_set.tasks):
-        message = f"{unknown} of {total} tasks need a judgement that is only in prose. Add it to rules.py."
+        message = f"{unknown} of {total} tasks need a judgement that is only in prose. State it in a step SOP, or in rules.py."
         yield Finding(kind="unknown_ceiling", message=message)
 
 
