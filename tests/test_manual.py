@@ -1,5 +1,6 @@
 """The README, docs and reports agree with the product."""
 
+import ast
 import re
 import shlex
 
@@ -27,10 +28,16 @@ def test_links_lead_somewhere(page):
 
 def test_every_command_in_the_manual_and_in_help_is_accepted():
     parser = make_parser()
-    sources = [*PAGES, *ROOT.glob("sopeval/cli/commands/*.py")]
-    text = "\n".join(re.sub(r"\\+\n", " ", path.read_text()) for path in sources)
-    lines = re.findall(r"^ *sopeval ([a-z]+(?: [^|>\n]*)?)$", text, re.MULTILINE)
-    commands = [shlex.split(line, comments=True) for line in lines if not line.startswith(("has ", "runs "))]
+    blocks = [
+        block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    ]
+    helps = [
+        ast.get_docstring(ast.parse(path.read_text())) for path in ROOT.glob("sopeval/cli/commands/*.py")
+    ]
+    lines = re.findall(
+        r"^ *sopeval ([^|>&\n]*)", "\n".join(blocks + helps).replace("\\\n", " "), re.MULTILINE
+    )
+    commands = [shlex.split(line, comments=True) for line in lines]
     assert len(commands) > 40
     for command in commands:
         parser.parse_args(command)
