@@ -103,6 +103,12 @@ def test_the_evidence_names_the_value_and_the_threshold(cli):
     assert top["title"] == "Count the missing scores"
 
 
+def test_a_value_that_no_output_holds_is_read_from_the_transcript(cli):
+    run(cli, planted("customer_service", (RULES, "MOST_JITTER = 30", "MOST_JITTER = 20")), mode="mcp-scoped")
+    (evidence,) = diagnosed(cli)["steps"][0]["causes"][0]["evidence"]
+    assert evidence.startswith(("Where jitter is", "Where latency is"))
+
+
 def test_two_faults_get_a_step_each(cli):
     edits = (SOP, "is at least `2`", "is at least `1`"), (RULES, '"B": 12', '"B": 10')
     run(cli, planted("dangerous_goods", *edits), limit=80)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sopeval.analysis.strict import Call
 from sopeval.analysis.trials import Record
-from sopeval.records import HARNESS_TOOLS, TrialKey
+from sopeval.records import HARNESS_TOOLS, TrialKey, result_hash
 from sopeval.report.trace.about import conversations_of
 from sopeval.sop.model import Step
 from sopeval.steps.reading import is_of_type, read_report
@@ -83,7 +83,8 @@ class Attempt:
             inputs = read_task(to_text(opening.get("content") or ""))[0]
         except ValueError:  # a mode of the user's own may word the task in its own way
             inputs = {}
-        return inputs, [exchange for messages in conversations for exchange in _exchanges(messages)]
+        hashes = {call.get("result_hash") for call in self.calls}
+        return inputs, [exchange for messages in conversations for exchange in _exchanges(messages, hashes)]
 
 
 def in_words(answer: Mapping[str, Json]) -> str:
@@ -96,12 +97,14 @@ def _fields(value: Json) -> dict[str, Json]:
     return value if isinstance(value, dict) else {} if value is None else {"answer": value}
 
 
-def _exchanges(messages: list[Record]) -> Iterator[Exchange]:
+def _exchanges(messages: list[Record], hashes: set[Json]) -> Iterator[Exchange]:
     for index, message in enumerate(messages):
         # Results are paired by position, as some models give every call the same id.
         replies = takewhile(lambda later: later.get("role") == "tool", messages[index + 1 :])
         for call, reply in zip(message.get("tool_calls") or [], replies, strict=False):
             name, text = call["function"]["name"], to_text(reply.get("content") or "")
+            if result_hash(bare := text.rpartition("\n\n")[0]) in hashes:
+                text = bare  # a mode added an order after the result
             if name not in HARNESS_TOOLS:
                 yield Exchange(
                     name, to_text(call["function"].get("arguments") or ""), structure(text) or text
