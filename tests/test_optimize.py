@@ -164,7 +164,8 @@ def test_a_revision_that_breaks_a_rule_is_never_run(optimize, reply, why):
     assert why in outcome["rounds"][0]["refusal"]
     assert {trial["mode"] for trial in trials()} == {"prompt-dev0", "revision"}
     assert why in optimize.reviser.requests[1]["messages"][-1]["content"]
-    assert len(optimize.reviser.requests) == 3
+    assert [request["temperature"] for request in optimize.reviser.requests] == [0.7] * 3
+    assert len({request["seed"] for request in optimize.reviser.requests}) == 3
 
 
 def test_a_task_may_not_be_named_by_a_code_of_its_own(optimize):

@@ -24,8 +24,8 @@ from sopeval.optimize.guards import TaskNames, checked
 from sopeval.optimize.outcome import Outcome, Round, save_winner
 from sopeval.optimize.reviser import check_priced, check_starts
 from sopeval.optimize.splice import Refused, next_version, spliced
-from sopeval.optimize.work import REVISION, Revising, Scoring
-from sopeval.records import Message, TrialKey
+from sopeval.optimize.work import Revising, Scoring, round_id
+from sopeval.records import Message
 from sopeval.runner.plan import make_plan
 from sopeval.runner.settings import BatchOptions, RunSettings
 from sopeval.runner.state import RunState
@@ -182,12 +182,9 @@ class Cycle:
         )
         return compare([runs.contrast(baseline, mode).pairs("grounded" if self._is_grounded else "raw")])
 
-    def _key(self, number: int) -> TrialKey:
-        return TrialKey(self._reviser.label, self._domain.name, f"round-{number}", REVISION, 0)
-
     def _revision(self, number: int) -> Mapping[str, Json] | None:
         rows = load_trials([self._folder]).experiments
-        found = rows[(rows["task_id"] == self._key(number).task_id) & (rows["status"] != "error")]
+        found = rows[(rows["task_id"] == round_id(number)) & (rows["status"] != "error")]
         return next(iter(found["measures"]), None)
 
     def _revise(
@@ -210,7 +207,7 @@ class Cycle:
 
         notice(f"Round {number}: asking {self._reviser.name} to rewrite step {step}.")
         work = Revising(
-            self._reviser, self._key(number), step, messages, accept, self._scoring(best).manifest()
+            self._reviser, self._domain.name, number, step, messages, accept, self._scoring(best).manifest()
         )
         self._finish(work, BatchOptions(max_cost=self._settings.max_cost))
         if self._settings.max_cost:

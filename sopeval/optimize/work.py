@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from sopeval.models.base import ContextOverflow, Model, ModelError, ModelSettings, ModelUnusable, Reply
+from sopeval.models.base import (
+    ContextOverflow,
+    Model,
+    ModelError,
+    ModelSettings,
+    ModelUnusable,
+    Reply,
+    Sampling,
+)
 from sopeval.optimize.splice import Refused
 from sopeval.records import Message, Status, Transcript, Trial, TrialKey, Usage
 from sopeval.runner.plan import Plan
@@ -18,6 +26,12 @@ from sopeval.values import Json
 
 REVISION = "revision"
 _TRIES = 3
+# At 0, a round that follows a refused one would get the same replies.
+_TEMPERATURE = 0.7
+
+
+def round_id(number: int) -> str:
+    return f"round-{number}"
 
 
 @dataclass(frozen=True)
@@ -72,7 +86,8 @@ class Revising(Work):
     """One round's conversation with the reviser. It is recorded as a trial, so it is paid for only once."""
 
     reviser: ModelSettings
-    key: TrialKey
+    domain: str
+    round: int
     step: int
     messages: Sequence[Message]
     accept: Callable[[str], str]
@@ -84,7 +99,7 @@ class Revising(Work):
         return [self.reviser]
 
     def keys(self, model: str) -> Iterator[TrialKey]:
-        yield self.key
+        yield TrialKey(model, self.domain, round_id(self.round), REVISION, 0)
 
     def manifest(self) -> Manifest:
         models = {self.reviser.label: self.reviser.conditions}
@@ -126,8 +141,10 @@ class Revising(Work):
         return trial, Transcript(**key._asdict(), conversations=[messages])
 
     async def _converse(self, model: Model, messages: list[Message], replies: list[Reply]) -> str:
+        temperature = _TEMPERATURE if self.reviser.temperature == 0 else None
         while True:
-            replies.append(reply := await model.complete(messages, []))
+            sampling = Sampling(temperature, seed=self.round * _TRIES + len(replies))
+            replies.append(reply := await model.complete(messages, [], sampling))
             messages.append({"role": "assistant", "content": reply.text or "(nothing)"})
             try:
                 if reply.truncated:
