@@ -127,9 +127,15 @@ class _Reading:
 
 
 def _frame(rows: list[Values], more: list[str]) -> pd.DataFrame:
-    frame = pd.DataFrame(rows, columns=[*COLUMNS, "source", "line", *more])
-    kinds = dict.fromkeys(NUMBERS, float) | dict.fromkeys(["correct", "scripted", "verified"], bool)
-    return frame.astype(kinds | {"transcript_at": "Int64"})
+    """Empties `rows`. It goes a column at a time, as pandas would first copy them all into one table."""
+    kinds = dict.fromkeys(NUMBERS, "float64") | dict.fromkeys(["correct", "scripted", "verified"], "bool")
+    kinds["transcript_at"] = "Int64"
+    columns = {
+        name: pd.Series([row[place] for row in rows], dtype=kinds.get(name))
+        for place, name in enumerate([*COLUMNS, "source", "line", *more])
+    }
+    rows.clear()
+    return pd.DataFrame(columns, copy=False)
 
 
 def _manifests(files: list[Path], warnings: list[str]) -> dict[Path, Manifest]:
