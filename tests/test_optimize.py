@@ -155,6 +155,7 @@ def test_labels_and_expected_tools_stay_the_originals(optimize):
         (constraints("You MUST call `get_risk`.", "You MUST refund order a-1002."), "names a task"),
         (MENDED.replace("### 2", "### 3"), "no step 3"),
         (deciding(30), "as it was"),
+        (constraints(), "nothing under"),
         ("I would lower the threshold.", "no step"),
         (completion(say(MENDED), "length"), "cut off"),
     ],
@@ -325,6 +326,7 @@ def splice(reply, target=1):
     "reply",
     [
         NEW,
+        "\n- new\n",
         f"Here it is:\n\n```markdown\n### 1. A\n{NEW}```\nI hope that helps.",
         f"<think>### 2. B\nNo.</think>## Step 1: Renamed\n{NEW}\nThis makes it clearer.",
         f"### 1. A\r\n{NEW}\r\n**Explanation:** clearer\r\n\r\n### What changed\r\n- all",

@@ -47,8 +47,8 @@ def briefing(domain: Domain, sop: Sop, step: Step, evidence: Evidence, held_out:
         "\n".join([f"What goes wrong at step {step.number}:", *safe]),
         *(f"This rewrite was tried, and did no better:\n\n{text}" for text in evidence.tried),
         f"The step as it is now:\n\n{step.text}",
-        f"Rewrite step {step.number} so that these failures stop: mend the rule that is wrong, or add a constraint "
-        f"that prevents the mistake. {_RULES} "
+        f"Rewrite step {step.number} so that these failures stop: mend the rule that is wrong, "
+        f"or add a constraint that prevents the mistake. {_RULES} "
         f"Start with:\n\n### {step.number}. {step.title}\n**Constraints:**",
     ]
     return [{"role": "system", "content": _ROLE}, {"role": "user", "content": "\n\n".join(parts)}]

@@ -32,6 +32,8 @@ def spliced(text: str, sop: Sop, reply: str, target: int) -> str:
     written = _steps_of(reply, target)
     if not any(written.values()):
         raise Refused("The reply has no step. Start it with the step's heading, and then **Constraints:**.")
+    if any(_is_empty(blocks["constraints"]) for blocks in written.values() if "constraints" in blocks):
+        raise Refused("There is nothing under **Constraints:**. Write each rule there, as a bullet.")
     if strange := [number for number in written if not 0 < number <= len(sop.steps)]:
         raise Refused(f"There is no step {strange[0]}. Rewrite a step, and add none.")
     starts = [step.line for step in sop.steps]  # of each step's body, counted from 0
@@ -61,6 +63,8 @@ def _steps_of(reply: str, target: int) -> dict[int, Blocks]:
     first = next((i for i, line in enumerate(lines) if _HEADING.match(line) or _LABEL.match(line)), 0)
     if fences and fences[0] < first:  # the steps are quoted, and what is outside is talk about them
         lines = lines[fences[0] + 1 : fences[-1] if len(fences) > 1 else None]
+    if not any(_HEADING.match(line) for line in lines) and "\n".join(lines).lstrip().startswith("- "):
+        lines.insert(0, "**Constraints:**")  # it went on from the start that it was asked for
     headings = [(index, int(match[1])) for index, line in enumerate(lines) if (match := _HEADING.match(line))]
     if not headings:
         headings = [(index - 1, target) for index, line in enumerate(lines) if _LABEL.match(line)][:1]
