@@ -98,7 +98,8 @@ def sop_horizon(trials: Trials, options: Options) -> Table:
     notes = [
         "The horizon is the shortest SOP tried with grounded TSR under 50%, and more than the one before it. "
         "The fitted horizon assumes a constant accuracy for each step.",
-        "Token growth is the power of the length that input tokens follow: 1 is linear, 2 quadratic.",
+        "Token growth is the power of the length that input tokens follow: 1 is linear, 2 quadratic. "
+        "Trials that fail early lower it.",
     ]
     return Table("Horizon of each mode", columns, rows, notes)
 
