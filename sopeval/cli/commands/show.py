@@ -2,7 +2,7 @@
 
 examples:
   sopeval show runs/demo --task ORD001 --mode mcp
-  sopeval show runs/demo --domain order_fulfillment    (lists the trials to choose from)
+  sopeval show runs/demo --domain order_fulfillment    # lists the trials to choose from
 
 + is as expected, x is wrong, ? is neither, and > is a tool's result.
 """
