@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sopeval.analysis.horizon.measures import Rollout
 from sopeval.analysis.horizon.survival import Survival, closed_form
-from tests.support.runs import assert_refused, table, trial, write_trials
+from tests.support.runs import ROOT, assert_refused, table, trial, write_trials
 
 
 def rollout(held, seen, turns=None):
@@ -152,3 +152,13 @@ def test_trials_without_their_answers_give_no_selection(cli):
 def test_a_task_never_tunes_its_own_threshold(cli):
     found = selection(cli, repeats(0, "abb"))
     assert found["early stop", 3] == found["majority vote", 3]
+
+
+def test_the_published_scores_give_the_published_figures(cli):
+    folder = ROOT / "reports" / "horizon"
+    text = (folder / "README.md").read_text(encoding="utf-8")
+    assert f"| {table(cli, folder / 'sums.jsonl', 'horizon')[0]['turn_accuracy']:.1%} |" in text
+    for row in table(cli, folder / "tokens.jsonl", "sop_horizon"):
+        assert f"{row['growth']:.2f} under `{row['mode']}`" in text
+    for row in table(cli, folder / "selection.jsonl", "selection"):
+        assert f"| {row['method']} | {row['repeats']} | 5 | {row['accuracy']:.1%}" in text

@@ -22,7 +22,7 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     chart = Chart(rows, 1, lambda row: row["method"], lambda row: row["mode"])
     for line in chart.lines:
         line.plot(0, "tokens", "accuracy")
-    for axes in chart.rate_panels(0, "tokens for a task", "accuracy of the chosen answer"):
+    for axes in chart.rate_panels(0, "tokens for a task", "accuracy"):
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return chart.figure
