@@ -22,12 +22,6 @@ def report(name, server, flags):
     return cost
 
 
-def study():
-    """Every domain under both modes, with whole conversations."""
-    with endpoint() as server:
-        report("study", server, "--domain all --limit 139 --repeats 4")
-
-
 def growth():
     """Two turns a trial, so that what each trial adds is not hidden by the turns."""
     with endpoint("--guess") as server:
@@ -44,16 +38,17 @@ def growth():
 def busy():
     """From the first trial's first request to the last reply, so the ramps at both ends count."""
     with endpoint("--delay", 1) as server, scratch() as folder:
-        measure(
+        cost = measure(
             sopeval_run(server, folder, f"--mode prompt --limit 100 --repeats 30 --concurrency {AT_ONCE}")
         )
         starts = server.counts()["waits"]
     share = len(starts) / (max(starts) + 1 - min(starts)) / AT_ONCE
     print(f"busy: {len(starts):,} turns of 1 s, {AT_ONCE} trials at once, endpoint {share:.1%} busy")
+    print(f"busy: {cost.cpu_s:.0f} s of CPU in {cost.wall_s:.0f} s")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (study, growth, busy)}
+    parts = {part.__name__: part for part in (growth, busy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

@@ -22,6 +22,8 @@ class EndpointModel(RemoteModel):
         variable = settings.api_key_env or "OPENAI_API_KEY"
         key = read_key(variable, required=settings.api_key_env is not None)
         super().__init__(settings.model_copy(update={"api_key_env": variable}))
+        # Whole, as the SDK would join it to the base again for each request.
+        self._url = f"{(settings.base_url or '').rstrip('/')}/chat/completions"
         self._client = openai.AsyncOpenAI(
             base_url=settings.base_url,
             api_key=key or "none",
@@ -47,9 +49,7 @@ class EndpointModel(RemoteModel):
     async def send(self, request: Request) -> Response:
         try:
             # `post` skips the SDK's parsing, which hides the odd replies that we need to see.
-            response = await self._client.post(
-                "/chat/completions", content=to_json(request), cast_to=httpx2.Response
-            )
+            response = await self._client.post(self._url, content=to_json(request), cast_to=httpx2.Response)
         except openai.APIStatusError as error:
             raise RequestFailed(error.status_code, error.response.text, error.response.headers) from None
         except _NO_REPLY as error:

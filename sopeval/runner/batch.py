@@ -19,6 +19,8 @@ from sopeval.store.writer import RunWriter
 
 PREFLIGHT_FROM = 100  # trials of one model
 _SECONDS_BETWEEN_SYNCS = 1.0
+# Trials that start together stay in step, and the endpoint then idles while we read all their replies.
+_SECONDS_BETWEEN_FIRST_STARTS = 0.002
 
 
 async def run_batch(
@@ -117,9 +119,10 @@ class _Batch:
         if is_new_and_large and await self._may_start(label) and (warning := await self._preflight(label)):
             self._progress.say(warning)
         async with asyncio.TaskGroup() as group:
-            for key in self._work.keys(label):
-                if key in self._writer.finished:
-                    continue
+            keys = (key for key in self._work.keys(label) if key not in self._writer.finished)
+            for started, key in enumerate(keys):
+                if 0 < started < self._widths[label]:
+                    await asyncio.sleep(_SECONDS_BETWEEN_FIRST_STARTS)
                 if not await self._may_start(label):
                     return
                 lane.running += 1
