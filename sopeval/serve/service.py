@@ -174,10 +174,10 @@ def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
 
 def _merged(twins: list[ToolSpec]) -> ToolSpec:
     """One listing for a name that SOPs share. It says what they agree on; each run's tool checks the rest."""
-    properties: dict[str, Json] = {}
+    properties: dict[str, dict[str, Json]] = {}
     for spec in twins:
         for name, schema in _properties(spec).items():
-            so_far: dict[str, Json] = properties.get(name, schema)
+            so_far = properties.setdefault(name, schema)
             properties[name] = {part: value for part, value in so_far.items() if schema.get(part) == value}
     required = (name for name in _required(twins[0]) if all(name in _required(spec) for spec in twins))
     return _changed(twins[0], properties, required)
