@@ -58,12 +58,12 @@ def next_version(text: str) -> str:
 
 
 def _steps_of(reply: str, target: int) -> dict[int, Blocks]:
-    lines = [line.rstrip() for line in _THOUGHTS.sub("", reply, count=1).splitlines()]
+    lines = [line.rstrip() for line in _THOUGHTS.sub("", reply, count=1).strip().splitlines()]
     fences = [index for index, line in enumerate(lines) if _FENCE.match(line)]
     first = next((i for i, line in enumerate(lines) if _HEADING.match(line) or _LABEL.match(line)), 0)
     if fences and fences[0] < first:  # the steps are quoted, and what is outside is talk about them
         lines = lines[fences[0] + 1 : fences[-1] if len(fences) > 1 else None]
-    if not any(_HEADING.match(line) for line in lines) and "\n".join(lines).lstrip().startswith("- "):
+    if not any(_HEADING.match(line) for line in lines) and "".join(lines[:1]).startswith("- "):
         lines.insert(0, "**Constraints:**")  # it went on from the start that it was asked for
     headings = [(index, int(match[1])) for index, line in enumerate(lines) if (match := _HEADING.match(line))]
     if not headings:
