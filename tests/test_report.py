@@ -157,5 +157,16 @@ def test_bad_flags_are_named(cli):
     assert_refused(cli("report --threshold 50", path), "--threshold")
     assert_refused(cli("report --thresholds 0.5,x", path), "--thresholds", "'x'")
     assert_refused(cli("report --format csv", path), "--table")
-    assert_refused(cli("report . --out", path), "--out", "reads")
+    assert_refused(cli("report . --out", path), "--out", "would be lost")
     assert len(load_trials(path).frame) == 1
+
+
+@pytest.mark.parametrize("name", ["trials.jsonl", "transcripts.jsonl", "spend.jsonl", "run.json"])
+@pytest.mark.parametrize("command", ["report", "diagnose"])
+def test_out_never_replaces_another_runs_records(cli, command, name):
+    kept = Path("paid", name)
+    kept.parent.mkdir()
+    kept.write_text("kept")
+    result = cli(command, write_trials([trial(1)]), "--out", kept)
+    assert (result.status, kept.read_text()) == (2, "kept")
+    assert "would be lost" in result.err

@@ -67,7 +67,11 @@ def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Ite
             sample["unparsed_calls"] > 0,
             "Check the endpoint.",
         ),
-        ("gave no readable answer", sample["status"] == "no_answer", "Read one with `sopeval show`."),
+        (
+            "gave no readable answer, or had a step refused too often",
+            sample["status"] == "no_answer",
+            "Read one with `sopeval show`.",
+        ),
     ]
     affected = failed & np.any([happened for _, happened, _ in mishaps], axis=0)
     if affected.sum() >= margin * len(sample):

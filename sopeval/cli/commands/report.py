@@ -79,7 +79,6 @@ def execute(args: argparse.Namespace) -> int:
     check_names(names)
     if args.format == "csv" and (len(set(names)) != 1 or EVERY_TABLE in names):
         raise UsageError("A CSV file holds one table. Name it with --table, such as --table summary.")
-    _refuse_overwriting(args.out, args.sources)
     trials = load_trials(
         args.sources,
         rescore=args.rescore,
@@ -95,19 +94,8 @@ def execute(args: argparse.Namespace) -> int:
         from sopeval.report.figures.export import write_figures
 
         write_figures(build_tables(trials, [EVERY_TABLE], options), args.figures)
-    flags.write_result(FORMATS[args.format](report), args.out)
+    flags.write_result(FORMATS[args.format](report), args.out, args.sources)
     if args.format in _FOR_SCRIPTS:  # which have no place for them
         for warning in report.verdict.warnings:
             notice(warning)
     return 0
-
-
-def _refuse_overwriting(out: Path | None, sources: list[Path]) -> None:
-    from sopeval.store.manifest import MANIFEST_FILE
-    from sopeval.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE
-
-    kept = [
-        source / name for source in sources for name in ("", TRIALS_FILE, TRANSCRIPTS_FILE, MANIFEST_FILE)
-    ]
-    if out and out.is_file() and any(path.is_file() and out.samefile(path) for path in kept):
-        raise UsageError(f"--out: {out} is one of the files that the report reads. Name another file.")
