@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from sopeval.values import Json, canonical, key, same, structure
+from sopeval.values import Json, as_object, canonical, key, same, structure
 
 Answer = dict[str, Json]
 
@@ -56,16 +56,26 @@ def without_thinking(message: str) -> str:
 
 def _mentions(message: str, fields: Sequence[str]) -> Iterator[tuple[str, Json]]:
     by_tag = {key(field): field for field in fields}
-    by_name = dict.fromkeys(_GENERIC_NAMES, fields[0]) | by_tag if len(fields) == 1 else by_tag
+    generic = dict.fromkeys(_GENERIC_NAMES, fields[0]) if len(fields) == 1 else {}
+    is_given, other_objects = False, []
     for tag, body in _innermost_blocks(message, {*_WRAPPERS, *by_tag}):
         body = _FENCE.sub("", body.strip()).strip()
-        named = [(by_name[key(name)], value) for name, value in _pairs(body) if key(name) in by_name]
-        if named:
+        pairs = [(key(name), value) for name, value in _pairs(body)]
+        # As in `submit_answer`, other keys beside the field's own are not read.
+        names = by_tag if any(name in by_tag for name, _ in pairs) else generic
+        if named := [(names[name], value) for name, value in pairs if name in names]:
             yield from named
         elif tag in by_tag:
             yield by_tag[tag], body
-        elif len(fields) == 1:
+        elif generic and as_object(body) is not None:
+            other_objects.append((fields[0], body))
+            continue
+        elif generic:
             yield fields[0], body
+        is_given |= body not in _PLACEHOLDERS
+    # An object without the field is a report, and no second answer. Alone, it may be the value itself.
+    if not is_given:
+        yield from other_objects
 
 
 def _innermost_blocks(message: str, tags: set[str]) -> Iterator[tuple[str, str]]:

@@ -77,6 +77,13 @@ def structure(text: str) -> list[Json] | dict[str, Json] | None:
     return value if isinstance(value, list | dict) else None
 
 
+def as_object(value: Json) -> dict[str, Json] | None:
+    """An object, or text that spells one: a model cannot tell the two apart in a tool's result."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = structure(value)
+    return value if isinstance(value, dict) else None
+
+
 def to_text(value: Json) -> str:
     """A value as a model is shown it: text as it is, anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

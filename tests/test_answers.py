@@ -25,6 +25,8 @@ def scores(message, **expected):
         "<status>not approved</status>",
         "<final_output><status>not approved</status></final_output>",
         "<thinking>hm</thinking><final_decision>not approved</final_decision>",
+        '<final_output>{"id": "R1", "score": 3}</final_output><final_decision>not approved</final_decision>',
+        '<final_answer>{"status": "not approved", "answer": "See above."}</final_answer>',
         "<score>15</score><final_decision>not approved</final_decision>",
         "<think><final_answer>approved</final_answer></think><final_answer>not approved</final_answer>",
         "I will use <final_answer>...</final_answer>. <final_answer>not approved</final_answer>",
@@ -49,6 +51,7 @@ def test_a_fair_answer_is_read(message):
         "<final_answer>approve</final_answer><status>escalate</status>",
         '<final_answer>{"status": "escalate", "status": "approve"}</final_answer>',
         '<final_answer>{"status": ["approve", "escalate"]}</final_answer>',
+        '<final_answer>{"status": "escalate", "answer": "approve"}</final_answer>',
         "<think><final_answer>approve</final_answer>",
         "<final_answer>approve",
         "approve",
@@ -64,6 +67,10 @@ def test_every_field_must_match():
     assert not scores("<seller intent>pricing</seller intent><action>no action</action>", **expected)
     assert read_answer("<action>update price</action>", list(expected)) is None
     assert read_answer("<final_decision>update price</final_decision>", list(expected)) is None
+
+
+def test_a_lone_field_may_itself_be_an_object():
+    assert scores('<final_answer>{"kg": 3}</final_answer>', parcel='{"kg": 3}')
 
 
 def test_a_blank_label_needs_an_explicit_null():
