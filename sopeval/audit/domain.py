@@ -12,6 +12,7 @@ from sopeval.audit.tools import tool_faults
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import Selection, TaskSet, load_tasks
 from sopeval.domain.walk import walk
+from sopeval.records import ToolCall
 from sopeval.tools.tool import Tool
 from sopeval.values import canonical
 
@@ -53,9 +54,23 @@ def _lost_tasks(task_set: TaskSet) -> Iterator[Finding]:
     if lost := [task.id for task in task_set.tasks if task.winnable is False]:
         message = f"A faithful executor gets {len(lost)} of {total} tasks wrong."
         yield Finding(kind="unwinnable", message=message, tasks=lost)
-    if unknown := sum(task.winnable is None for task in task_set.tasks):
-        message = f"{unknown} of {total} tasks need a judgement that is only in prose. State it in a step SOP, or in rules.py."
+    unknown = [task for task in task_set.tasks if task.winnable is None]
+    failed = [task.id for task in unknown if not all(call.ok for call in _expected_calls(task))]
+    if failed:
+        message = (
+            f"The answer to {len(failed)} of {total} tasks is unknown after a failed call. Mend that tool."
+        )
+        yield Finding(kind="unknown_ceiling", message=message, tasks=failed)
+    if in_prose := len(unknown) - len(failed):
+        message = (
+            f"{in_prose} of {total} tasks need a judgement that is only in prose. "
+            "State it in a step SOP, or in rules.py."
+        )
         yield Finding(kind="unknown_ceiling", message=message)
+
+
+def _expected_calls(task: Task) -> Iterator[ToolCall]:
+    return (call for step in task.expected_steps or [] for call in step.tool_calls)
 
 
 def _lost_to_tools(task_set: TaskSet) -> Iterator[Finding]:

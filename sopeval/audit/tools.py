@@ -1,6 +1,7 @@
 """Tools that fail, return nothing, or give different results to the same call."""
 
 from collections.abc import Iterator, Mapping
+from textwrap import shorten
 
 from sopeval.audit.model import Finding, Kind
 from sopeval.domain.model import Task
@@ -10,6 +11,7 @@ from sopeval.tools.tool import ToolSpec
 from sopeval.values import Json, key
 
 _PROBED_TASKS = 10
+_LONGEST_ERROR = 200
 _PLACEHOLDERS: dict[str, Json] = {"integer": 1, "number": 1, "boolean": True, "array": ["x"], "object": {}}
 _VERBS: dict[Kind, str] = {
     "tool_fails": "fails",
@@ -29,29 +31,34 @@ def tool_faults(task_set: TaskSet) -> Iterator[Finding]:
         tried = faithful or [
             (task, _guessed_arguments(spec, task)) for task in task_set.tasks[:_PROBED_TASKS]
         ]
-        faults: dict[Kind, dict[str, None]] = {}
+        faults: dict[Kind, dict[str, str]] = {}
         for task, arguments in tried:
-            kind = _fault(task_set, task, name, arguments)
+            kind, detail = _fault(task_set, task, name, arguments)
             # A guessed argument may be what is wrong.
             if kind and (faithful or kind != "tool_fails" or _are_inputs(arguments, task)):
-                faults.setdefault(kind, {})[task.id] = None
+                faults.setdefault(kind, {})[task.id] = detail
         for kind, ids in faults.items():
             message = (
                 f"{name} {_VERBS[kind]} on {len(ids)} of the {len({t.id for t, _ in tried})} tasks tried."
             )
+            if detail := next(iter(ids.values())):
+                message += f" The first error: {shorten(detail, _LONGEST_ERROR)}"
             yield Finding(kind=kind, subject=name, message=message, tasks=list(ids) if faithful else [])
 
 
-def _fault(task_set: TaskSet, task: Task, name: str, arguments: Mapping[str, Json]) -> Kind | None:
+def _fault(
+    task_set: TaskSet, task: Task, name: str, arguments: Mapping[str, Json]
+) -> tuple[Kind | None, str]:
+    """The kind of fault, if any, and the error that shows it."""
     tools = task_set.tools_for(task)
     try:
         first, second = tools.run(name, arguments), tools.run(name, arguments)
-    except ToolError:
-        return "tool_fails"
+    except ToolError as error:
+        return "tool_fails", str(error)
     if first != second:
-        return "tool_random"
+        return "tool_random", ""
     values = list(first.values()) if isinstance(first, dict) else [first]
-    return "tool_empty" if all(value in (None, "") for value in values) else None
+    return "tool_empty" if all(value in (None, "") for value in values) else None, ""
 
 
 def _guessed_arguments(spec: ToolSpec, task: Task) -> dict[str, Json]:

@@ -79,7 +79,7 @@ def _on_every_path(sop: Sop, starts: Sequence[Step | None], called: list[str]) -
     return list(dict.fromkeys([*called, *written])) if sure == possible else None
 
 
-class _Unknown(Exception):
+class _Unknown(Unstated):
     """A value was needed that cannot be known."""
 
 
@@ -173,7 +173,7 @@ class _Forecaster(Executor):
     def _make_calls(self, tool: str, step: Step, facts: _PartialFacts) -> list[ToolCall]:
         try:
             planned = self._calls_to(tool, step, facts)
-        except (Unstated, _Unknown):
+        except Unstated:
             facts.unseen.add(tool)
             required = self._specs[tool].parameters.get("required", []) if tool in self._specs else []
             known = [name for name in required if facts.has(name)]
@@ -205,7 +205,7 @@ class _Forecaster(Executor):
             elif not self._has_source(output) and len(self._possible_exits(step)) > 1:
                 raise _Unknown  # the Next lines may state it, but not which of them does
             return self._value_of(output, step, facts)
-        except (Unstated, _Unknown):
+        except Unstated:
             for column, cell in self._row.items():
                 if cell and key(column) == key(output.name):
                     self._guided = True

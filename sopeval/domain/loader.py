@@ -1,6 +1,6 @@
 """Find and load domain folders. A built-in domain is loaded exactly as a user's is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -81,8 +81,10 @@ def load_domain(folder: Path) -> Domain:
         sop=sop,
         tools=toolset.tools,
         tools_source=toolset.source,
-        rules=_export(rules, "rules") if rules.is_file() else Rules(),
-        generator=_export(generator, "generate") if generator.is_file() else None,
+        rules=_export(rules, "rules", Rules, "rules = Rules()") if rules.is_file() else Rules(),
+        generator=_export(generator, "generate", Callable, "def generate(rng):")
+        if generator.is_file()
+        else None,
         sop_file=sop_file,
         task_file=_task_file(folder, config),
         spec_file=toolset.spec_file,
@@ -143,8 +145,7 @@ def _task_file(folder: Path, config: DomainConfig) -> Path | None:
     return found[0] if found else None
 
 
-def _export(path: Path, name: str) -> Any:
-    module = import_file(path)
-    if not hasattr(module, name):
-        raise UsageError(f"{path} must define `{name}`.")
-    return getattr(module, name)
+def _export(path: Path, name: str, kind: Any, example: str) -> Any:
+    if not isinstance(found := getattr(import_file(path), name, None), kind):
+        raise UsageError(f"{path} must define `{name}`, as in: {example}")
+    return found

@@ -39,9 +39,13 @@ def loading(source: Path | str) -> Iterator[None]:
         with stdout_to_stderr():
             yield
     except (Exception, SystemExit) as error:  # a user's file can raise anything
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(source)]
-        place = f"{source}, line {lines[-1]}" if lines else source
-        raise UsageError(f"Cannot load {place}: {type(error).__name__}: {error}. Mend that file.") from error
+        raise code_failure("load", source, error) from error
+
+
+def code_failure(verb: str, source: Path | str, error: BaseException) -> UsageError:
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(source)]
+    place = f"{source}, line {lines[-1]}" if lines else source
+    return UsageError(f"Cannot {verb} {place}: {type(error).__name__}: {error}. Mend that file.")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from sopeval.values import Json, key, same
+from sopeval.values import Json, as_object, key, same
 
 
 class Facts(Mapping[str, Json]):
@@ -37,7 +37,7 @@ class Facts(Mapping[str, Json]):
 
     def add_result(self, tool: str, result: Json) -> None:
         self._results.setdefault(tool, []).append(result)
-        for name, value in result.items() if isinstance(result, dict) else ():
+        for name, value in (as_object(result) or {}).items():
             self.add(name, value)
 
 

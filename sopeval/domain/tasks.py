@@ -12,8 +12,10 @@ from typing import Literal
 from sopeval.answers import is_correct, pick_fields
 from sopeval.domain import official
 from sopeval.domain.forecast import forecast
+from sopeval.domain.generate import Generator
 from sopeval.domain.loader import builtin_domains
-from sopeval.domain.model import Domain, Task
+from sopeval.domain.model import ROW_NUMBER, Domain, Task
+from sopeval.domain.python_file import code_failure
 from sopeval.domain.task_table import listed_tools, read_tasks
 from sopeval.domain.walk import CannotFollow
 from sopeval.errors import UsageError
@@ -22,10 +24,12 @@ from sopeval.terminal import notice
 from sopeval.tools.dataset import Dataset, Row
 from sopeval.tools.isolation import stdout_to_stderr
 from sopeval.tools.toolbox import DomainTools
+from sopeval.values import key
 
 DEFAULT_GENERATED = 30
 MOST_GENERATED = 50_000
 _DEV_PERCENT = 30
+_MOST_REPEATED_IDS = 10_000
 
 Source = Literal["official", "generated", "own"]
 
@@ -161,23 +165,55 @@ def _visible_to_tools(domain: Domain, row: Row) -> dict[str, str]:
 
 
 def _generated_rows(domain: Domain, selection: Selection) -> Iterator[Row]:
+    if domain.generator is None and domain.task_file:
+        raise UsageError(f"{domain.name} has no generator.py to make tasks. Leave out --tasks generated.")
     if domain.generator is None:
         raise UsageError(
-            f"{domain.name} has no generator.py to make tasks. "
-            + ("Leave out --tasks generated." if domain.task_file else "Put a tasks.csv in its folder.")
+            f"{domain.name} has no tasks. Put a tasks.csv, .tsv, .xlsx or .jsonl in its folder, "
+            'or name the table in domain.toml: tasks = "cases.csv"'
         )
     if (selection.limit or 0) > MOST_GENERATED:
         raise UsageError(f"--limit is over {MOST_GENERATED:,}, the most tasks that a domain generates.")
+    path, id_column = domain.folder / "generator.py", domain.config.id_column
     seen: set[str] = set()
-    for generated in domain.generator(Random(f"{domain.name}/{selection.seed}")):
-        row = _as_cells(generated)
-        if row[domain.config.id_column] not in seen:
-            seen.add(row[domain.config.id_column])
+    repeats = 0
+    for generated in _guarded(domain.generator, Random(f"{domain.name}/{selection.seed}"), path):
+        row = _as_cells(generated, len(seen) + 1, domain, path)
+        repeats = repeats + 1 if row[id_column] in seen else 0
+        if repeats > _MOST_REPEATED_IDS:
+            raise UsageError(
+                f"{path} only repeats {id_column} after {len(seen)} tasks. Give each row a new one."
+            )
+        if not repeats:
+            seen.add(row[id_column])
             yield row
+    if not seen:
+        raise UsageError(f"{path} yields no row. Yield a dict for each task.")
 
 
-def _as_cells(row: Mapping[str, object]) -> Row:
-    return {name: "" if cell is None else str(cell) for name, cell in row.items()}
+def _guarded(generator: Generator, rng: Random, path: Path) -> Iterator[object]:
+    try:
+        yield from generator(rng)
+    except Exception as error:  # a user's generator can raise anything
+        raise code_failure("run", path, error) from error
+
+
+def _as_cells(row: object, number: int, domain: Domain, path: Path) -> Row:
+    """Columns are matched as in a table, whatever their case or spacing."""
+    if not isinstance(row, Mapping):
+        raise UsageError(f"{path} yields a {type(row).__name__}. Yield a dict for each task.")
+    config = domain.config
+    required = [config.id_column, *config.inputs, *domain.sop.answer_fields]
+    cells = {str(name): "" if cell is None else str(cell) for name, cell in row.items()}
+    by_key = {key(name): cell for name, cell in cells.items()}
+    for name in (*required, *config.visible, config.expected_tools_column):
+        if key(name) in by_key:
+            cells.setdefault(name, by_key[key(name)])
+    if config.id_column == ROW_NUMBER:
+        cells.setdefault(ROW_NUMBER, str(number))
+    if lacking := [name for name in dict.fromkeys(required) if name not in cells]:
+        raise UsageError(f"{path} yields a row without {', '.join(lacking)}. Add that to each row.")
+    return cells
 
 
 def _digest(*parts: object) -> int:

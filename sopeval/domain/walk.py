@@ -7,7 +7,7 @@ from sopeval.domain.rules import Facts, Rules
 from sopeval.errors import ToolError
 from sopeval.records import ExpectedStep, ToolCall, result_hash
 from sopeval.sop.model import Output, Sop, Step
-from sopeval.tools.tool import ToolSpec
+from sopeval.tools.tool import ToolSpec, as_json
 from sopeval.tools.toolbox import DomainTools, result_text
 from sopeval.values import Json, key, number, same, structure
 
@@ -66,7 +66,12 @@ class Executor:
         schema = self._specs[tool].parameters
         rule = self._rules.tool_calls.get(tool)
         calls = []
-        for given in _apply(rule, facts, step) if rule else [{}]:
+        planned = _apply(rule, facts, step) if rule else [{}]
+        if not isinstance(planned, list) or not all(isinstance(given, dict) for given in planned):
+            raise CannotFollow(
+                f"the rule for calls to `{tool}` must return a list of dicts, one for each call"
+            )
+        for given in planned:
             needed = [name for name in schema.get("required", []) if name not in given]
             if lacking := [name for name in needed if name not in facts]:
                 raise Unstated(f"step {step.number} has no value for `{lacking[0]}`, which `{tool}` needs")
@@ -100,8 +105,10 @@ def successful_call(tool: str, arguments: dict[str, Json], result: Json) -> Tool
 
 def _apply(rule: Callable[[Facts], Json], facts: Facts, step: Step) -> Json:
     try:
-        return rule(facts)
-    except (KeyError, TypeError, ValueError) as error:
+        return as_json(rule(facts))
+    except Unstated:
+        raise
+    except Exception as error:  # a user's rule can raise anything
         raise CannotFollow(
             f"in step {step.number}, the rule {rule.__name__} failed with {error!r}. Mend it or the task"
         ) from error

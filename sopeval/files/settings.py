@@ -37,7 +37,8 @@ def check(settings: Json, model: type[M], path: Path) -> M:
 
 def first_problem(error: ValidationError) -> str:
     """One problem in a few words, without the rejected value, which could be long or secret."""
-    problem = error.errors()[0]
+    # A misspelt setting is also a missing one, and its spelling is what to mend.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     place = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "missing":
         return f"`{place}` is missing"

@@ -77,11 +77,12 @@ def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
     yield from specs.check(domain)
     yield from data.unknown_answers(domain, rows)
     if warnings:
+        yield from data.unknown_facts(domain, rows)
         yield from data.refused_values(domain, rows)
 
 
 def _syntax(error: UnreadableSop) -> Finding:
-    problem, _, fix = error.problem.rpartition(". ")
+    problem, _, fix = error.problem.partition(". ")
     message = f"{problem[:1].upper()}{problem[1:]}." if problem else f"{fix}."
     return Finding(
         error.path, error.line, "error", "syntax", message, f"{fix}." if problem else "Mend that line."

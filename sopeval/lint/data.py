@@ -7,6 +7,7 @@ from sopeval.domain.model import Domain
 from sopeval.domain.walk import typed
 from sopeval.files.table import TableRow
 from sopeval.lint.finding import Finding, Source, instead, quoted
+from sopeval.sop.model import Output
 from sopeval.values import Json, key, same
 
 
@@ -31,7 +32,7 @@ def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Findin
             "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer.",
         )
     for name, output in fields.items():
-        labels = ("yes", "no") if output.kind == "yes/no" else output.labels
+        labels = _labels(output)
         for value, lines in _by_value(rows, name).items():
             share = f"{len(lines)} of {len(rows)} tasks"
             if value and labels and not any(same(value, label) for label in labels):
@@ -46,6 +47,29 @@ def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Findin
                 yield _table(domain).warning(
                     lines[0], "unknown-label", message, "Fill it in, or drop the row."
                 )
+
+
+def unknown_facts(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
+    """Cells that a lookup returns as an output with labels. A Next line passes over a misspelt one."""
+    columns = {key(name): name for name in rows[0].cells} if rows else {}
+    for output in (output for step in domain.sop.steps for output in step.outputs):
+        column = columns.get(key((output.name, *output.result_path)[-1]))
+        if column is None or output.is_answer or output.tool not in domain.config.lookups:
+            continue
+        labels = _labels(output)
+        for value, lines in _by_value(rows, column).items():
+            if value and labels and not any(same(value, label) for label in labels):
+                yield _table(domain).warning(
+                    lines[0],
+                    "unknown-label",
+                    f"`{output.name}` is `{value}` in {len(lines)} of {len(rows)} tasks, "
+                    "which is not one of its labels.",
+                    instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP."),
+                )
+
+
+def _labels(output: Output) -> tuple[str, ...]:
+    return ("yes", "no") if output.kind == "yes/no" else output.labels
 
 
 def refused_values(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from sopeval.values import Json, key, number, same
+from sopeval.values import Json, as_object, key, number, same
 
 Kind = Literal["text", "number", "yes/no", "list", "one of"]
 Operator = Literal["is", "is not", "is below", "is above", "is at least", "is at most"]
@@ -39,11 +39,11 @@ class Output:
 
     def find_in(self, result: Json) -> Json:
         """This output's value in its tool's result. Raises KeyError if the result lacks it."""
-        if not isinstance(result, dict):
+        if (value := as_object(result)) is None:
             return result
         for name in self.result_path or (self.name,):
-            result = _search(result, key(name))
-        return result
+            value = _search(value, key(name))
+        return value
 
 
 def _search(value: Json, wanted: str) -> Json:
