@@ -110,7 +110,7 @@ class Trial(BaseModel):
     error: str | None = None
     scripted: bool = False
     verified: bool = False
-    """Whether the mode checked each step, so that a finished trial is adherent by construction."""
+    """Whether the mode checked each step, so that a finished trial called every tool on its branch."""
     split: Split | None = None
     winnable: bool | None = None
     turns: int = 0
