@@ -251,3 +251,11 @@ def test_bad_input(cli):
     assert_refused(cli("diagnose nowhere"), "nowhere")
     assert_refused(cli("diagnose", write_trials([trial(1)]), "--mode", "promt"), "--mode", "'prompt'")
     assert_refused(cli("diagnose", write_trials([])), "trials.jsonl")
+
+
+def test_out_never_replaces_the_trials_that_it_reads(cli):
+    assert cli("run --model reference --limit 1 --out run").status == 0
+    saved = Path("run/trials.jsonl").read_bytes()
+    Path("copy.jsonl").write_bytes(saved)
+    assert_refused(cli("diagnose copy.jsonl --out copy.jsonl"), "--out")
+    assert Path("copy.jsonl").read_bytes() == saved

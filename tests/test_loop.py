@@ -176,3 +176,8 @@ def test_a_slow_trial_times_out(one_trial):
 def test_missing_usage_is_unknown_not_zero(one_trial):
     record, _ = one_trial(script(CHECK, completion(SUBMIT, usage=None)))
     assert record["usage"]["input_tokens"] is None
+
+
+def test_an_empty_answer_is_told_how_to_give_a_blank(one_trial):
+    _, requests = one_trial(script(call("submit_answer", expected_output=""), SUBMIT))
+    assert "give null" in tool_replies(requests)[0]

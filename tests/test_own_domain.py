@@ -32,6 +32,7 @@ def test_a_decision_in_prose_leaves_the_tools_known_and_the_ceiling_unknown():
     Path(SOP).write_text(Path(SOP).read_text().partition("**Next:**\n- If `risk`")[0])
     task = task_set().tasks[PAID]
     assert (task.expected_tools, task.winnable) == (BOTH, None)
+    assert task.expected_steps[1].outputs == {"risk": 10}  # and not the label, as if the SOP gave it
     with pytest.raises(UsageError, match="is winnable is unknown"):
         task_set(winnable_only=True)
 

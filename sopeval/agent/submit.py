@@ -35,5 +35,6 @@ def submitted_answer(sop: Sop, calls: Sequence[Call]) -> Answer:
     given = [pick_fields(call.arguments or {}, fields) for call in calls if call.name == SUBMIT_ANSWER]
     answer = gather(pair for part in given for pair in part.items())
     if missing := [name for name in fields if name not in answer]:
-        raise BadCall(f"{SUBMIT_ANSWER} needs a value for: {', '.join(missing)}.")
+        hint = " For a blank, give null." if any("" in part.values() for part in given) else ""
+        raise BadCall(f"{SUBMIT_ANSWER} needs a value for: {', '.join(missing)}.{hint}")
     return answer

@@ -150,6 +150,8 @@ class _Forecaster(Executor):
                 facts.add(name, self.known[name])
                 if output.is_answer:
                     self._set_answer(output.name, self.known[name])
+                    if self._guided:  # it may be the label itself, which is no finding of the SOP's
+                        del outputs[output.name]
             self._pending.discard(name)
         return ExpectedStep(step=step.number, tool_calls=calls, outputs=outputs)
 

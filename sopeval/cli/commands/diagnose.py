@@ -59,7 +59,9 @@ def execute(args: argparse.Namespace) -> int:
         notice(f"No step SOP is recorded for {', '.join(lacking)}, so only the tool calls are diagnosed.")
     found = diagnose(trials, rows, sops, args.threshold, args.examples)
     if args.format == "json":
-        flags.write_result(json.dumps([asdict(each) for each in found], indent=2) + "\n", args.out)
+        flags.write_result(
+            json.dumps([asdict(each) for each in found], indent=2) + "\n", args.out, [args.source]
+        )
     else:
-        flags.write_result(as_text(found, shutil.get_terminal_size().columns), args.out)
+        flags.write_result(as_text(found, shutil.get_terminal_size().columns), args.out, [args.source])
     return 0
