@@ -35,6 +35,12 @@ def growth():
     )
 
 
+def full():
+    """Whole conversations, half of them through the MCP server."""
+    with endpoint() as server:
+        report("full", server, f"--limit {TASKS} --repeats 13")
+
+
 def busy():
     """From the first trial's first request to the last reply, so the ramps at both ends count."""
     with endpoint("--delay", 1) as server, scratch() as folder:
@@ -48,7 +54,7 @@ def busy():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (growth, busy)}
+    parts = {part.__name__: part for part in (growth, full, busy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

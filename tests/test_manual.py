@@ -37,7 +37,7 @@ def test_every_command_in_the_manual_and_in_help_is_accepted():
     lines = re.findall(
         r"^ *sopeval ([^|>&\n]*)", "\n".join(blocks + helps).replace("\\\n", " "), re.MULTILINE
     )
-    commands = [shlex.split(line, comments=True) for line in lines]
+    commands = [shlex.split(line.replace("$M", "--model m"), comments=True) for line in lines]
     assert len(commands) > 40
     for command in commands:
         parser.parse_args(command)

@@ -46,8 +46,8 @@ def about_trials(trials: Trials) -> list[str]:
 def by_construction(frame: pd.DataFrame) -> list[str]:
     modes = " and ".join(sorted(frame.loc[frame["verified"], "mode"].unique()))
     note = (
-        f"Under {modes} the server checks each step, so a finished trial is adherent by construction. "
-        "Read raw TSR too."
+        f"Under {modes} the server checks each step, so adherence holds by construction on the branch that "
+        "a trial takes. Only a wrong branch or an unfinished trial lowers it. Read raw TSR too."
     )
     return [note] if modes else []
 

@@ -1,6 +1,7 @@
 """Parse the command line, run the command, and turn expected failures into one line."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -51,6 +52,8 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for a console that lacks a character
+    # With hundreds of trials open, collecting every 700 objects takes a fifth of the CPU.
+    gc.set_threshold(50_000)
     try:
         args = make_parser().parse_args(argv)
         status: int = args.execute(args)
