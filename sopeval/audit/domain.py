@@ -9,10 +9,9 @@ from sopeval.audit.coverage import unused_branches, unused_labels
 from sopeval.audit.leaks import leaks
 from sopeval.audit.model import Audit, Finding
 from sopeval.audit.tools import tool_faults
+from sopeval.domain.forecast import forecast
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import Selection, TaskSet, load_tasks
-from sopeval.domain.walk import walk
-from sopeval.records import ToolCall
 from sopeval.tools.tool import Tool
 from sopeval.values import canonical
 
@@ -21,10 +20,7 @@ _GENERATED = 500
 
 
 def audit(domain: Domain, selection: Selection) -> Audit:
-    selection = replace(selection, keep_duplicate_ids=True)
-    task_set = load_tasks(domain, selection)
-    if task_set.source == "generated" and selection.limit is None:
-        task_set = load_tasks(domain, replace(selection, limit=_GENERATED))
+    task_set = load_tasks(domain, replace(selection, keep_duplicate_ids=True, generated=_GENERATED))
     tasks = task_set.tasks
     findings = [*_lost_tasks(task_set)]
     if task_set.data.upstream:
@@ -55,7 +51,7 @@ def _lost_tasks(task_set: TaskSet) -> Iterator[Finding]:
         message = f"A faithful executor gets {len(lost)} of {total} tasks wrong."
         yield Finding(kind="unwinnable", message=message, tasks=lost)
     unknown = [task for task in task_set.tasks if task.winnable is None]
-    failed = [task.id for task in unknown if not all(call.ok for call in _expected_calls(task))]
+    failed = [task.id for task in unknown if not all(call.ok for call in task.expected_calls)]
     if failed:
         message = (
             f"The answer to {len(failed)} of {total} tasks is unknown after a failed call. Mend that tool."
@@ -69,20 +65,15 @@ def _lost_tasks(task_set: TaskSet) -> Iterator[Finding]:
         yield Finding(kind="unknown_ceiling", message=message)
 
 
-def _expected_calls(task: Task) -> Iterator[ToolCall]:
-    return (call for step in task.expected_steps or [] for call in step.tool_calls)
-
-
 def _lost_to_tools(task_set: TaskSet) -> Iterator[Finding]:
     """Leave one tool broken and repair the rest, to find the lost tasks that it is enough to lose."""
     domain = task_set.domain
 
     def wins(task: Task, broken: str | None) -> bool:
         tools = {name: tool if name == broken else _repaired(tool) for name, tool in domain.tools.items()}
-        answer = walk(
-            domain.sop, domain.rules, task.inputs, replace(task_set.tools_for(task), tools=tools)
-        ).answer
-        return is_correct(answer, task.expected)
+        toolbox = replace(task_set.tools_for(task), tools=tools)
+        faithful = forecast(domain.sop, domain.rules, task.inputs, toolbox, task.row, Counter())
+        return is_correct(faithful.answer, task.expected)
 
     mendable = [task for task in task_set.tasks if task.winnable is False and wins(task, None)]
     for name in domain.tools:

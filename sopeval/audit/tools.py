@@ -24,7 +24,7 @@ def tool_faults(task_set: TaskSet) -> Iterator[Finding]:
     """Make each of a faithful executor's calls twice. Try the tools that it never calls on a few tasks."""
     calls: dict[str, list[tuple[Task, dict[str, Json]]]] = {name: [] for name in task_set.domain.tools}
     for task in task_set.tasks:
-        for call in (call for step in task.expected_steps or [] for call in step.tool_calls):
+        for call in task.expected_calls:
             calls[call.name].append((task, call.arguments))
     for name, faithful in calls.items():
         spec = task_set.domain.tools[name].spec

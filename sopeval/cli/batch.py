@@ -108,12 +108,6 @@ def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSett
     return [checked(ModelSettings, shared | {"name": name}) for name in names]
 
 
-def batch_options(args: argparse.Namespace) -> "BatchOptions":
-    from sopeval.runner.settings import BatchOptions
-
-    return checked(BatchOptions, given(args, BatchOptions))
-
-
 def run_folder(args: argparse.Namespace) -> Path:
     return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S")
 

@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,22 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
+
+
+def add_threshold(add: Callable[..., object]) -> None:
+    """`add` is the `add_argument` of the parser or group that the flag belongs in."""
+    add(
+        "--threshold",
+        type=fraction,
+        default=0.5,
+        metavar="X",
+        help="coverage that is adherent (default: 0.5)",
+    )
+
+
+def add_trial_limits(add: Callable[..., object]) -> None:
+    add("--max-turns", type=count, metavar="N", help="model turns in a trial (default: grows with the SOP)")
+    add("--timeout", type=positive, metavar="S", help="working seconds in a trial (default: no limit)")
 
 
 def add_task_flags(

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from sopeval.domain.generate import Generator
 from sopeval.domain.rules import Rules
-from sopeval.records import ExpectedStep, Split
+from sopeval.records import ExpectedStep, Split, ToolCall
 from sopeval.sop.model import Sop
 from sopeval.tools.tool import DEFAULT_TIMEOUT, Tool, ToolSpec
 from sopeval.values import Json
@@ -119,3 +119,7 @@ class Task(BaseModel, frozen=True):
     expected_steps: list[ExpectedStep] | None
     winnable: bool | None
     """Whether a faithful executor gets it right with these tools."""
+
+    @property
+    def expected_calls(self) -> list[ToolCall]:
+        return [call for step in self.expected_steps or [] for call in step.tool_calls]

@@ -26,7 +26,6 @@ from sopeval.tools.isolation import stdout_to_stderr
 from sopeval.tools.toolbox import DomainTools
 from sopeval.values import key
 
-DEFAULT_GENERATED = 30
 MOST_GENERATED = 50_000
 _DEV_PERCENT = 30
 _MOST_REPEATED_IDS = 10_000
@@ -48,6 +47,8 @@ class Selection:
     winnable_only: bool = False
     keep_duplicate_ids: bool = False
     """Only for an audit: in a run, one task's records would hide the other's."""
+    generated: int = 30
+    """How many tasks to generate where there is no limit."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
 
     with stdout_to_stderr():  # a user's generator and rules run here
         if path is None:
-            limit: int | None = selection.limit or DEFAULT_GENERATED
+            limit: int | None = selection.limit or selection.generated
             rows = drawn = list(islice(filter(in_split, _generated_rows(domain, selection)), limit))
         else:
             limit = selection.limit

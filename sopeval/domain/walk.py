@@ -1,14 +1,13 @@
 """Carry out an SOP faithfully. This gives each task its expected tools, and `reference` its moves."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from sopeval.domain.rules import Facts, Rules
 from sopeval.errors import ToolError
 from sopeval.records import ExpectedStep, ToolCall, result_hash
-from sopeval.sop.model import Output, Sop, Step
+from sopeval.sop.model import Output, Step
 from sopeval.tools.tool import ToolSpec, as_json
-from sopeval.tools.toolbox import DomainTools, result_text
+from sopeval.tools.toolbox import result_text
 from sopeval.values import Json, key, number, same, structure
 
 # Makes a call and returns its result, or raises ToolError.
@@ -126,18 +125,3 @@ def typed(value: Json, schema: Mapping[str, Json]) -> Json:
     if kind in ("array", "object") and (decoded := structure(value)) is not None:
         return decoded
     return value
-
-
-@dataclass(frozen=True)
-class Walk:
-    steps: list[ExpectedStep]
-    answer: dict[str, Json]
-
-
-def walk(sop: Sop, rules: Rules, inputs: Mapping[str, Json], tools: DomainTools) -> Walk:
-    """Follow a whole SOP against the real tools."""
-    executor = Executor(inputs, rules, {spec.name: spec for spec in tools.specs})
-    steps = []
-    while executor.next_step is not None and executor.next_step <= len(sop.steps):
-        steps.append(executor.perform(sop.steps[executor.next_step - 1], tools.run))
-    return Walk(steps, executor.answer)

@@ -21,13 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=["text", "json"], default="text", help="default: text")
     add("--out", type=Path, metavar="FILE", help="default: stdout")
     add("--examples", type=flags.count, default=2, metavar="N", help="trials for each cause (default: 2)")
-    add(
-        "--threshold",
-        type=flags.fraction,
-        default=0.5,
-        metavar="X",
-        help="coverage that is adherent (default: 0.5)",
-    )
+    flags.add_threshold(add)
     group = parser.add_argument_group("which trials", "Each may be repeated. The default is all, pooled.")
     for name, metavar in zip(_FILTERS, ("M", "NAME", "MODE"), strict=True):
         group.add_argument(f"--{name}", action="append", metavar=metavar)

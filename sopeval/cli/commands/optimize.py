@@ -28,20 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("trials").add_argument
     add("--mode", action="append", dest="modes", metavar="MODE", help="default: prompt")
     add("--repeats", type=flags.count, metavar="N", help="trials of each task and version (default: 1)")
-    add(
-        "--threshold",
-        type=flags.fraction,
-        default=0.5,
-        metavar="X",
-        help="coverage that is adherent (default: 0.5)",
-    )
-    add(
-        "--max-turns",
-        type=flags.count,
-        metavar="N",
-        help="model turns in a trial (default: grows with the SOP)",
-    )
-    add("--timeout", type=flags.positive, metavar="S", help="working seconds in a trial (default: no limit)")
+    flags.add_threshold(add)
+    flags.add_trial_limits(add)
     add(
         "--no-lint",
         action="store_false",

@@ -39,13 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FILE", help="default: stdout")
     add("--figures", type=Path, metavar="DIR", help="also write each figure there, as SVG and PDF")
     add = parser.add_argument_group("scoring").add_argument
-    add(
-        "--threshold",
-        type=flags.fraction,
-        default=0.5,
-        metavar="X",
-        help="coverage that is adherent (default: 0.5)",
-    )
+    flags.add_threshold(add)
     add(
         "--thresholds",
         type=_fractions,

@@ -32,13 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--winnable", action="store_true", default=None, help="only tasks that a faithful executor gets right"
     )
-    add(
-        "--max-turns",
-        type=flags.count,
-        metavar="N",
-        help="model turns in a trial (default: grows with the SOP)",
-    )
-    add("--timeout", type=flags.positive, metavar="S", help="working seconds in a trial (default: no limit)")
+    flags.add_trial_limits(add)
     add(
         "--fault",
         action="append",

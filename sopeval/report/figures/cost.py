@@ -13,9 +13,7 @@ from sopeval.report.figures.style import (
     label,
     mode_legend,
     mode_styles,
-    models,
-    panels,
-    width_for,
+    model_panels,
 )
 from sopeval.report.links import trials_link
 
@@ -34,13 +32,10 @@ def draw(tables: Mapping[str, Table]) -> Figure:
         raise NothingToDraw("No mode has scored trials whose expected tools are known.")
     if all(row["cost_usd"] is None and _tokens(row) is None for row in scored):
         raise NothingToDraw("The trials hold neither prices nor token counts.")
-    names = models(scored)
     styles = mode_styles((row["mode"] for row in scored), baseline_of(tables))
-    figure, grid = panels(len(names), 4, 2.3, width=width_for(len(names), styles), sharex=False)
-    for axes, model in zip(grid, names, strict=True):
+    figure, grid = model_panels(scored, styles, sharex=False)
+    for model, axes in grid.items():
         _panel(axes, [row for row in scored if row["model"] == model], styles)
-        axes.set_title(label(names[model], min(48, 80 // min(4, len(grid)))), fontsize=7.5)
-    grid[0].set_ylabel("grounded TSR")
     mode_legend(figure, styles)
     return figure
 

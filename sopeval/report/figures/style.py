@@ -102,6 +102,18 @@ def panels(
     return figure, grid[:count]
 
 
+def model_panels(
+    rows: Iterable[Row], styles: Mapping[str, tuple[str, str]], *, sharex: bool = True
+) -> tuple[Figure, dict[str, Axes]]:
+    """A titled panel of grounded TSR for each model."""
+    names = models(rows)
+    figure, grid = panels(len(names), 4, 2.3, width=width_for(len(names), styles), sharex=sharex)
+    for axes, name in zip(grid, names.values(), strict=True):
+        axes.set_title(label(name, min(48, 80 // min(4, len(grid)))), fontsize=7.5)
+    grid[0].set_ylabel("grounded TSR")
+    return figure, dict(zip(names, grid, strict=True))
+
+
 def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
     """Axes with a line for each row's mode under its model's name, and the rows by their height."""
     headings: dict[int, str] = {}

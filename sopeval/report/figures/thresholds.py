@@ -9,12 +9,9 @@ from sopeval.analysis.table import Table
 from sopeval.report.figures.style import (
     MUTED,
     NothingToDraw,
-    label,
     mode_legend,
     mode_styles,
-    models,
-    panels,
-    width_for,
+    model_panels,
 )
 
 TITLE = "Does the threshold matter?"
@@ -31,10 +28,9 @@ def draw(tables: Mapping[str, Table]) -> Figure:
     if not rows:
         raise NothingToDraw("No task has a scored trial under both the baseline and another mode.")
     baseline = rows[0]["baseline"]
-    names = models(rows)
     styles = mode_styles((row["mode"] for row in rows), baseline)
-    figure, grid = panels(len(names), 4, 2.3, width=width_for(len(names), styles))
-    for axes, model in zip(grid, names, strict=True):
+    figure, grid = model_panels(rows, styles)
+    for model, axes in grid.items():
         # Modes that share different tasks with the baseline each have a baseline curve of their own.
         curves: dict[tuple[str, tuple[tuple[float, float], ...]], None] = {}
         for mode in styles:
@@ -44,12 +40,10 @@ def draw(tables: Mapping[str, Table]) -> Figure:
         for mode, points in curves:
             colour, marker = styles[mode]
             axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=3.5, linewidth=1.2)
-        axes.set_title(label(names[model], min(48, 80 // min(4, len(grid)))), fontsize=7.5)
         axes.set(xlim=(-0.05, 1.05), ylim=(-0.03, 1.03))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", ".25", ".5", ".75", "1"])
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="y")
-    grid[0].set_ylabel("grounded TSR")
     figure.supxlabel("threshold: the share of expected tools that must be called", fontsize=8, color=MUTED)
     mode_legend(figure, styles)
     return figure
