@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sopeval.analysis.options import Options
     from sopeval.domain.rules import Facts, Rules
     from sopeval.errors import BadCall, ToolError, UsageError
+    from sopeval.notebook import run
     from sopeval.report.build import build_table
     from sopeval.tools.dataset import Dataset
     from sopeval.tools.tool import tool
@@ -34,6 +35,7 @@ __all__ = [
     "build_table",
     "converse",
     "load_trials",
+    "run",
     "tool",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "build_table": "sopeval.report.build",
     "converse": "sopeval.agent.loop",
     "load_trials": "sopeval.analysis.load",
+    "run": "sopeval.notebook",
     "tool": "sopeval.tools.tool",
 }
 
@@ -60,3 +63,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'sopeval' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

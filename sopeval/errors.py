@@ -16,6 +16,13 @@ class BadCall(ToolError):
     """A tool error that the caller could mend: an unknown tool or id, or a wrong argument."""
 
 
+def innermost(error: Exception) -> Exception:
+    """The MCP client's task groups wrap whatever is raised inside them."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """Refuse a name that is not among the known ones, and offer the nearest."""
     names = list(known)

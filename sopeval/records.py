@@ -9,6 +9,8 @@ from pydantic import BaseModel
 from sopeval.values import Json
 
 FORMAT = 1
+DEFAULT_THRESHOLD = 0.5
+"""The share of its expected tools that an adherent trial calls."""
 
 RUN_SOP = "run_sop"
 REPORT_STEP = "report_step"

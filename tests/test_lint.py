@@ -267,3 +267,12 @@ def test_code_without_a_spec_is_named(cli):
 )
 def test_known_faults_in_sop_benchs_originals(domain, fault):
     assert any(fault in finding.message for finding in lint_path(DATA / domain))
+
+
+def test_a_misspelt_rule_is_named_with_its_line():
+    rules = "from sopeval import Rules\nrules = Rules()\n@rules.output\ndef decison(facts): ...\n"
+    (starter() / "rules.py").write_text(rules + '@rules.calls("get_rsk")\ndef calls(facts): ...\n')
+    assert [(f.file.name, f.line, f.rule, f.fix) for f in lint_path(Path("refunds"))] == [
+        ("rules.py", 4, "unused-rule", "Write `decision`."),
+        ("rules.py", 5, "unused-rule", "Write `get_risk`."),
+    ]

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from sopeval.errors import UsageError
+from sopeval.records import DEFAULT_THRESHOLD
 
 
 @dataclass(frozen=True)
 class Options:
-    threshold: float = 0.5
+    threshold: float = DEFAULT_THRESHOLD
     """The share of its expected tools that an adherent trial calls."""
     baseline: str = "prompt"
     thresholds: tuple[float, ...] | None = None

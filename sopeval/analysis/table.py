@@ -6,6 +6,7 @@ from typing import Literal
 
 import pandas as pd
 
+from sopeval.analysis.stats import wilson
 from sopeval.values import Json
 
 Row = dict[str, Json]
@@ -67,6 +68,12 @@ def with_interval(
 
 def rate_columns(name: str, heading: str, undefined: str = "") -> list[Column]:
     return with_interval(name, heading, "rate", undefined=undefined)
+
+
+def rate_cells(name: str, hits: float, total: float) -> Row:
+    """The values of `rate_columns`: a share with Wilson's interval, undefined if `hits` is NaN."""
+    values = (hits / total, *wilson(hits, total)) if total and not math.isnan(hits) else (None,) * 3
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def details(*columns: Column) -> list[Column]:

@@ -63,10 +63,10 @@ def _fault(
 
 def _guessed_arguments(spec: ToolSpec, task: Task) -> dict[str, Json]:
     cells = {key(name): cell for name, cell in (task.row | task.inputs).items()}
-    schemas = spec.parameters.get("properties", {})
+    schemas = spec.arguments
     return {
         name: cells.get(key(name)) or _PLACEHOLDERS.get(str(schemas.get(name, {}).get("type")), "x")
-        for name in spec.parameters.get("required", [])
+        for name in spec.required
     }
 
 

@@ -1,28 +1,20 @@
-"""What the commands that call models share: their flags, and running a batch from a terminal."""
+"""What the commands that call models share: their flags, and the settings that those give."""
 
 import argparse
-import signal
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sopeval.cli import flags
 from sopeval.errors import UsageError
-from sopeval.terminal import notice
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from sopeval.models.base import ModelSettings
-    from sopeval.runner.settings import BatchOptions
-    from sopeval.runner.state import RunState
-    from sopeval.runner.work import Work
 
 M = TypeVar("M", bound="BaseModel")
-_OPEN_FILES = 10_240
 _FLAG_NAMES = {"name": "model", "prices": "price", "faults": "fault"}
 
 
@@ -65,6 +57,12 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-cost", type=flags.positive, metavar="USD", help="stop before the folder's total passes this")
     add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
     add("--workers", type=flags.count, metavar="N", help="run them on N Dask processes on this machine")
+
+
+def add_dry_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only count the trials, and estimate tokens and cost"
+    )
 
 
 def prices(text: str) -> dict[str, str]:
@@ -110,56 +108,3 @@ def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSett
 
 def run_folder(args: argparse.Namespace) -> Path:
     return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S")
-
-
-def run_watched(work: "Work", folder: Path, options: "BatchOptions") -> "RunState":
-    """Run a batch with the live view. SIGTERM stops it as Ctrl-C does."""
-    import asyncio
-
-    from rich.console import Console
-
-    from sopeval.runner.batch import run_batch
-    from sopeval.runner.progress import Progress
-
-    async def run() -> "RunState":
-        batch = asyncio.ensure_future(run_batch(work, folder, options, Progress(Console(stderr=True))))
-        with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, batch.cancel)
-        return await batch
-
-    _allow_many_connections()
-    try:
-        return asyncio.run(run())
-    except (KeyboardInterrupt, asyncio.CancelledError) as stop:
-        notice(f"Stopped. Finished trials are kept: run again with --out {folder} to resume.")
-        if isinstance(stop, KeyboardInterrupt):
-            raise
-        raise SystemExit(128 + signal.SIGTERM) from None
-
-
-def _allow_many_connections() -> None:
-    """The usual limit on open files, 256 on macOS, is below a large --concurrency."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def conclude(state: "RunState", folder: Path) -> int:
-    """Print the results if there are any, say what was spent and what is left, and return the exit status."""
-    from sopeval.runner.progress import closing_lines
-
-    lanes = state.lanes.values()
-    if any(lane.done or (lane.errors and not lane.stopped) for lane in lanes):
-        from sopeval.report.results import run_results
-
-        flags.write_result(run_results(folder), None)
-        sys.stdout.flush()  # so that on a terminal the notices come last
-    for line in closing_lines(state, folder):
-        notice(line)
-    if stopped := list(dict.fromkeys(lane.stopped for lane in lanes if lane.stopped)):
-        raise UsageError(" ".join(stopped))
-    return 1 if state.left else 0

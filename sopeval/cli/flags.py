@@ -2,12 +2,9 @@
 
 import argparse
 import math
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from sopeval.errors import UsageError
 
 if TYPE_CHECKING:
     from sopeval.domain.tasks import Selection
@@ -49,9 +46,22 @@ def add_threshold(add: Callable[..., object]) -> None:
     )
 
 
-def add_trial_limits(add: Callable[..., object]) -> None:
+def add_format(add: Callable[..., object], others: Sequence[str] = ("json",)) -> None:
+    add("--format", choices=["text", *others], default="text", help="default: text")
+
+
+def add_trial_flags(parser: argparse.ArgumentParser, modes: str) -> Callable[..., object]:
+    """`modes` ends the help of `--mode`. Returns the group's `add_argument`, for the command's own flags."""
+    add = parser.add_argument_group("trials").add_argument
+    add("--mode", action="append", dest="modes", metavar="MODE", help=f"how the SOP is delivered{modes}")
+    add("--repeats", type=count, metavar="N", help="trials of each task in each mode (default: 1)")
+    add(
+        "--winnable", action="store_true", default=None, help="only tasks that a faithful executor gets right"
+    )
     add("--max-turns", type=count, metavar="N", help="model turns in a trial (default: grows with the SOP)")
     add("--timeout", type=positive, metavar="S", help="working seconds in a trial (default: no limit)")
+    add("--no-lint", action="store_false", dest="lint", default=None, help="use an SOP that has lint errors")
+    return add
 
 
 def add_task_flags(
@@ -95,26 +105,3 @@ def selection(args: argparse.Namespace) -> "Selection":
 
     given = {name: getattr(args, name, None) for name in ("data", "tools", "split", "limit", "seed")}
     return Selection(source=args.tasks, **{name: value for name, value in given.items() if value is not None})
-
-
-def write_result(content: str, out: Path | None, sources: Sequence[Path] = ()) -> None:
-    """Send a command's result to `--out`, or to stdout. It never replaces `sources`, or any run's records."""
-    if out is None:
-        sys.stdout.write(content)
-        return
-    try:
-        _refuse_overwriting(out, sources)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(content, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"--out: cannot write {out}: {error.strerror}. Name another file.") from None
-
-
-def _refuse_overwriting(out: Path, sources: Sequence[Path]) -> None:
-    from sopeval.store.manifest import MANIFEST_FILE
-    from sopeval.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE
-    from sopeval.store.spend import SPEND_FILE
-
-    records = (TRIALS_FILE, TRANSCRIPTS_FILE, SPEND_FILE, MANIFEST_FILE)
-    if out.is_file() and (out.resolve().name in records or any(map(out.samefile, sources))):
-        raise UsageError(f"--out: {out} holds the records of a run, which would be lost. Name another file.")

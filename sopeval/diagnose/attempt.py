@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 
 from sopeval.analysis.strict import Call
 from sopeval.analysis.trials import Record
 from sopeval.records import HARNESS_TOOLS, TrialKey, result_hash
-from sopeval.report.trace.about import conversations_of
+from sopeval.report.trace.about import answer_fields, calls_and_results, conversations_of
 from sopeval.sop.model import Step
 from sopeval.steps.reading import is_of_type, read_report
 from sopeval.task_message import read_task
@@ -44,11 +43,11 @@ class Attempt:
 
     @property
     def label(self) -> dict[str, Json]:
-        return _fields(self.record.get("expected"))
+        return answer_fields(self.record.get("expected"))
 
     @property
     def answer(self) -> dict[str, Json]:
-        return _fields(self.record.get("answer"))
+        return answer_fields(self.record.get("answer"))
 
     @cached_property
     def faithful(self) -> dict[int, Record]:
@@ -57,7 +56,7 @@ class Attempt:
         return {step["step"]: step for step in steps if isinstance(step.get("step"), int)}
 
     def faithful_outputs(self, step: Step) -> dict[str, Json]:
-        outputs = _fields(self.faithful.get(step.number, {}).get("outputs"))
+        outputs = answer_fields(self.faithful.get(step.number, {}).get("outputs"))
         # With no rule for an answer, the record holds the label there, which the SOP need not lead to.
         copied = [o.name for o in step.outputs if o.is_answer and not o.tool and self.winnable is None]
         return {name: value for name, value in outputs.items() if name not in copied}
@@ -93,19 +92,12 @@ def in_words(answer: Mapping[str, Json]) -> str:
     return ", ".join(f"{name} = {to_text(value)}" for name, value in answer.items()) or "nothing"
 
 
-def _fields(value: Json) -> dict[str, Json]:
-    return value if isinstance(value, dict) else {} if value is None else {"answer": value}
-
-
 def _exchanges(messages: list[Record], hashes: set[Json]) -> Iterator[Exchange]:
-    for index, message in enumerate(messages):
-        # Results are paired by position, as some models give every call the same id.
-        replies = takewhile(lambda later: later.get("role") == "tool", messages[index + 1 :])
-        for call, reply in zip(message.get("tool_calls") or [], replies, strict=False):
-            name, text = call["function"]["name"], to_text(reply.get("content") or "")
+    for index in range(len(messages)):
+        for call, reply in calls_and_results(messages, index):
+            if reply is None or call["name"] in HARNESS_TOOLS:
+                continue
+            text = to_text(reply.get("content") or "")
             if result_hash(bare := text.rpartition("\n\n")[0]) in hashes:
                 text = bare  # a mode added an order after the result
-            if name not in HARNESS_TOOLS:
-                yield Exchange(
-                    name, to_text(call["function"].get("arguments") or ""), structure(text) or text
-                )
+            yield Exchange(call["name"], to_text(call.get("arguments") or ""), structure(text) or text)

@@ -1,10 +1,11 @@
 """A diagnosis for people to read."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from sopeval.diagnose.departure import CAUSE_WORDS
-from sopeval.diagnose.diagnosis import Diagnosis, StepLoss
+from sopeval.diagnose.diagnosis import Diagnosis
+from sopeval.diagnose.ranking import StepLoss
+from sopeval.report.wrap import wrap
 from sopeval.terminal import printable
 
 _FAULTS = {"model": "the model", "sop": "the SOP, or the labels", "tools": "the tools", "unclear": "unclear"}
@@ -53,11 +54,4 @@ def _name(loss: StepLoss) -> str:
 
 
 def _wrapped(text: str, indent: int, width: int, hanging: int = 0) -> list[str]:
-    margin = " " * indent
-    return textwrap.wrap(
-        printable(text),
-        max(width, 40),
-        initial_indent=margin,
-        subsequent_indent=margin + " " * hanging,
-        break_on_hyphens=False,
-    )
+    return wrap(text, max(width, 40), " " * indent, " " * (indent + hanging))

@@ -177,7 +177,7 @@ class _Forecaster(Executor):
             planned = self._calls_to(tool, step, facts)
         except Unstated:
             facts.unseen.add(tool)
-            required = self._specs[tool].parameters.get("required", []) if tool in self._specs else []
+            required = self._specs[tool].required if tool in self._specs else []
             known = [name for name in required if facts.has(name)]
             return [ToolCall(name=tool, arguments=self._filled(tool, known, facts) if known else {})]
         if self._timeouts[tool] >= _MOST_TIMEOUTS or not self._worth_calling(tool, step):

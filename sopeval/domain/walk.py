@@ -62,7 +62,6 @@ class Executor:
     def _calls_to(self, tool: str, step: Step, facts: Facts) -> list[dict[str, Json]]:
         if tool not in self._specs:
             raise Unstated(f"step {step.number} names the tool `{tool}`, which does not exist")
-        schema = self._specs[tool].parameters
         rule = self._rules.tool_calls.get(tool)
         calls = []
         planned = _apply(rule, facts, step) if rule else [{}]
@@ -71,14 +70,14 @@ class Executor:
                 f"the rule for calls to `{tool}` must return a list of dicts, one for each call"
             )
         for given in planned:
-            needed = [name for name in schema.get("required", []) if name not in given]
+            needed = [name for name in self._specs[tool].required if name not in given]
             if lacking := [name for name in needed if name not in facts]:
                 raise Unstated(f"step {step.number} has no value for `{lacking[0]}`, which `{tool}` needs")
             calls.append(self._filled(tool, needed, facts) | given)
         return calls
 
     def _filled(self, tool: str, arguments: list[str], facts: Facts) -> dict[str, Json]:
-        schemas = self._specs[tool].parameters.get("properties", {})
+        schemas = self._specs[tool].arguments
         return {name: typed(facts[name], schemas.get(name, {})) for name in arguments}
 
     def _value_of(self, output: Output, step: Step, facts: Facts) -> Json:

@@ -28,11 +28,11 @@ def read_json(path: Path) -> Json:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 
 
-def check(settings: Json, model: type[M], path: Path) -> M:
+def check(settings: Json, model: type[M], source: Path | str) -> M:
     try:
         return model.model_validate(settings)
     except ValidationError as error:
-        raise UsageError(f"{path}: {first_problem(error)}.") from None
+        raise UsageError(f"{source}: {first_problem(error)}.") from None
 
 
 def first_problem(error: ValidationError) -> str:

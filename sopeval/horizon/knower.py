@@ -41,7 +41,7 @@ class Knower(ReferenceModel):
 def _plan(domain: Domain, inputs: dict[str, str]) -> Iterator[Json]:
     """Each tool of the SOP. An argument that the task's inputs do not settle is referred to by its name."""
     for tool in (use.name for step in domain.sop.steps for use in step.tools if not use.optional):
-        named = {name: f"${name}" for name in domain.tools[tool].spec.parameters.get("required", [])}
+        named = {name: f"${name}" for name in domain.tools[tool].spec.required}
         try:
             calls = domain.rules.tool_calls[tool](Facts(inputs))
         except KeyError:  # there is no rule, or it needs a result

@@ -11,10 +11,9 @@ from sopeval.horizon.planning import Planning
 from sopeval.horizon.saying import Saying
 from sopeval.models.base import Model, ModelSettings
 from sopeval.records import Transcript, Trial, TrialKey
-from sopeval.runner.job import Job
 from sopeval.runner.plan import Plan, make_plan
 from sopeval.runner.settings import RunSettings
-from sopeval.runner.trial import run_trial
+from sopeval.runner.trial import Job, run_trial
 from sopeval.sop.parser import LARGEST_SOP
 
 _QUESTIONS: dict[str, type[Saying | Planning]] = {"knowing-say": Saying, "knowing-plan": Planning}

@@ -62,7 +62,7 @@ class Saying:
 
 def _with_tools_field(submit: ToolSpec, tools: list[str]) -> ToolSpec:
     properties = {TOOLS_FIELD: {"type": "array", "items": {"type": "string", "enum": tools}}}
-    properties |= submit.parameters["properties"]
+    properties |= submit.arguments
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return ToolSpec(name=submit.name, description=submit.description, parameters=parameters)
 
@@ -91,7 +91,7 @@ async def _facts(episode: Episode, faithful: Sequence[ExpectedStep]) -> list[str
         for name, value in step.outputs.items():
             known.add(name, value)
     called = {call.name for step in faithful for call in step.tool_calls}
-    rest = {s.name: s.parameters.get("required", []) for s in episode.tools.specs if s.name not in called}
+    rest = {s.name: s.required for s in episode.tools.specs if s.name not in called}
     while ready := [name for name, needs in rest.items() if all(need in known for need in needs)]:
         for name in ready:
             await fetch(name, {need: known[need] for need in rest.pop(name)}, False)

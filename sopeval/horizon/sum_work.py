@@ -98,9 +98,7 @@ class SumWork(Work):
                 [s for s in samples if (s.model, s.measures.prompt) == (model, wording.prompt)]
             )
             sizes = [probe.keys for probe in probes if probe.keys <= self.rollouts.most_steps]
-            if len(sizes) == len(
-                conditions[model]
-            ):  # otherwise an earlier command's probes are filled up first
+            if len(sizes) == len(conditions[model]):  # else an earlier command's probes are filled up first
                 passed, failed = bracket(probes)
                 sizes += filter(
                     None, [next_probe(passed, failed.keys if failed else None, self.rollouts.most_steps)]

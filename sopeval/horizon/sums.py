@@ -20,6 +20,7 @@ from sopeval.models.base import (
     ModelUnusable,
     Reply,
     Sampling,
+    total_cost,
 )
 from sopeval.records import Message, Status, Transcript, Trial, TrialKey, Usage
 
@@ -83,7 +84,6 @@ class Dialogue:
     def record(
         self, measures: Measures, right: int, given: int | None, correct: bool
     ) -> tuple[Trial, Transcript]:
-        costs = [reply.cost_usd for reply in self._replies if reply.cost_usd is not None]
         waited = sum(reply.waited_s for reply in self._replies)
         trial = Trial(
             **self.key._asdict(),
@@ -95,7 +95,7 @@ class Dialogue:
             pa_coverage=1.0,
             tool_calls=[],
             usage=Usage.total([reply.usage for reply in self._replies]),
-            cost_usd=sum(costs) if costs and len(costs) == len(self._replies) else None,
+            cost_usd=total_cost(self._replies),
             latency_s=round(time.perf_counter() - self._began - waited, 6),
             error=self._error,
             scripted=self.model.scripted,

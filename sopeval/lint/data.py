@@ -77,8 +77,8 @@ def refused_values(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding
     columns = {key(name): name for name in rows[0].cells} if rows else {}
     faults: dict[tuple[str, tuple[int, ...]], list[tuple[str, str]]] = {}
     for tool in domain.tools.values():
-        required = tool.spec.parameters.get("required", [])
-        for argument, schema in tool.spec.parameters.get("properties", {}).items():
+        required = tool.spec.required
+        for argument, schema in tool.spec.arguments.items():
             if (column := columns.get(key(argument))) is None:
                 continue
             values = _by_value(rows, column)

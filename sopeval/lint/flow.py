@@ -113,7 +113,7 @@ def _named_too_soon(
     later = yielded_in.keys() - subject.inputs - known.sometimes - set(map(key, subject.sop.answer_fields))
     if subject.domain:  # a tool's argument may share its name with a later output
         tools = [subject.domain.tools[use.name] for use in step.tools if use.name in subject.domain.tools]
-        later -= {key(name) for tool in tools for name in tool.spec.parameters.get("properties", {})}
+        later -= {key(name) for tool in tools for name in tool.spec.arguments}
     for item in step.prose:
         for name in names(item.text):
             if key(name) in later:
@@ -134,7 +134,7 @@ def _passed_too_soon(
     for position, use in enumerate(step.tools):
         if use.name not in domain.tools or use.name in domain.rules.tool_calls or use.optional:
             continue
-        for name in domain.tools[use.name].spec.parameters.get("required", []):
+        for name in domain.tools[use.name].spec.required:
             is_lacking = key(name) in hidden - subject.inputs - known.sometimes - explained
             # An earlier tool of this step may return it, unless the SOP says where it comes from.
             if is_lacking and (position == 0 or key(name) in yielded_in):

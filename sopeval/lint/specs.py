@@ -1,4 +1,4 @@
-"""Rules on a toolspecs.json against the code behind it, and on a domain's list of distractors."""
+"""Rules on a toolspecs.json against the code behind it, and on a domain's distractors and rules.py."""
 
 import ast
 import inspect
@@ -11,7 +11,7 @@ from sopeval.domain.sop_bench import DISPATCHER
 from sopeval.files.text import MEGABYTE, read_text
 from sopeval.lint.finding import Finding, Source, instead
 from sopeval.tools.tool import ToolSpec
-from sopeval.values import Json
+from sopeval.values import Json, key
 
 
 def check(domain: Domain) -> Iterator[Finding]:
@@ -21,8 +21,23 @@ def check(domain: Domain) -> Iterator[Finding]:
             fix = instead(name, domain.tools, "Take it out of `distractors`.")
             line = config.line_of("distractors", name)
             yield config.error(line, "unknown-tool", f"There is no tool named `{name}`.", fix)
+    yield from _idle_rules(domain)
     if domain.spec_file is not None:
         yield from _against_code(domain, domain.spec_file)
+
+
+def _idle_rules(domain: Domain) -> Iterator[Finding]:
+    """A rule is found by its name, so a misspelt one would be passed over without a word."""
+    outputs = {key(output.name) for step in domain.sop.steps for output in step.outputs}
+    for kind, names, known, before in (
+        ("output", domain.rules.outputs, outputs, "def "),
+        ("tool", domain.rules.tool_calls, set(domain.tools), 'calls("'),
+    ):
+        for name in names.keys() - known if domain.sop.steps else ():
+            rules = _source(domain.folder / "rules.py")
+            message = f"No {kind} is named `{name}`, so this rule is never used."
+            fix = instead(name, known, "Rename the rule, or delete it.")
+            yield rules.warning(rules.line_of(before + name), "unused-rule", message, fix)
 
 
 def _source(path: Path) -> Source:
@@ -72,7 +87,7 @@ def _signature(specs: Source, spec: ToolSpec, function: Callable[..., Json]) -> 
     parameters = inspect.signature(function).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    offered, required = spec.parameters["properties"], spec.parameters.get("required", [])
+    offered, required = spec.arguments, spec.required
     for name in dict.fromkeys([*offered, *named]):
         needed = name in named and named[name].default is inspect.Parameter.empty
         line = specs.line_of(f'"{spec.name}"', *([f'"{name}"'] if name in offered else []))

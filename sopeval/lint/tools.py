@@ -64,7 +64,7 @@ def _unused(subject: Subject, domain: Domain) -> Iterator[Finding]:
 
 
 def _schemas(domain: Domain, tool: str) -> dict[str, Json]:
-    return dict(domain.tools[tool].spec.parameters.get("properties", {})) if tool in domain.tools else {}
+    return domain.tools[tool].spec.arguments if tool in domain.tools else {}
 
 
 def _arguments(subject: Subject, domain: Domain, step: Step, mention: Mention) -> Iterator[Finding]:

@@ -137,6 +137,12 @@ class Reply:
     """One for each token of the reply, where they were asked for and the model gives them."""
 
 
+def total_cost(replies: Sequence[Reply]) -> float | None:
+    """Unknown if there is no reply, or any has no price."""
+    costs = [reply.cost_usd for reply in replies if reply.cost_usd is not None]
+    return sum(costs) if costs and len(costs) == len(replies) else None
+
+
 class ContextOverflow(Exception):
     """The conversation no longer fits. This is the model's outcome, not an error."""
 

@@ -67,9 +67,8 @@ def lasting(failure: RequestFailed, settings: ModelSettings, has_answered: bool)
         return stop("the quota is used up", "Add credit or wait, then run again to resume.")
     if failure.is_refusal and _OVERFLOW.search(detail):
         return ContextOverflow(str(failure))
-    unsigned = not has_answered and _NO_CREDENTIALS.search(
-        detail
-    )  # litellm's own complaint, under any status
+    # This is litellm's own complaint, under any status.
+    unsigned = not has_answered and _NO_CREDENTIALS.search(detail)
     if unsigned or (status in (401, 403) and not _MODERATED.search(detail)):
         variable = settings.api_key_env or "the provider's key variable"
         return stop("access refused", f"Set a valid key in {variable}.")

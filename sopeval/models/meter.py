@@ -57,7 +57,7 @@ class Metered(Model):
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
     ) -> Reply:
-        reply = await self._model.complete(messages, tools, *([sampling] if sampling else []))
+        reply = await self._model.complete(messages, tools, sampling)
         self._meter.sent()
         cost = self._meter.replied(reply.usage, reply.cost_usd)
         return reply if cost is None else replace(reply, cost_usd=cost)

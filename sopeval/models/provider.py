@@ -44,9 +44,8 @@ class ProviderModel(RemoteModel):
         seen = _Exchange()
         try:
             response = await self._litellm.acompletion(
-                **json.loads(
-                    json.dumps(request)
-                ),  # a copy, as some routes edit messages and schemas in place
+                # A copy, as some routes edit messages and schemas in place.
+                **json.loads(json.dumps(request)),
                 api_key=self._key,
                 timeout=self.settings.request_timeout + 1,  # RemoteModel's own limit comes first
                 max_retries=0,

@@ -144,7 +144,7 @@ class _View:
         return self._asked(SUBMIT_ANSWER, self._facts | outputs | executor.answer)
 
     def _asked(self, tool: str, values: Mapping[str, Json]) -> dict[str, Json]:
-        return pick_fields(values, list(self._specs[tool].parameters["properties"]))
+        return pick_fields(values, list(self._specs[tool].arguments))
 
     def _call(self, name: str, arguments: dict[str, Json]) -> Json:
         for retries_left in range(RETRIES, -1, -1):

@@ -1,9 +1,7 @@
-"""What models behind an HTTP API share: the retries, and reading a reply's body."""
+"""What models behind an HTTP API share: metering each request, and trying it again."""
 
 import asyncio
-import math
 import random
-import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,13 +19,14 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
+from sopeval.models.completion import read_choice, reported_cost
 from sopeval.models.failures import RequestFailed, lasting
 from sopeval.models.keys import Redactor
 from sopeval.models.meter import Meter
 from sopeval.models.request import Dialect, Request, write_request
 from sopeval.models.throttle import Throttle
-from sopeval.models.wire import AS_RECEIVED, decode, read_reply, read_usage
-from sopeval.records import Message, Usage
+from sopeval.models.wire import decode, read_usage
+from sopeval.records import Message
 from sopeval.tools.tool import ToolSpec
 from sopeval.values import Json
 
@@ -174,9 +173,9 @@ class RemoteModel(Model):
             usage, cache_writes = read_usage(body.get("usage"))
         except (ValueError, AttributeError):
             raise RequestFailed(None, f"not a chat completion: {text}") from None
-        reported = _reported_cost(body.get("usage"))
+        reported = reported_cost(body.get("usage"))
         try:
-            reply = self._read_choice(body, usage, offered_tools)
+            reply = read_choice(body, usage, self.settings, offered_tools)
         except (RequestFailed, LookupError, TypeError, AttributeError, ValueError) as problem:
             if usage.input_tokens:  # it is of no use, but it is billed
                 self.meter.replied(usage, reported or response.cost_usd, cache_writes)
@@ -185,48 +184,6 @@ class RemoteModel(Model):
             raise RequestFailed(None, f"not a chat completion: {text}") from None
         reply.oddities.extend(response.oddities)
         return replace(reply, cost_usd=self.meter.replied(usage, reported or response.cost_usd, cache_writes))
-
-    def _read_choice(self, body: Json, usage: Usage, offered_tools: bool) -> Reply:
-        _raise_inner_error(body.get("error"))
-        choice = body["choices"][0]
-        _raise_inner_error(choice.get("error"))
-        message, ending = choice["message"], choice.get("finish_reason")
-        if ending == "error":
-            raise RequestFailed(None, "the reply ended in an error")
-        # Some servers say `tool_calls` of a call that the cap cut short.
-        at_cap = bool(message.get("tool_calls")) and usage.output_tokens == self.settings.output_cap
-        text_calls = "recover" if self.settings.recover_calls else "flag"
-        reply = read_reply(
-            message,
-            usage,
-            truncated=ending == "length" or at_cap,
-            text_calls=text_calls if offered_tools else "ignore",
-        )
-        if ending == "content_filter":
-            reply.oddities.append("content_filter")
-        if host := body.get("provider"):
-            reply.message.setdefault(AS_RECEIVED, {})["provider"] = host
-        return replace(reply, logprobs=logprobs) if (logprobs := _logprobs(choice.get("logprobs"))) else reply
-
-
-def _raise_inner_error(error: Json) -> None:
-    """An error inside a reply whose own status was 200."""
-    if error and (not isinstance(error, dict) or any(error.values())):
-        code = str(error.get("code")) if isinstance(error, dict) else ""
-        raise RequestFailed(int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502, str(error))
-
-
-def _reported_cost(usage: Json) -> float | None:
-    """Gateways report 0 for a model that they have no price for, so 0 is unknown."""
-    cost = usage.get("cost") if isinstance(usage, dict) else None
-    return cost if isinstance(cost, int | float) and 0 < cost < math.inf else None
-
-
-def _logprobs(given: Json) -> list[float] | None:
-    try:
-        return [float(token["logprob"]) for token in given["content"]] if given else None
-    except (LookupError, TypeError, ValueError):
-        return None
 
 
 def _remembering(reply: Reply, messages: Sequence[Message]) -> Message:

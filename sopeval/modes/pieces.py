@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from sopeval.agent.episode import Episode, Outcome
 from sopeval.agent.loop import Guide, converse, take_turn, tell
+from sopeval.answers import without_thinking
 from sopeval.modes import wording
 from sopeval.records import DeliveredStep, Message
 from sopeval.steps.run import headed
@@ -26,7 +27,7 @@ async def planner(episode: Episode) -> Outcome:
     reply = await take_turn(episode, episode.open(system, wording.WRITE_THE_PLAN), [])
     if isinstance(reply, Outcome):
         return reply
-    opening, steps = split_plan(reply.text.rpartition("</think>")[2])
+    opening, steps = split_plan(without_thinking(reply.text))
     if not steps:
         return Outcome("no_answer", error="The planner wrote no plan.")
     episode.model = episode.executor or episode.model

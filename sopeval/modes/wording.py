@@ -69,11 +69,7 @@ def planner_role(sop: Sop) -> str:
 
 
 def tool_list(specs: Sequence[ToolSpec]) -> str:
-    lines = (
-        f"- {spec.name}({', '.join(spec.parameters.get('properties', {}))}): {spec.description}"
-        for spec in specs
-    )
-    return "\n".join(["Available tools:", *lines])
+    return "\n".join(["Available tools:", *(spec.summary for spec in specs)])
 
 
 def server_instructions(scoped: bool) -> str:

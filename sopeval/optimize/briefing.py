@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sopeval.diagnose.attempt import Attempt, in_words
 from sopeval.diagnose.departure import CAUSE_WORDS
-from sopeval.diagnose.diagnosis import Cause
+from sopeval.diagnose.ranking import Cause
 from sopeval.domain.model import Domain
 from sopeval.optimize.guards import TaskNames
 from sopeval.records import Message

@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+from sopeval.answers import without_thinking
 from sopeval.sop.model import Sop
 
 _HEADING = re.compile(
@@ -11,7 +12,6 @@ _HEADING = re.compile(
 _LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)")
 _SECTION = re.compile(r"##? ")
 _FENCE = re.compile(r"\s*(?:```|~~~)")
-_THOUGHTS = re.compile(r".*</think(?:ing)?>", re.IGNORECASE | re.DOTALL)
 _VERSION = re.compile(r"""(\A\s*---\n(?:(?!\n---).)*?\bversion:\s*["']?v?)([0-9]+)""", re.DOTALL)
 _BLOCKS = ("constraints", "tools", "expected output", "next")
 _OPENING = ""  # the prose between a step's heading and its first block
@@ -58,7 +58,7 @@ def next_version(text: str) -> str:
 
 
 def _steps_of(reply: str, target: int) -> dict[int, Blocks]:
-    lines = [line.rstrip() for line in _THOUGHTS.sub("", reply, count=1).strip().splitlines()]
+    lines = [line.rstrip() for line in without_thinking(reply).strip().splitlines()]
     fences = [index for index, line in enumerate(lines) if _FENCE.match(line)]
     first = next((i for i, line in enumerate(lines) if _HEADING.match(line) or _LABEL.match(line)), 0)
     if fences and fences[0] < first:  # the steps are quoted, and what is outside is talk about them

@@ -14,6 +14,7 @@ from sopeval.models.base import (
     ModelUnusable,
     Reply,
     Sampling,
+    total_cost,
 )
 from sopeval.optimize.splice import Refused
 from sopeval.records import Message, Status, Transcript, Trial, TrialKey, Usage
@@ -46,11 +47,8 @@ class Scoring(Work):
     conditions: Mapping[str, Json]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scoring, (
-            self.plan,
-            self.versions,
-            self.conditions,
-        )  # `_plans` would come back as the original
+        """Without `_plans`, which would come back as the original."""
+        return Scoring, (self.plan, self.versions, self.conditions)
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -120,7 +118,6 @@ class Revising(Work):
             raise
         except ModelError as problem:
             status, error = "error", str(problem)
-        costs = [reply.cost_usd for reply in replies if reply.cost_usd is not None]
         trial = Trial(
             **key._asdict(),
             status=status,
@@ -132,7 +129,7 @@ class Revising(Work):
             pa_coverage=None,
             tool_calls=[],
             usage=Usage.total([reply.usage for reply in replies]),
-            cost_usd=sum(costs) if costs and len(costs) == len(replies) else None,
+            cost_usd=total_cost(replies),
             latency_s=round(time.perf_counter() - began - sum(reply.waited_s for reply in replies), 6),
             turns=len(replies),
             experiment=REVISION,

@@ -12,7 +12,8 @@ from sopeval.analysis.verdict import Verdict
 from sopeval.report import latex
 from sopeval.report.build import Report
 from sopeval.report.cells import cell, notes, show
-from sopeval.report.text import table_text, verdict_text, warning_text, wrap
+from sopeval.report.text import table_text, verdict_text, warning_text
+from sopeval.report.wrap import wrap
 from sopeval.values import Json
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )")

@@ -4,27 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len
 
 from sopeval.analysis.table import Column, Row, Table
 from sopeval.analysis.verdict import Verdict
 from sopeval.report.cells import interval, notes, show
-from sopeval.terminal import printable
+from sopeval.report.wrap import wrap
 
 _INDENT = "  "
 _FEWEST_COLUMNS = 40
-
-
-def wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
-    """Lines of at most `width` terminal cells, the first after the prefix `first` and the others `rest`."""
-    room = width - max(len(first), len(rest))
-    lines: list[str] = []
-    for piece in (piece for word in printable(text).split() for piece in chop_cells(word, room)):
-        if lines and cell_len(lines[-1]) + 1 + cell_len(piece) <= room:
-            lines[-1] += f" {piece}"
-        else:
-            lines.append(piece)
-    return [(rest if number else first) + line for number, line in enumerate(lines)]
 
 
 def verdict_text(verdict: Verdict, width: int) -> list[str]:

@@ -3,7 +3,7 @@
 import asyncio
 import importlib.util
 from collections.abc import Collection
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 
 from sopeval.errors import UsageError
@@ -18,6 +18,7 @@ from sopeval.runner.work import Work
 from sopeval.store.writer import RunWriter
 
 PREFLIGHT_FROM = 100  # trials of one model
+_OPEN_FILES = 10_240
 _SECONDS_BETWEEN_SYNCS = 1.0
 # Trials that start together stay in step, and the endpoint then idles while we read all their replies.
 _SECONDS_BETWEEN_FIRST_STARTS = 0.002
@@ -29,6 +30,7 @@ async def run_batch(
     """Run what `folder` lacks. Raises UsageError if the run cannot start, or the folder can take no more."""
     progress = progress or Progress()
     models_by_label(work)
+    _allow_many_connections()
     async with AsyncExitStack() as stack:
         writer = stack.enter_context(RunWriter(folder, work.manifest()))
         state = RunState(_lanes(work, writer), writer.spend)
@@ -48,6 +50,17 @@ async def run_batch(
             f"Cannot write to {folder}: {writer.failure.strerror}. Mend that, and run again to resume."
         )
     return state
+
+
+def _allow_many_connections() -> None:
+    """The usual limit on open files, 256 on macOS, is below a large --concurrency."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _lanes(work: Work, writer: RunWriter) -> dict[str, Lane]:
@@ -87,13 +100,11 @@ class _Batch:
         progress: Progress,
         due: list[str],
     ) -> None:
-        self._work, self._site, self._writer, self._state, self._progress = (
-            work,
-            site,
-            writer,
-            state,
-            progress,
-        )
+        self._work = work
+        self._site = site
+        self._writer = writer
+        self._state = state
+        self._progress = progress
         self._trial_ended = asyncio.Event()
         self._widths: dict[str, int] = {}
         paid = {}

@@ -1,12 +1,14 @@
 """A study as one TOML file: docs/large-runs.md."""
 
+from difflib import get_close_matches
 from pathlib import Path
 
-from pydantic import field_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from sopeval.domain.loader import builtin_domains
 from sopeval.errors import UsageError
 from sopeval.files.settings import read_toml
+from sopeval.models.base import ModelSettings
 from sopeval.runner.settings import RunSettings
 from sopeval.values import Json
 
@@ -14,13 +16,31 @@ from sopeval.values import Json
 class Study(RunSettings, frozen=True):
     out: Path | None = None
 
-    @field_validator("models", "executor_model", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _named(cls, given: Json) -> Json:
+    def _known(cls, given: Json) -> Json:
+        """A flag's name is the likely slip, since flags are singular and mix a model's settings in."""
+        for name in sorted(given.keys() - cls.model_fields.keys()):
+            if name in ModelSettings.model_fields:
+                raise ValueError(f"`{name}` is a setting of a model. Put it beside that model's `name`")
+            if nearest := get_close_matches(name, cls.model_fields, n=1):
+                raise ValueError(f"`{name}` is not a known setting. Write `{nearest[0]}`")
+        return given
+
+    @field_validator("models", "domains", "modes", mode="before")
+    @classmethod
+    def _listed(cls, given: Json, info: ValidationInfo) -> Json:
+        """One item needs no list around it, and a domain's folder may be a path."""
+        items = given if isinstance(given, list | tuple) else [given]
+        if info.field_name == "models":
+            return [cls._named(item) for item in items]
+        return [str(item) if isinstance(item, Path) else item for item in items]
+
+    @field_validator("executor_model", mode="before")
+    @classmethod
+    def _named(cls, model: Json) -> Json:
         """A model that needs no settings may be just its name."""
-        if isinstance(given, list):
-            return [cls._named(model) for model in given]
-        return {"name": given} if isinstance(given, str) else given
+        return {"name": model} if isinstance(model, str) else model
 
 
 def read_study(path: Path) -> tuple[dict[str, Json], Path]:

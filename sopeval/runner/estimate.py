@@ -49,7 +49,8 @@ async def estimate(plan: Plan, folder: Path) -> list[Estimate]:
     with RunWriter(folder, plan.manifest()) as writer:
         finished = writer.finished
     measured = _measured(folder)
-    rehearsed = {(s.domain.name, m): await _rehearse(plan, s, m) for s in plan.task_sets for m in plan.modes}
+    modes = dict.fromkeys(key.mode for key in plan.keys(plan.models[0].label))
+    rehearsed = {(s.domain.name, m): await _rehearse(plan, s, m) for s in plan.task_sets for m in modes}
     estimates = []
     for model in plan.models:
         cells = Counter((key.domain, key.mode) for key in plan.keys(model.label) if key not in finished)

@@ -16,14 +16,14 @@ from sopeval.models.base import Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.modes.registry import INFORMAL, Mode, find_modes
 from sopeval.records import Transcript, Trial, TrialKey
-from sopeval.runner.job import Job
 from sopeval.runner.settings import RunSettings
-from sopeval.runner.trial import run_trial
+from sopeval.runner.trial import Job, run_trial
 from sopeval.runner.work import Work
 from sopeval.sop.parser import LARGEST_SOP
 from sopeval.store.manifest import DomainEntry, Manifest, digest
 
 _PLANNER = "planner"
+_SHORTEST_STALL_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,26 @@ class Plan(Work):
 def make_plan(settings: RunSettings) -> Plan:
     if settings.executor_model and _PLANNER not in settings.modes:
         raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
+    settings = _with_request_timeouts(settings)
     task_sets = _task_sets(settings)
     for task_set in task_sets if settings.lint else ():
         refuse_errors(task_set)
     return Plan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
+
+
+def _with_request_timeouts(settings: RunSettings) -> RunSettings:
+    """A reply that takes twice a trial's whole allowance has stalled, unless its model says otherwise."""
+    if settings.timeout is None:
+        return settings
+    default = {"request_timeout": max(_SHORTEST_STALL_S, 2 * settings.timeout)}
+
+    def timed(model: ModelSettings) -> ModelSettings:
+        return model if "request_timeout" in model.model_fields_set else model.model_copy(update=default)
+
+    executor = settings.executor_model and timed(settings.executor_model)
+    return settings.model_copy(
+        update={"models": list(map(timed, settings.models)), "executor_model": executor}
+    )
 
 
 def _load(settings: RunSettings) -> Plan:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from sopeval.errors import UsageError
 from sopeval.records import Trial
 from sopeval.store.spend import Spend
 from sopeval.store.writer import is_grounded
@@ -60,3 +61,7 @@ class RunState:
     def left(self) -> int:
         """Trials that still have no outcome."""
         return sum(lane.left for lane in self.lanes.values())
+
+    def raise_if_stopped(self) -> None:
+        if reasons := dict.fromkeys(lane.stopped for lane in self.lanes.values() if lane.stopped):
+            raise UsageError(" ".join(reasons))

@@ -2,16 +2,33 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 from sopeval.agent.episode import Episode, Outcome
 from sopeval.agent.faults import FaultyTools
 from sopeval.answers import is_correct
-from sopeval.domain.model import Domain
-from sopeval.models.base import Model, ModelError, ModelUnusable, Reply
-from sopeval.records import ScoredTurn, Transcript, Trial, Usage, coverage
-from sopeval.runner.job import Job
+from sopeval.domain.model import Domain, Task
+from sopeval.domain.tasks import TaskSet
+from sopeval.errors import innermost
+from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_cost
+from sopeval.modes.registry import Mode
+from sopeval.records import ScoredTurn, Transcript, Trial, TrialKey, Usage, coverage
+from sopeval.runner.settings import RunSettings
 from sopeval.tools.toolbox import Toolbox
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one trial of an SOP task needs, apart from its models."""
+
+    key: TrialKey
+    task_set: TaskSet
+    task: Task
+    mode: Mode
+    settings: RunSettings
+    max_tokens: int
+    """The cap on each reply of the model under test."""
 
 
 def default_max_turns(domain: Domain) -> int:
@@ -41,7 +58,7 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
     try:
         outcome = await job.mode(episode)
     except Exception as raised:  # one broken trial must not end a batch
-        error = _innermost(raised)
+        error = innermost(raised)
         if isinstance(error, ModelUnusable):
             raise error from None
         described = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
@@ -50,16 +67,8 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
     return trial, Transcript(**job.key._asdict(), conversations=episode.conversations)
 
 
-def _innermost(error: Exception) -> Exception:
-    """The MCP client's task groups wrap whatever is raised inside them."""
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return error
-
-
 def _record(job: Job, episode: Episode, outcome: Outcome, scripted: bool) -> Trial:
     task, replies = job.task, episode.replies
-    costs = [reply.cost_usd for reply in replies if reply.cost_usd is not None]
     lengths = [reply.usage.output_tokens for reply in replies if reply.usage.output_tokens is not None]
     return Trial(
         **job.key._asdict(),
@@ -71,7 +80,7 @@ def _record(job: Job, episode: Episode, outcome: Outcome, scripted: bool) -> Tri
         pa_coverage=coverage(task.expected_tools, (call.name for call in episode.tool_calls)),
         tool_calls=episode.tool_calls,
         usage=Usage.total([reply.usage for reply in replies]),
-        cost_usd=sum(costs) if costs and len(costs) == len(replies) else None,
+        cost_usd=total_cost(replies),
         latency_s=round(episode.latency_s, 6),
         error=outcome.error,
         scripted=scripted,

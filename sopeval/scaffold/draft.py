@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from sopeval.answers import without_thinking
 from sopeval.domain.loader import is_domain, load_domain
 from sopeval.domain.model import Domain
 from sopeval.domain.sop_bench import INFORMAL_FILE
@@ -18,7 +19,6 @@ from sopeval.records import Message
 from sopeval.scaffold.folder import sop_path, starter_sop, with_front_matter
 from sopeval.sop.parser import LARGEST_SOP
 from sopeval.terminal import notice
-from sopeval.tools.tool import ToolSpec
 from sopeval.values import number
 
 MOST_ATTEMPTS = 3
@@ -101,7 +101,7 @@ async def draft(informal: Informal, model: Model, folder: Path) -> str:
 def _request(informal: Informal) -> str:
     parts = [f"The informal procedure:\n\n{informal.source.text.strip()}"]
     if domain := informal.domain:
-        tools = "\n".join(_signature(tool.spec) for tool in domain.tools.values())
+        tools = "\n".join(tool.spec.summary for tool in domain.tools.values())
         parts += [
             f"The tools:\n{tools or 'none'}",
             f"The parameters: {', '.join(domain.config.inputs)}",
@@ -110,13 +110,9 @@ def _request(informal: Informal) -> str:
     return "\n\n".join([*parts, "Write this procedure in the format of the example."])
 
 
-def _signature(spec: ToolSpec) -> str:
-    return f"- {spec.name}({', '.join(spec.parameters.get('properties', {}))}): {spec.description}"
-
-
 def _markdown(reply: str) -> str:
     """The file in a reply, without thinking, a code fence, chat before the title, or front matter."""
-    text = re.split(r"</think(?:ing)?>", reply)[-1]
+    text = without_thinking(reply)
     title = re.search(r"^#{1,3} ", text, re.MULTILINE)
     before, text = (text[: title.start()], text[title.start() :]) if title else ("", text)
     if before.count("```") % 2 and "\n```" in text:

@@ -137,16 +137,14 @@ class Service:
     def _own_run_id(self) -> set[str]:
         tools = (tool.spec for served in self._catalog.values() for tool in served.tools.values())
         answers = any(RUN_ID in served.sop.answer_fields for served in self._catalog.values())
-        return {spec.name for spec in tools if RUN_ID in _properties(spec)} | (
+        return {spec.name for spec in tools if RUN_ID in spec.arguments} | (
             {SUBMIT_ANSWER} if answers else set()
         )
 
     def _with_run_id(self, spec: ToolSpec) -> ToolSpec:
         name = _OTHER_RUN_ID if spec.name in self._own_run_id else RUN_ID
         added = {name: {"type": "string", "description": f"The {RUN_ID} that {RUN_SOP} returned."}}
-        return _changed(
-            spec, _properties(spec) | added, [*_required(spec), *([] if self._one_client else [name])]
-        )
+        return _changed(spec, spec.arguments | added, [*spec.required, *([] if self._one_client else [name])])
 
     def _run_sop_spec(self) -> ToolSpec:
         spec = RUN_SOP_TOOL.spec
@@ -158,7 +156,7 @@ class Service:
             },
             _INPUTS: {"type": "object", "description": "When starting: the task's parameters, by name."},
         }
-        return _changed(spec, _properties(spec) | added, _required(spec))
+        return _changed(spec, spec.arguments | added, spec.required)
 
 
 def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
@@ -176,19 +174,11 @@ def _merged(twins: list[ToolSpec]) -> ToolSpec:
     """One listing for a name that SOPs share. It says what they agree on; each run's tool checks the rest."""
     properties: dict[str, dict[str, Json]] = {}
     for spec in twins:
-        for name, schema in _properties(spec).items():
+        for name, schema in spec.arguments.items():
             so_far = properties.setdefault(name, schema)
             properties[name] = {part: value for part, value in so_far.items() if schema.get(part) == value}
-    required = (name for name in _required(twins[0]) if all(name in _required(spec) for spec in twins))
+    required = (name for name in twins[0].required if all(name in spec.required for spec in twins))
     return _changed(twins[0], properties, required)
-
-
-def _properties(spec: ToolSpec) -> dict[str, Json]:
-    return dict(spec.parameters.get("properties", {}))
-
-
-def _required(spec: ToolSpec) -> list[str]:
-    return list(spec.parameters.get("required", []))
 
 
 def _changed(spec: ToolSpec, properties: dict[str, Json], required: Iterable[str]) -> ToolSpec:

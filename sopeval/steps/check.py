@@ -133,9 +133,8 @@ class StepCheck:
         """A call that failed counts too, if the model is not to blame: the SOP may say how to go on."""
         if call.result.ok:
             return True
-        schema = self.specs[call.name].parameters if call.name in self.specs else {}
-        given = call.arguments
-        if not set(schema.get("required", ())) <= set(given) <= set(schema.get("properties", ())):
+        spec, given = self.specs.get(call.name), call.arguments
+        if spec is None or not set(spec.required) <= set(given) <= set(spec.arguments):
             return False
         # A tool may turn down the task's own data. The model then has nothing better to pass.
         return not call.result.bad_call or all(

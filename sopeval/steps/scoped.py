@@ -103,7 +103,7 @@ class ScopedRun(VerifiedRun):
         last: dict[str, int] = {}
         for step in self.sop.steps:
             specs = [self._specs[use.name] for use in step.tools if use.name in self._specs]
-            arguments = [name for spec in specs for name in spec.parameters.get("properties", {})]
+            arguments = [name for spec in specs for name in spec.arguments]
             last |= {key(name): step.number for name in [*_names_in(step.text), *arguments]}
         return last | {key(name): len(self.sop.steps) + 1 for name in self.sop.answer_fields}
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic_core import from_json, to_json
 
 from sopeval.errors import UsageError
-from sopeval.records import Transcript, Trial, TrialKey
+from sopeval.records import DEFAULT_THRESHOLD, Transcript, Trial, TrialKey
 from sopeval.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
 from sopeval.store.spend import SPEND_FILE, Event, Spend, read_spend
@@ -150,7 +150,7 @@ class RunWriter(ExitStack):
 
 def is_grounded(correct: bool, coverage: float | None) -> bool | None:
     """At the default threshold, for the live view. None where the expected tools are unknown."""
-    return None if coverage is None else correct and coverage >= 0.5
+    return None if coverage is None else correct and coverage >= DEFAULT_THRESHOLD
 
 
 class _Lines:

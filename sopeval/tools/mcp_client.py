@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 
-from sopeval.errors import ToolError
+from sopeval.errors import ToolError, innermost
 from sopeval.tools.dataset import Dataset
 from sopeval.tools.isolation import ToolCrash, ToolsDown
 from sopeval.tools.tool import DEFAULT_TIMEOUT, Tool, ToolSpec, flat_schema
@@ -112,9 +112,7 @@ class _Server:
                 ready.set_result(client)
                 await asyncio.Event().wait()
         except Exception as raised:  # from the process, the network or the protocol
-            error = raised
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
+            error = innermost(raised)
             if not ready.done():
                 ready.set_exception(self._down(str(error) or type(error).__name__))
 

@@ -28,6 +28,20 @@ class ToolSpec(BaseModel, frozen=True):
     description: str
     parameters: dict[str, Json]
 
+    @property
+    def arguments(self) -> dict[str, Json]:
+        """The schema of each argument, by name."""
+        return dict(self.parameters.get("properties", {}))
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.parameters.get("required", []))
+
+    @property
+    def summary(self) -> str:
+        """A bullet for a prompt."""
+        return f"- {self.name}({', '.join(self.arguments)}): {self.description}"
+
     @cached_property
     def wire(self) -> dict[str, Json]:
         """The spec as a chat-completions request carries it."""

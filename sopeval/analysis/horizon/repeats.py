@@ -76,9 +76,8 @@ class Repeats:
 
         def choose(order: Order) -> Choice:
             voters, tokens, last = kept[:, order], spent[:, order], order[-1]
-            alone = ~voters[:, :-1].any(
-                axis=1
-            )  # then the last trial is let finish, so that there is an answer
+            # With no other voter, the last trial is let finish, so that there is an answer.
+            alone = ~voters[:, :-1].any(axis=1)
             voters[alone, -1], tokens[alone, -1] = self.answers[alone, last] >= 0, self.tokens[alone, last]
             return Choice(self._vote(order, voters), tokens.sum(axis=1))
 

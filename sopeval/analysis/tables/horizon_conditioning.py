@@ -19,8 +19,8 @@ from sopeval.analysis.horizon.samples import (
 )
 from sopeval.analysis.options import Options
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import ALPHA, lift_interval, paired_p_value, wilson
-from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.stats import ALPHA, lift_interval, paired_p_value
+from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, rate_cells, ratio, with_interval
 from sopeval.analysis.trials import Trials
 
 _NAMES = [MODEL, KEYS_PER_TURN, PROMPT, Column("turn", "turn", "name")]
@@ -52,8 +52,6 @@ def self_conditioning(trials: Trials, options: Options) -> Table:
     samples = samples_of(trials, Continuation)
     for (*_, turn, rate), group in grouped(samples, lambda s: (*_setting(s), s.measures.error_rate)).items():
         turns = [sample.measures for sample in _scored(group)]
-        right = sum(map(_continued, turns))
-        low, high = wilson(right, len(turns)) if turns else (None, None)
         rows.append(
             {
                 **_names(group[0]),
@@ -62,9 +60,7 @@ def self_conditioning(trials: Trials, options: Options) -> Table:
                 "errors": len(group) - len(counted(group)),
                 "censored": sum(sample.censored for sample in group),
                 "realised_rate": ratio(sum(t.errors_shown for t in turns), len(turns) * (turn - 1)),
-                "turn_accuracy": ratio(right, len(turns)),
-                "turn_accuracy_low": low,
-                "turn_accuracy_high": high,
+                **rate_cells("turn_accuracy", sum(map(_continued, turns)), len(turns)),
                 "repaired": ratio(sum(map(_repaired, turns)), len(turns)),
                 "format_failures": ratio(sum(t.answer is None for t in turns), len(turns)),
             }

@@ -8,8 +8,20 @@ from sopeval.analysis.horizon.samples import has, rows_of, samples_of
 from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import lift_interval, paired_p_value, wilson
-from sopeval.analysis.table import DOMAIN, ERRORS, MODE, MODEL, POOLED, Column, Row, Table, with_interval
+from sopeval.analysis.stats import lift_interval, paired_p_value
+from sopeval.analysis.table import (
+    DOMAIN,
+    ERRORS,
+    MODE,
+    MODEL,
+    POOLED,
+    Column,
+    Row,
+    Table,
+    mean,
+    rate_cells,
+    with_interval,
+)
 from sopeval.analysis.trials import Trials
 from sopeval.records import coverage
 
@@ -64,10 +76,9 @@ def knowing(trials: Trials, options: Options) -> Table:
     for names, tasks, left_out in _groups(trials, options):
         row = names | {"tasks": len(tasks), "errors": left_out}
         for name in _RATES:
-            low, high = wilson(float(tasks[name].sum()), len(tasks)) if len(tasks) else (None, None)
-            row |= {name: _mean(tasks[name]), f"{name}_low": low, f"{name}_high": high}
+            row |= rate_cells(name, float(tasks[name].sum()), len(tasks))
         failed = tasks["says"] * (1 - tasks["does"])
-        rows.append(row | {"plan_runs": _mean(tasks["plan_runs"]), "says_but_fails": _mean(failed)})
+        rows.append(row | {"plan_runs": mean(tasks["plan_runs"]), "says_but_fails": mean(failed)})
     columns = [
         *_NAMES,
         Column("tasks", "tasks", "count"),
@@ -101,7 +112,3 @@ def knowing_gaps(trials: Trials, options: Options) -> Table:
         Column("p_value", "p", "p"),
     ]
     return Table("Paired gaps", columns, rows, ["Gaps are in points. The p-values are not corrected."])
-
-
-def _mean(values: "pd.Series[float]") -> float | None:
-    return float(values.mean()) if len(values) else None

@@ -10,8 +10,8 @@ from sopeval.analysis.horizon.repeats import Choice, Repeats
 from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import known
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import Floats, lift_interval, wilson
-from sopeval.analysis.table import MODE, MODEL, Column, Row, Table, with_interval
+from sopeval.analysis.stats import Floats, lift_interval
+from sopeval.analysis.table import MODE, MODEL, Column, Row, Table, rate_cells, with_interval
 from sopeval.analysis.trials import Record, Trials
 from sopeval.values import canonical
 
@@ -111,9 +111,8 @@ def _rows(repeats: Repeats) -> Iterator[Row]:
 
 def _row(method: str, size: int, choice: Choice, majority: Choice | None) -> Row:
     tasks = len(choice.right)
-    low, high = wilson(float(choice.right.sum()), tasks)
     row = {"method": method, "repeats": size, "tasks": tasks, "tokens": known(float(choice.tokens.mean()))}
-    row |= {"accuracy": float(choice.right.mean()), "accuracy_low": low, "accuracy_high": high}
+    row |= rate_cells("accuracy", float(choice.right.sum()), tasks)
     if majority is None:
         return row | dict.fromkeys(["gain", "gain_low", "gain_high"])
     changes = choice.right - majority.right

@@ -14,8 +14,7 @@ from sopeval.analysis.horizon.samples import (
 from sopeval.analysis.horizon.search import PASS_MARK, Probe, bracket, next_probe, probes_of
 from sopeval.analysis.options import Options
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import wilson
-from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.table import ERRORS, MODEL, Column, Row, Table, rate_cells, ratio, with_interval
 from sopeval.analysis.trials import Trials
 
 
@@ -63,14 +62,11 @@ def single_turn_probes(trials: Trials, options: Options) -> Table:
 
 def _probe_row(probe: Probe) -> Row:
     scored = probe.scored
-    low, high = wilson(probe.right, len(scored)) if scored else (None, None)
     return {
         "keys": probe.keys,
         "samples": len(scored),
         "errors": len(probe.samples) - len(counted(probe.samples)),
         "censored": sum(sample.censored for sample in probe.samples),
-        "accuracy": ratio(probe.right, len(scored)),
-        "accuracy_low": low,
-        "accuracy_high": high,
+        **rate_cells("accuracy", probe.right, len(scored)),
         "format_failures": ratio(sum(sample.measures.answer is None for sample in scored), len(scored)),
     }

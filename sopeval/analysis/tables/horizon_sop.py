@@ -11,8 +11,19 @@ from sopeval.analysis.horizon.survival import closed_form
 from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import Floats, Z, wilson
-from sopeval.analysis.table import ERRORS, MODE, MODEL, TRIALS, Column, Row, Table, mean, with_interval
+from sopeval.analysis.stats import Floats, Z
+from sopeval.analysis.table import (
+    ERRORS,
+    MODE,
+    MODEL,
+    TRIALS,
+    Column,
+    Row,
+    Table,
+    mean,
+    rate_cells,
+    with_interval,
+)
 from sopeval.analysis.trials import Record, Trials
 
 _NAMES = [MODEL, Column("branching", "branching", "name"), MODE]
@@ -44,15 +55,12 @@ def _series(trials: Trials) -> Iterator[tuple[Row, pd.DataFrame]]:
 def _lengths(series: pd.DataFrame, threshold: float) -> Iterator[Row]:
     for steps, group in series.groupby("steps"):
         counted = scored(group, threshold)
-        low, high = wilson(float(counted["grounded"].sum()), len(counted)) if len(counted) else (None, None)
         yield {
             "steps": steps,
             "trials": len(counted),
             "errors": len(group) - len(counted),
             "censored": int((counted["status"] == "context_overflow").sum()),
-            "grounded_tsr": mean(counted["grounded"]),
-            "grounded_tsr_low": low,
-            "grounded_tsr_high": high,
+            **rate_cells("grounded_tsr", float(counted["grounded"].sum(skipna=False)), len(counted)),
             "input_tokens": mean(counted["input_tokens"]),
             "output_tokens": mean(counted["output_tokens"]),
         }

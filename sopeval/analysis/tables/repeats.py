@@ -7,8 +7,18 @@ from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import Sample
 from sopeval.analysis.pairs import P_HOLM, P_VALUE, Pairs, compare, correct_within, models
 from sopeval.analysis.registry import table
-from sopeval.analysis.stats import Floats, wilson
-from sopeval.analysis.table import MODE, MODEL, Column, Row, Table, details, rate_columns, with_interval
+from sopeval.analysis.stats import Floats
+from sopeval.analysis.table import (
+    MODE,
+    MODEL,
+    Column,
+    Row,
+    Table,
+    details,
+    rate_cells,
+    rate_columns,
+    with_interval,
+)
 from sopeval.analysis.trials import Trials
 
 _COLUMNS = [
@@ -68,6 +78,4 @@ def _passes(sample: Sample, outcome: str, k: int, size: int) -> Floats:
 
 
 def _rate(name: str, chances: Floats) -> Row:
-    defined = len(chances) > 0 and not np.isnan(chances).any()
-    values = (float(chances.mean()), *wilson(float(chances.sum()), len(chances))) if defined else (None,) * 3
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+    return rate_cells(name, float(chances.sum()), len(chances))

@@ -10,18 +10,16 @@ examples:
 import argparse
 import json
 import shutil
-import textwrap
 from typing import TYPE_CHECKING
 
 from sopeval.cli import flags
-from sopeval.terminal import printable
 
 if TYPE_CHECKING:
     from sopeval.audit.model import Audit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+    flags.add_format(parser.add_argument)
     flags.add_task_flags(parser, "all", generated=500)
 
 
@@ -38,15 +36,10 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _as_text(audit: "Audit") -> str:
+    from sopeval.report.wrap import wrap
+
     def wrapped(text: str, lead: str) -> str:
-        width = shutil.get_terminal_size((100, 24)).columns
-        return textwrap.fill(
-            printable(text),
-            width,
-            initial_indent=lead,
-            subsequent_indent=" " * len(lead),
-            break_on_hyphens=False,
-        )
+        return "\n".join(wrap(text, shutil.get_terminal_size((100, 24)).columns, lead, " " * len(lead)))
 
     ceiling = "unknown" if audit.ceiling is None else f"{audit.ceiling:.1%}"
     lines = [

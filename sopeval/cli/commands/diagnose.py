@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 from sopeval.cli import flags
+from sopeval.cli.output import write_result
 from sopeval.errors import UsageError, unknown
 from sopeval.terminal import notice
 
@@ -18,7 +19,7 @@ _FILTERS = ("model", "domain", "mode")
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="RUN", help="a run folder, or a file of trials")
-    add("--format", choices=["text", "json"], default="text", help="default: text")
+    flags.add_format(add)
     add("--out", type=Path, metavar="FILE", help="default: stdout")
     add("--examples", type=flags.count, default=2, metavar="N", help="trials for each cause (default: 2)")
     flags.add_threshold(add)
@@ -53,9 +54,7 @@ def execute(args: argparse.Namespace) -> int:
         notice(f"No step SOP is recorded for {', '.join(lacking)}, so only the tool calls are diagnosed.")
     found = diagnose(trials, rows, sops, args.threshold, args.examples)
     if args.format == "json":
-        flags.write_result(
-            json.dumps([asdict(each) for each in found], indent=2) + "\n", args.out, [args.source]
-        )
+        write_result(json.dumps([asdict(each) for each in found], indent=2) + "\n", args.out, [args.source])
     else:
-        flags.write_result(as_text(found, shutil.get_terminal_size().columns), args.out, [args.source])
+        write_result(as_text(found, shutil.get_terminal_size().columns), args.out, [args.source])
     return 0

@@ -13,7 +13,7 @@ from sopeval.terminal import notice, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+    flags.add_format(parser.add_argument)
     flags.add_task_flags(parser, "all")
 
 

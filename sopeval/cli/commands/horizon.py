@@ -15,8 +15,10 @@ examples:
 
 import argparse
 from functools import partial
+from pathlib import Path
 
 from sopeval.cli import batch, flags
+from sopeval.cli.watch import conclude, run_watched
 from sopeval.errors import UsageError
 
 _MANY_TURNS = {"dataset", "cot", "turns", "keys_per_turn"}
@@ -42,7 +44,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=flags.count, metavar="N", help="rollouts or tasks in each setting (default: 20)")
     add("--seed", type=int, metavar="N", help="generates the tasks (default: 0)")
     add = parser.add_argument_group("the running sum").add_argument
-    add("--dataset", metavar="DIR", help="holds test.jsonl and dictionary.json (default: generate them)")
+    add(
+        "--dataset",
+        type=Path,
+        metavar="DIR",
+        help="holds test.jsonl and dictionary.json (default: generate them)",
+    )
     add("--turns", type=flags.count, metavar="N", help="turns in a rollout (default: 100)")
     add("--cot", action="store_true", default=None, help="ask the model to show its working")
     group = parser.add_argument_group("settings to compare", "Each may be repeated.")
@@ -72,13 +79,13 @@ def execute(args: argparse.Namespace) -> int:
     values = batch.given(args, HorizonSettings) | {"models": batch.model_settings(args)}
     settings, folder = batch.checked(HorizonSettings, values), batch.run_folder(args)
     if settings.experiment == "sop":
-        return batch.conclude(batch.run_watched(plan_chains(settings), folder, settings), folder)
+        return conclude(run_watched(plan_chains(settings), folder, settings), folder)
     work = plan_sums(settings)
     while True:
-        state = batch.run_watched(work, folder, settings)
+        state = run_watched(work, folder, settings)
         following = work.next_probes(folder, [model for model, lane in state.lanes.items() if not lane.left])
         if following is None:
-            return batch.conclude(state, folder)
+            return conclude(state, folder)
         work = following
 
 

@@ -9,7 +9,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from sopeval.cli import batch, flags
+from sopeval.cli import batch
+from sopeval.cli.output import write_result
 from sopeval.errors import UsageError
 from sopeval.terminal import notice, printable
 
@@ -51,7 +52,7 @@ def execute(args: argparse.Namespace) -> int:
         f"  sopeval lint {folder}",
         f"  sopeval run --domain {folder} --model reference",
     ]
-    flags.write_result("".join(f"{printable(line)}\n" for line in lines), None)
+    write_result("".join(f"{printable(line)}\n" for line in lines), None)
     return 0
 
 
@@ -84,7 +85,5 @@ def _from_informal(args: argparse.Namespace) -> int:
     elif not any(finding.rule in ("syntax", "answer-unset") for finding in findings):
         findings = lint_path(folder.resolve())  # it loads, so its tasks can be checked too
     gaps = [f"  {printable(gap)}\n" for gap in open_thresholds(informal, drafted)] or ["  none found\n"]
-    flags.write_result(
-        f"{as_text(findings)}\nThresholds that the source leaves unstated:\n{''.join(gaps)}", None
-    )
+    write_result(f"{as_text(findings)}\nThresholds that the source leaves unstated:\n{''.join(gaps)}", None)
     return 1 if findings else 0

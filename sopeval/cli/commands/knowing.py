@@ -10,16 +10,12 @@ examples:
 import argparse
 
 from sopeval.cli import batch, flags
+from sopeval.cli.watch import conclude, dry_run, run_watched
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mode",
-        action="append",
-        dest="modes",
-        metavar="MODE",
-        help="the delivery under which it executes; may be repeated (default: prompt)",
-    )
+    batch.add_dry_run(parser)
+    flags.add_trial_flags(parser, " when it executes; may be repeated (default: prompt)")
     flags.add_task_flags(parser, "order_fulfillment")
     batch.add_model_flags(parser)
     batch.add_batch_flags(parser)
@@ -31,4 +27,7 @@ def execute(args: argparse.Namespace) -> int:
 
     values = {"modes": ["prompt"]} | batch.given(args, RunSettings) | {"models": batch.model_settings(args)}
     settings, folder = batch.checked(RunSettings, values), batch.run_folder(args)
-    return batch.conclude(batch.run_watched(plan_knowing(settings), folder, settings), folder)
+    plan = plan_knowing(settings)
+    if args.dry_run:
+        return dry_run(plan, folder)
+    return conclude(run_watched(plan, folder, settings), folder)

@@ -9,6 +9,9 @@ examples:
 import argparse
 from pathlib import Path
 
+from sopeval.cli import flags
+from sopeval.cli.output import write_result
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -17,11 +20,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_PATH",
         help="a built-in domain, all, an SOP file, or a domain's folder, whose Python is run",
     )
-    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+    flags.add_format(parser.add_argument)
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.cli import flags
     from sopeval.domain.loader import find_folders
     from sopeval.lint import lint_path
     from sopeval.lint.output import as_json, as_text
@@ -30,5 +32,5 @@ def execute(args: argparse.Namespace) -> int:
     for name in args.names:
         paths += [Path(name).resolve()] if Path(name).is_file() else find_folders([name])
     findings = list(dict.fromkeys(finding for path in dict.fromkeys(paths) for finding in lint_path(path)))
-    flags.write_result(as_json(findings) if args.format == "json" else as_text(findings), None)
+    write_result(as_json(findings) if args.format == "json" else as_text(findings), None)
     return 1 if findings else 0

@@ -11,6 +11,8 @@ import argparse
 from typing import TYPE_CHECKING
 
 from sopeval.cli import batch, flags
+from sopeval.cli.output import write_result
+from sopeval.cli.watch import run_watched
 from sopeval.errors import UsageError
 from sopeval.terminal import notice
 
@@ -24,19 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--reviser", metavar="M", help="the model that rewrites steps (default: --model, as it is set)")
     add("--reviser-url", metavar="URL", help="the reviser's OpenAI-compatible endpoint, if it needs one")
     add("--reviser-price", type=batch.prices, metavar="IN,OUT[,CACHED]", help="as --price, for --reviser")
-    add("--format", choices=["text", "json"], default="text", help="default: text")
-    add = parser.add_argument_group("trials").add_argument
-    add("--mode", action="append", dest="modes", metavar="MODE", help="default: prompt")
-    add("--repeats", type=flags.count, metavar="N", help="trials of each task and version (default: 1)")
-    flags.add_threshold(add)
-    flags.add_trial_limits(add)
-    add(
-        "--no-lint",
-        action="store_false",
-        dest="lint",
-        default=None,
-        help="revise an SOP that has lint errors",
-    )
+    flags.add_format(add)
+    flags.add_threshold(flags.add_trial_flags(parser, " (default: prompt)"))
     flags.add_task_flags(parser, "order_fulfillment", split=False)
     batch.add_model_flags(parser)
     batch.add_batch_flags(parser)
@@ -57,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
         raise UsageError("optimize fits an SOP to one model and one mode. Give one --model and one --mode.")
     settings = batch.checked(RunSettings, batch.given(args, RunSettings) | {"models": models, "modes": modes})
     folder = batch.run_folder(args)
-    cycle = Cycle(settings, _reviser(args, models[0]), args.threshold, folder, batch.run_watched)
+    cycle = Cycle(settings, _reviser(args, models[0]), args.threshold, folder, run_watched)
     try:
         outcome = cycle.optimize(args.rounds)
     except Unfinished as unfinished:
@@ -71,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
                 ) from None
         return 1
     text = json.dumps(asdict(outcome), indent=2) + "\n" if args.format == "json" else as_text(outcome)
-    flags.write_result(text, None)
+    write_result(text, None)
     return 0
 
 

@@ -11,6 +11,7 @@ import argparse
 from pathlib import Path
 
 from sopeval.cli import flags
+from sopeval.cli.output import write_result
 from sopeval.errors import UsageError, unknown
 from sopeval.terminal import notice
 
@@ -30,12 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="such as summary, cells, lift, thresholds, cost or all; may be repeated "
         "(default: the main ones, and a list of the rest)",
     )
-    add(
-        "--format",
-        choices=["text", "markdown", "csv", "json", "latex", "html"],
-        default="text",
-        help="default: text",
-    )
+    flags.add_format(add, ["markdown", "csv", "json", "latex", "html"])
     add("--out", type=Path, metavar="FILE", help="default: stdout")
     add("--figures", type=Path, metavar="DIR", help="also write each figure there, as SVG and PDF")
     add = parser.add_argument_group("scoring").add_argument
@@ -88,7 +84,7 @@ def execute(args: argparse.Namespace) -> int:
         from sopeval.report.figures.export import write_figures
 
         write_figures(build_tables(trials, [EVERY_TABLE], options), args.figures)
-    flags.write_result(FORMATS[args.format](report), args.out, args.sources)
+    write_result(FORMATS[args.format](report), args.out, args.sources)
     if args.format in _FOR_SCRIPTS:  # which have no place for them
         for warning in report.verdict.warnings:
             notice(warning)

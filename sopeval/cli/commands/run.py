@@ -12,27 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sopeval.cli import batch, flags
-from sopeval.terminal import notice
+from sopeval.cli.watch import conclude, dry_run, run_watched
 
 if TYPE_CHECKING:
     from sopeval.runner.settings import RunSettings
 
-_SHORTEST_STALL_S = 10
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--config", type=Path, metavar="FILE", help="a study, as TOML; flags override it")
-    add("--dry-run", action="store_true", help="only count the trials, and estimate tokens and cost")
-    add = parser.add_argument_group("trials").add_argument
-    add(
-        "--mode", action="append", dest="modes", metavar="MODE", help="may be repeated (default: prompt, mcp)"
-    )
-    add("--repeats", type=flags.count, metavar="N", help="trials of each task in each mode (default: 1)")
-    add(
-        "--winnable", action="store_true", default=None, help="only tasks that a faithful executor gets right"
-    )
-    flags.add_trial_limits(add)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a study, as TOML; flags override it")
+    batch.add_dry_run(parser)
+    add = flags.add_trial_flags(parser, "; may be repeated (default: prompt, mcp)")
     add(
         "--fault",
         action="append",
@@ -46,7 +35,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="carries out the planner mode's plan (default: the planner)",
     )
-    add("--no-lint", action="store_false", dest="lint", default=None, help="run an SOP that has lint errors")
     add(
         "--logprobs",
         action="store_true",
@@ -66,22 +54,14 @@ def _fault(text: str) -> tuple[str, float]:
 
 
 def execute(args: argparse.Namespace) -> int:
-    import asyncio
-
     from sopeval.runner.config import read_study
     from sopeval.runner.plan import make_plan
 
     study, usual_folder = read_study(args.config) if args.config else ({}, batch.run_folder(args))
     plan, folder = make_plan(_settings(args, study)), args.out or usual_folder
-    if not args.dry_run:
-        return batch.conclude(batch.run_watched(plan, folder, plan.settings), folder)
-    from sopeval.runner.estimate import as_text, estimate
-
-    estimates = asyncio.run(estimate(plan, folder))
-    for line in plan.describe():
-        notice(line)
-    flags.write_result(as_text(estimates), None)
-    return 0
+    if args.dry_run:
+        return dry_run(plan, folder)
+    return conclude(run_watched(plan, folder, plan.settings), folder)
 
 
 def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
@@ -95,16 +75,13 @@ def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
     if args.fault:
         values["faults"] = dict(args.fault)
     listed = {model.label: model for model in study.get("models", [])}
-    defaults = {}
-    if timeout := values.get("timeout"):  # a reply that takes twice a trial's whole allowance has stalled
-        defaults["request_timeout"] = max(_SHORTEST_STALL_S, 2 * timeout)
 
     def settled(model: str | ModelSettings) -> ModelSettings:
         found = listed.get(model) if isinstance(model, str) else model
         own = found.model_dump(exclude_unset=True) if found else {"name": model}
         if args.concurrency:
             own.pop("concurrency", None)
-        return batch.checked(ModelSettings, defaults | own | batch.model_flags(args))
+        return batch.checked(ModelSettings, own | batch.model_flags(args))
 
     if listed and not args.model_names:
         values["models"] = [settled(model) for model in study["models"]]

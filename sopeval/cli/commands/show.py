@@ -1,7 +1,7 @@
 """Print one trial step by step, beside what was expected of it.
 
 examples:
-  sopeval show runs/demo --task ORD001 --mode mcp
+  sopeval show runs/demo --task ORD537808 --mode mcp
   sopeval show runs/demo --domain order_fulfillment    # lists the trials to choose from
 
 + is as expected, x is wrong, ? is neither, and > is a tool's result.

@@ -7,14 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from sopeval.analysis.table import Row, Table
-from sopeval.report.figures.style import (
-    NothingToDraw,
-    baseline_of,
-    label,
-    mode_legend,
-    mode_styles,
-    model_panels,
-)
+from sopeval.report.figures.layout import model_panels
+from sopeval.report.figures.style import NothingToDraw, baseline_of, label, mode_legend, mode_styles
 from sopeval.report.links import trials_link
 
 TITLE = "What it costs"

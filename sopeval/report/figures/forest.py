@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from sopeval.analysis.caveats import is_shown
 from sopeval.analysis.table import Row
 from sopeval.report.figures.style import GAIN, INK, LOSS, MUTED, NothingToDraw, link
 
-_LEVEL = 0.05
 KEY = "Lines are 95% intervals. A filled mark is significant at 5% after Holm's correction."
 
 
@@ -35,7 +35,7 @@ def plot(axes: Axes, rows: Mapping[int, Row], limits: tuple[float, float], ticks
         if row["lift"] is None:
             axes.text(0, y, "  no pairs", color=MUTED, va="center")
         else:
-            clear = row["p_holm"] < _LEVEL
+            clear = is_shown(row)
             colour = MUTED if not clear else GAIN if row["lift"] > 0 else LOSS
             axes.plot([row["ci_low"], row["ci_high"]], [y, y], color=colour, linewidth=1.4)
             axes.plot(row["lift"], y, "o", color=colour, markerfacecolor=colour if clear else "white", ms=5)

@@ -8,17 +8,8 @@ from matplotlib.figure import Figure
 
 from sopeval.analysis.table import Row, Table
 from sopeval.report.cells import UNDEFINED
-from sopeval.report.figures.style import (
-    INK,
-    WIDTH,
-    NothingToDraw,
-    baseline_of,
-    distinct,
-    label,
-    link,
-    models,
-    panels,
-)
+from sopeval.report.figures.layout import panels
+from sopeval.report.figures.style import INK, WIDTH, NothingToDraw, baseline_of, distinct, label, link, models
 
 TITLE = "Grounded TSR by domain and model"
 CAPTION = "The percentage of trials that are correct and adherent. A dash has no scored trial."

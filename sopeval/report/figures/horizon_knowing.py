@@ -7,7 +7,8 @@ from matplotlib.ticker import PercentFormatter
 
 from sopeval.analysis.table import POOLED, Table
 from sopeval.report.figures.horizon_lines import model_name
-from sopeval.report.figures.style import COLOURS, NothingToDraw, label, panels
+from sopeval.report.figures.layout import panels
+from sopeval.report.figures.style import COLOURS, NothingToDraw, label
 
 TITLE = "Knowing against doing"
 CAPTION = (

@@ -13,7 +13,8 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from matplotlib.transforms import offset_copy
 
 from sopeval.analysis.table import Row, Table
-from sopeval.report.figures.style import COLOURS, MARKERS, WIDTH, NothingToDraw, distinct, label, new_figure
+from sopeval.report.figures.layout import new_figure
+from sopeval.report.figures.style import COLOURS, MARKERS, WIDTH, NothingToDraw, distinct, label
 
 _MOST_ROWS = 16
 _MOST_MARKERS = 12

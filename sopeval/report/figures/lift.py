@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from sopeval.analysis.table import POOLED, Row, Table
 from sopeval.report.cells import show
 from sopeval.report.figures import forest
-from sopeval.report.figures.style import label, list_by_model
+from sopeval.report.figures.layout import list_by_model
+from sopeval.report.figures.style import label
 
 TITLE = "What each mode gains"
 CAPTION = f"Lift in grounded TSR over the baseline, on the tasks that ran in both modes. {forest.KEY}"

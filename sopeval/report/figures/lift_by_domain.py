@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 
 from sopeval.analysis.table import DOMAIN_MEAN, POOLED, Table
 from sopeval.report.figures import forest
-from sopeval.report.figures.style import MUTED, NothingToDraw, distinct, label, models, panels
+from sopeval.report.figures.layout import panels
+from sopeval.report.figures.style import MUTED, NothingToDraw, distinct, label, models
 
 TITLE = "Where it gains"
 CAPTION = f"The lift in each domain, and the mean of the domains. {forest.KEY}"

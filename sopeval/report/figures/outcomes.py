@@ -7,15 +7,8 @@ from matplotlib.ticker import PercentFormatter
 
 from sopeval.analysis.table import Row, Table
 from sopeval.report.cells import show
-from sopeval.report.figures.style import (
-    GAIN,
-    INK,
-    RULE,
-    NothingToDraw,
-    baseline_of,
-    link,
-    list_by_model,
-)
+from sopeval.report.figures.layout import list_by_model
+from sopeval.report.figures.style import GAIN, INK, RULE, NothingToDraw, baseline_of, link
 
 TITLE = "Right answers, and how they were reached"
 CAPTION = "An ungrounded answer is correct, but came without the tool calls that the SOP asks for."

@@ -1,10 +1,9 @@
 """What every figure shares: its look, its labels, and how it is saved."""
 
 import io
-import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Literal
@@ -20,7 +19,6 @@ from sopeval.report.links import trials_link
 from sopeval.terminal import printable
 
 WIDTH = 7.0  # inches: the text width of a two-column paper
-_NARROW = 4.2
 INK, MUTED, RULE = "#1c2430", "#5d6877", "#dde2e8"
 GAIN, LOSS = "#0b6bb5", "#c2500f"
 # Okabe and Ito's colours, which stay apart under colour blindness, then three of Paul Tol's.
@@ -36,9 +34,7 @@ COLOURS = (
     "#882255",
 )
 MARKERS = "sD^vP<X>hp"
-_LONGEST_NAME, _LONGEST_LINE = 60, 30
-_MOST_PANELS = 48
-
+LONGEST_NAME, _LONGEST_LINE = 60, 30
 _STYLE = {
     "font.size": 8,
     "text.color": INK,
@@ -81,67 +77,6 @@ def styled() -> Iterator[None]:
         yield
 
 
-def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
-
-
-def panels(
-    count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True
-) -> tuple[Figure, list[Axes]]:
-    """Small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
-    if count > _MOST_PANELS:
-        raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
-    rows = math.ceil(count / across)
-    across = math.ceil(count / rows)
-    figure = new_figure(width, rows * height + 0.4)
-    grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=True, squeeze=False).flat)
-    for spare in grid[count:]:
-        spare.remove()
-    for axes in grid[:count]:
-        axes.tick_params(labelbottom=True)
-    return figure, grid[:count]
-
-
-def model_panels(
-    rows: Iterable[Row], styles: Mapping[str, tuple[str, str]], *, sharex: bool = True
-) -> tuple[Figure, dict[str, Axes]]:
-    """A titled panel of grounded TSR for each model."""
-    names = models(rows)
-    figure, grid = panels(len(names), 4, 2.3, width=width_for(len(names), styles), sharex=sharex)
-    for axes, name in zip(grid, names.values(), strict=True):
-        axes.set_title(label(name, min(48, 80 // min(4, len(grid)))), fontsize=7.5)
-    grid[0].set_ylabel("grounded TSR")
-    return figure, dict(zip(names, grid, strict=True))
-
-
-def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
-    """Axes with a line for each row's mode under its model's name, and the rows by their height."""
-    headings: dict[int, str] = {}
-    placed: dict[int, Row] = {}
-    for model, name in models(rows).items():
-        headings[len(headings) + len(placed)] = name
-        for row in (row for row in rows if row["model"] == model):
-            placed[len(headings) + len(placed)] = row
-    figure = new_figure(WIDTH, spare + 0.22 * (len(headings) + len(placed)))
-    axes = figure.subplots()
-    axes.set_yticks(list(placed), [label(row["mode"]) for row in placed.values()])
-    axes.set_ylim(len(headings) + len(placed) - 0.4, -0.4)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-    for y, name in headings.items():
-        axes.text(
-            0,
-            y,
-            label(name, _LONGEST_NAME),
-            transform=axes.get_yaxis_transform(),
-            va="center",
-            weight="bold",
-            bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
-            in_layout=False,
-        )
-    return figure, axes, placed
-
-
 def models(rows: Iterable[Row]) -> dict[str, str]:
     """Each model, and its name in a figure, which must not pass a scripted executor off as a model."""
     return {row["model"]: row["model"] + " (scripted)" * bool(row.get("scripted")) for row in rows}
@@ -153,7 +88,7 @@ def baseline_of(tables: Mapping[str, Table]) -> str | None:
 
 def label(text: str, width: int | None = None) -> str:
     """A name from a run: one short line, or lines of `width` that break after `/`, `_`, `-` or a space."""
-    text, longest = printable(text), _LONGEST_NAME if width else _LONGEST_LINE
+    text, longest = printable(text), LONGEST_NAME if width else _LONGEST_LINE
     if len(text) > longest:  # both ends tell models apart
         text = f"{text[: longest // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-longest // 2 :]}"
     if width is None:
@@ -181,11 +116,6 @@ def mode_styles(modes: Iterable[str], baseline: str | None) -> dict[str, tuple[s
     others = sorted(set(modes) - {baseline})
     styles = dict(zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
     return styles if baseline is None else {baseline: (MUTED, "o")} | styles
-
-
-def width_for(panel_count: int, modes: Mapping[str, tuple[str, str]]) -> float:
-    """One panel is drawn narrow, unless the legend of its modes needs the room."""
-    return _NARROW if panel_count == 1 and sum(len(mode) + 8 for mode in modes) < 56 else WIDTH
 
 
 def mode_legend(figure: Figure, styles: Mapping[str, tuple[str, str]]) -> None:

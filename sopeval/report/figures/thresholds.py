@@ -6,13 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from sopeval.analysis.table import Table
-from sopeval.report.figures.style import (
-    MUTED,
-    NothingToDraw,
-    mode_legend,
-    mode_styles,
-    model_panels,
-)
+from sopeval.report.figures.layout import model_panels
+from sopeval.report.figures.style import MUTED, NothingToDraw, mode_legend, mode_styles
 
 TITLE = "Does the threshold matter?"
 CAPTION = (

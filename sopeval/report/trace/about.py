@@ -1,5 +1,7 @@
 """What is known of a trial besides its steps."""
 
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from sopeval.analysis.table import Unit
@@ -21,6 +23,17 @@ def conversations_of(record: Record, folder: Path) -> list[list[Message]]:
         return []
     own = all(getattr(transcript, name) == record.get(name) for name in ("model", "task_id", "mode"))
     return transcript.conversations if own else []
+
+
+def calls_and_results(messages: Sequence[Message], index: int) -> Iterator[tuple[Record, Message | None]]:
+    """The calls of one message. Results are paired by position, as some models give every call one id."""
+    results = takewhile(lambda later: later.get("role") == "tool", messages[index + 1 :])
+    return ((call["function"], next(results, None)) for call in messages[index].get("tool_calls") or [])
+
+
+def answer_fields(answer: Json) -> Record:
+    """Another harness may record an answer as a bare value."""
+    return answer if isinstance(answer, dict) else {} if answer in (None, "") else {"answer": answer}
 
 
 def facts(record: Record) -> list[str]:

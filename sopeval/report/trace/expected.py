@@ -6,8 +6,9 @@ from dataclasses import replace
 from sopeval.analysis.strict import fulfils, same_arguments
 from sopeval.analysis.trials import Record
 from sopeval.answers import pick_fields
+from sopeval.report.trace.about import answer_fields
 from sopeval.report.trace.events import ENDING, Event, Mark, as_lines
-from sopeval.values import Json, same, structure, to_text
+from sopeval.values import same, structure, to_text
 
 
 class Expectations:
@@ -104,7 +105,7 @@ def _wrong_arguments(call: Record, due: Record) -> list[str]:
 
 def ending(record: Record) -> Iterator[Event]:
     """Each field of the answer, and the status if that is not `ok`."""
-    answer, expected = _fields(record.get("answer")), _fields(record.get("expected"))
+    answer, expected = answer_fields(record.get("answer")), answer_fields(record.get("expected"))
     for name in expected | answer:
         given = to_text(answer[name]) if name in answer else ""
         mark: Mark = ""
@@ -117,7 +118,3 @@ def ending(record: Record) -> Iterator[Event]:
         yield Event("answer", name, given if name in answer else "(no answer)", "", mark, note, ENDING)
     if (status := record.get("status") or "ok") != "ok":
         yield Event("answer", "Ended", to_text(record.get("error") or ""), "", "bad", status, ENDING)
-
-
-def _fields(answer: Json) -> Record:
-    return answer if isinstance(answer, dict) else {} if answer in (None, "") else {"answer": answer}

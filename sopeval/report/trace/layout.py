@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import groupby
 
 from pydantic import ValidationError
 
 from sopeval.analysis.trials import Record
 from sopeval.records import HARNESS_TOOLS, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, DeliveredStep, Message
+from sopeval.report.trace.about import calls_and_results
 from sopeval.report.trace.events import ENDING, OPENING, Event, Section, as_lines
 from sopeval.report.trace.expected import Expectations, ending, misplaced
 from sopeval.values import structure, to_text
@@ -62,10 +63,8 @@ def _from_messages(
                     yield Event("model", "Model's reasoning", to_text(thoughts))
                 if text.strip():
                     yield Event("model", "Model", text)
-                # Results are paired by position, as some models give every call the same id.
-                results = takewhile(lambda later: later.get("role") == "tool", messages[index + 1 :])
-                for call in message.get("tool_calls") or []:
-                    yield from _call_events(call["function"], next(results, None), ran, delivered)
+                for call, result in calls_and_results(messages, index):
+                    yield from _call_events(call, result, ran, delivered)
 
 
 def _call_events(
