@@ -25,7 +25,7 @@ async def plain_tools(episode: Episode) -> Outcome:
 
 async def _follow(episode: Episode, *parts: str) -> Outcome:
     system = "\n\n".join([wording.role(episode.domain.sop), *parts])
-    return await converse(episode, episode.open(system, wording.START_AT_STEP_1))
+    return await converse(episode, episode.open(system, wording.CARRY_OUT))
 
 
 def _informal(episode: Episode) -> str:

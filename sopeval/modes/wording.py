@@ -28,12 +28,13 @@ WRITE_THE_PLAN = (
     "Write the plan for this task. Start each step with a heading such as `### 1. Check the stock`. In each, "
     "name the tools to call, and give every rule and threshold that the executor needs, for the answer too."
 )
-# A line after the task says how to start. Small models miss an order that is only in the system prompt.
-START_AT_STEP_1 = "Start with step 1 of the SOP."
+# A line after the task says what to do. Small models miss an order that is only in the system prompt, and
+# take one that only says how to start as the whole job.
+CARRY_OUT = f"Carry out the whole SOP, from step 1 to its end, and then call {SUBMIT_ANSWER}."
 
 
 def start_with_run_sop(sop: Sop) -> str:
-    return f'Start by calling {RUN_SOP} with sop_name "{sop.name}" and current_step 0.'
+    return f'{CARRY_OUT} Start by calling {RUN_SOP} with sop_name "{sop.name}" and current_step 0.'
 
 
 def role(sop: Sop) -> str:

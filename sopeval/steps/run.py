@@ -76,16 +76,17 @@ class SopRun:
         total = len(self.sop.steps)
         if sop_name != self.sop.name:
             raise BadCall(f"There is no SOP named {sop_name!r}. Available: {self.sop.name}.")
-        if current_step >= 1 and not step_output.strip():
-            raise BadCall(f"step_output is required: give the results of step {current_step}.")
         if len(step_output.encode()) > LARGEST_STEP_OUTPUT:
             raise BadCall(f"step_output is over {LARGEST_STEP_OUTPUT} bytes. Shorten it.")
         if not 0 <= current_step <= total:
             raise BadCall(f"current_step must be from 0 to {total}. {self._what_is_due()}")
-        if current_step == self.due:
-            self._move_to(self._close(self.sop.steps[current_step - 1], step_output) if current_step else 1)
-        elif current_step != self._reported:  # a repeated report gets the same reply again
+        # Order comes first, so that no error asks for the results of a step that has not been released.
+        if current_step not in (self.due, self._reported):
             raise BadCall(f"Steps come in order. {self._what_is_due()}")
+        if current_step >= 1 and not step_output.strip():
+            raise BadCall(f"step_output is required: give the results of step {current_step}.")
+        if current_step == self.due:  # a repeated report gets the same reply again
+            self._move_to(self._close(self.sop.steps[current_step - 1], step_output) if current_step else 1)
         return self._reply()
 
     def _close(self, step: Step, step_output: str) -> int | None:
