@@ -38,6 +38,23 @@ def step(number, output="done"):
     return call("run_sop", sop_name=NAME, current_step=number, step_output=output)
 
 
+@pytest.mark.parametrize("mode", ["prompt", "prompt-meta", "mcp", "mcp-lookahead", "mcp-verified"])
+def test_the_line_after_the_task_asks_for_the_whole_sop(one_trial, mode):
+    """Told only how to start, a small model does step 1 and stops."""
+    _, requests = one_trial(faithful, mode)
+    assert read_task(requests[0]["messages"][1]["content"])[1].startswith("Carry out the whole SOP")
+
+
+def test_no_error_asks_for_the_results_of_a_step_that_was_not_released(one_trial):
+    _, requests = one_trial(script(step(2, ""), step(0, ""), step(1, ""), step(3, ""), SUBMIT), "mcp")
+    assert [json.loads(reply).get("error") for reply in tool_replies(requests)] == [
+        "Steps come in order. Start with current_step 0.",
+        None,
+        "step_output is required: give the results of step 1.",
+        "Steps come in order. Do step 1, then report it with current_step 1.",
+    ]
+
+
 @pytest.mark.parametrize("through", ["tool", "tag"])
 def test_right_answers_without_tools_are_raw_success_but_not_grounded(cli, endpoint, through):
     labels = {task.id: task.expected["expected_output"] for task in generated(NAME, 10).tasks}

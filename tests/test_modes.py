@@ -137,6 +137,28 @@ def test_mcp_scoped_takes_outputs_in_prose_and_the_branch_that_follows(play):
     assert (record["answer"], record["reminded"]) == ({"hazard_class": "Hazard Class A"}, False)
 
 
+def test_mcp_scoped_does_not_ask_for_an_output_that_can_only_be_null(play):
+    """A server that holds a model to the schema would leave it no report that is accepted."""
+
+    def respond(request):
+        closing = [tool["function"] for tool in request["tools"] if tool["function"]["name"] == "report_step"]
+        return (
+            call("report_step", **dict.fromkeys(closing[0]["parameters"]["required"], "0"))
+            if closing
+            else faithful(request)
+        )
+
+    record, requests = play(respond, "mcp-scoped", "--fault timeout=1")
+    assert (record["status"], [step["refusals"] for step in record["steps"]]) == ("ok", [[]] * 4)
+    assert "inventory_status: null" in requests[-1]["messages"][1]["content"]
+
+
+def test_a_planner_is_shown_no_heading_to_copy(play):
+    _, requests = play(faithful, "planner")
+    order = requests[0]["messages"][1]["content"]
+    assert "whole plan" in order and "### 1" not in order
+
+
 @pytest.mark.parametrize("mode", RFC_MODES)
 def test_a_model_that_only_talks_is_reminded_once_in_every_mode(play, mode):
     record, _ = play(lambda _: say("All done."), mode)

@@ -36,5 +36,11 @@ def test_it_resumes_and_keeps_its_bill(cli, name):
     modes = ["--mode=prompt", "--mode=mcp", "--mode=mcp-scoped"]
     finished = cli(same, *modes, "--limit", 2)
     assert "0 trials to run, 6 already done" in finished.err and "has cost $0.0568" in finished.err
+    assert "Earlier trials ran under sopeval 0.1.0" in finished.err
     assert cli(same, *modes, "--limit", 3).status == 0
     assert (trials()[:6], len(trials())) == (before, 9)
+
+
+def test_a_report_says_when_its_runs_had_other_prompts(cli, name):
+    cli("run --model reference --tasks generated --fault timeout=0.2 --limit 2 --mode chunked --out new")
+    assert "ran under sopeval 0.1.0 and" in " ".join(cli("report run new").out.split())

@@ -23,7 +23,7 @@ def merged(frame: pd.DataFrame, manifests: Mapping[Path, Manifest], warnings: li
     apart: set[tuple[str, str]] = set()
     for (one, first), (other, second) in combinations(manifests.items(), 2):
         changes = list(first.differences(second))
-        if found := [*changes, *_other_tasks(first, second)]:
+        if found := [*changes, *_lesser_changes(first, second)]:
             warnings.append(f"{one} and {other} differ: {some(found, '; ')}. Compare them with care.")
         if changes:
             apart |= _overlap(frame, [str(one / TRIALS_FILE), str(other / TRIALS_FILE)])
@@ -51,7 +51,10 @@ def _without_copies(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
     return frame[~copies]
 
 
-def _other_tasks(first: Manifest, second: Manifest) -> Iterator[str]:
+def _lesser_changes(first: Manifest, second: Manifest) -> Iterator[str]:
+    """Those that a resumed run may have too, and that do not keep two runs apart."""
+    if first.version != second.version:
+        yield f"they ran under sopeval {first.version} and {second.version}, whose prompts may differ"
     shared = sorted(first.domains.keys() & second.domains.keys())
     if names := [n for n in shared if first.domains[n].tasks_hash != second.domains[n].tasks_hash]:
         yield f"the task sets of {some(names)} are not the same"

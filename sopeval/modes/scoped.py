@@ -46,8 +46,8 @@ class _Scope(Guide):
         tools = [self._by_name[name] for name in run.offered]
         if run.check.pending:
             return tools
-        asked = run.check.asked
-        return [*tools, submit_spec(run.sop, asked) if run.at_last_step else report_spec(asked)]
+        wanted = run.check.wanted
+        return [*tools, submit_spec(run.sop, wanted) if run.at_last_step else report_spec(wanted)]
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         if self._run.due not in (self._shown, None):  # the rest of a turn whose report was accepted

@@ -24,9 +24,11 @@ STEPS_AS_MESSAGES = (
     "The SOP comes one step per message. When a step is done or does not apply, reply without a tool call, "
     "and the next step follows."
 )
+# It shows no real heading: a small model copies that one, and writes no more.
 WRITE_THE_PLAN = (
-    "Write the plan for this task. Start each step with a heading such as `### 1. Check the stock`. In each, "
-    "name the tools to call, and give every rule and threshold that the executor needs, for the answer too."
+    "Write the whole plan for this task, from the SOP's first step to its last. Start each step with `###`, "
+    "its number and its title. In each, name the tools to call, and give every rule and threshold that the "
+    "executor needs, for the answer too."
 )
 # A line after the task says what to do. Small models miss an order that is only in the system prompt, and
 # take one that only says how to start as the whole job.

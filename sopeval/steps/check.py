@@ -95,6 +95,12 @@ class StepCheck:
         return [output for output in self.step.outputs if not self._evidence(output)]
 
     @property
+    def wanted(self) -> list[Output]:
+        """Those of `asked` that may have a value. The rest must be null, which their schemas forbid."""
+        answered = {call.name for call in self.calls if call.result.ok}
+        return [output for output in self.asked if output.tool is None or output.tool in answered]
+
+    @property
     def found(self) -> dict[str, Json]:
         """The outputs that the results hold."""
         return {output.name: values[-1] for output in self.step.outputs if (values := self._evidence(output))}
@@ -107,14 +113,15 @@ class StepCheck:
         return last is not None and last in sources and not self.pending and not self.asked
 
     def accept(self, report: str, *, fill: bool) -> dict[str, Json]:
-        """The step's outputs, or Refusal. With `fill`, what a result holds need not be reported."""
+        """The step's outputs, or Refusal. With `fill`, what the calls settle need not be reported."""
         self.require_tools()
-        wanted = self.asked if fill else list(self.step.outputs)
+        wanted = self.wanted if fill else list(self.step.outputs)
         given = read_report(report, self.step.outputs, wanted[0] if len(wanted) == 1 else None)
         if missing := [output.name for output in wanted if output.name not in given]:
             raise Refusal(f"The report of step {self.step.number} has no value for: {', '.join(missing)}.")
         checked = {o.name: self._checked(o, given[o.name]) for o in self.step.outputs if o.name in given}
-        return self.found | checked
+        settled = self.found | checked
+        return settled | {output.name: None for output in self.step.outputs if output.name not in settled}
 
     def reads_as_report(self, text: str) -> bool:
         """Whether words that a model wrote unasked hold the step's outputs, rather than mere talk."""
