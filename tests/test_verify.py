@@ -239,6 +239,31 @@ WORDS = [
 ]
 
 
+QUOTED = (
+    "- You MUST set is_risky to yes only if the total is high.\n- If `is_risky` is `yes`, go to step 3.\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (f"Set `is_risky` to no.\n{QUOTED}", False),
+        (f"So `is_risky` is set to `no`.\n{QUOTED}", False),
+        (f"Call report_step with is_risky set to yes.\n{QUOTED}", True),
+        (f'{QUOTED}{{"is_risky": true}}\nOn reflection:\n{{"is_risky": false}}', False),
+        ("is_risky: yes, as it is when the total is high", True),
+        ("is_risky is no because it only matters if the order is unpaid", False),
+        (QUOTED, None),
+        ("I will check whether is_risky is yes.", None),
+        ("It is paid. Otherwise, is_risky = yes", None),
+    ],
+)
+def test_a_rule_that_a_model_quotes_is_not_its_report(text, value):
+    (output,) = SOP.steps[1].outputs
+    found = read_report(text, [output])
+    assert (as_declared(output, found["is_risky"]) if found else None) == value
+
+
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=3)).map("".join), st.sampled_from(OUTPUTS))
 def test_any_text_reads_as_values_that_json_can_hold(text, sole):
     found = read_report(text, OUTPUTS, sole)

@@ -52,6 +52,17 @@ def by_construction(frame: pd.DataFrame) -> list[str]:
     return [note] if modes else []
 
 
+def about_blind_answers(name: str, sample: Sample) -> Iterator[str]:
+    """Coverage goes by names, so it cannot see that an answer came before its calls' results did."""
+    grounded = sample["grounded"] == 1
+    # A verifying mode sends such an answer back.
+    if blind := int((grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).sum()):
+        yield (
+            f"Under {name}, {blind:,} of {grounded.sum():,} grounded answers came in the same turn as tool "
+            "calls, before their results. Limit the model to one call a turn, or use mcp-verified."
+        )
+
+
 def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Iterator[str]:
     """Mishaps that may be the set-up's fault, if they cost a mode at least `margin` of its trials."""
     failed = (sample["raw"] == 0) | (sample["grounded"] == 0)

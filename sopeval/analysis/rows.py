@@ -10,7 +10,7 @@ from sopeval.records import TrialKey, coverage
 
 NUMBERS = [
     "coverage", "strict", "input_tokens", "output_tokens", "cached_tokens", "cost_usd", "latency_s", "turns",
-    "calls", "failed_calls", "longest_reply_tokens", "max_tokens", "unparsed_calls",
+    "calls", "failed_calls", "longest_reply_tokens", "max_tokens", "unparsed_calls", "blind_answers",
 ]  # fmt: skip
 COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
@@ -63,4 +63,5 @@ def row_of(record: Record) -> tuple[object, ...]:
         record.get("longest_reply_tokens"),
         record.get("max_tokens"),
         None if oddities is None else sum(oddities.get(name, 0) for name in _UNPARSED),
+        None if oddities is None else oddities.get("answer_beside_calls", 0),
     )

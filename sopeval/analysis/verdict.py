@@ -53,8 +53,10 @@ def verdict(trials: Trials, options: Options) -> Verdict:
     correct(family)
     findings = [_finding(run, rows, options, len(family)) for run, rows in zip(runs, lifts, strict=True)]
     verified = trials.frame[trials.frame["verified"]]
-    for finding in findings:
+    for run, finding in zip(runs, findings, strict=True):
         finding.details.extend(caveats.by_construction(verified[verified["model"] == finding.model]))
+        for mode, sample in run.modes.items():
+            finding.warnings.extend(caveats.about_blind_answers(mode, sample))
     return Verdict(findings, caveats.about_trials(trials))
 
 

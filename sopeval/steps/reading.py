@@ -10,7 +10,17 @@ from sopeval.sop.model import Output
 from sopeval.values import Json, key, number, same, structure
 
 _DECORATION = "\"'`* \t"
-_LINK = r"[\"'`*]{0,3}[ \t]{0,4}(?:[:=]|\bis\b:?|\bwas\b)[ \t*]{0,8}"
+_LINK = r"[\"'`*]{0,3}[ \t]{0,4}(?:[:=]|\b(?:(?:is|was) )?set to\b|\bis\b:?|\bwas\b)[ \t*]{0,8}"
+_SET = r"\bset [\"'`*]{{0,3}}{name}[\"'`*]{{0,3}} to\b[ \t*]{{0,8}}"
+# A model that quotes the step's rules has not reported by that: "If `status` is `unpaid`, finish".
+_SUPPOSING = re.compile(
+    r"(?:(?:^|\. )[ \t*>-]{0,8}(?:if|unless|when|otherwise)\b(?:(?!\. ).)*"
+    r"|\b(?:if|unless|whether) [\"'`*]{0,3})\Z",
+    re.IGNORECASE,
+)
+_PROVISO = re.compile(r"(?:(?!because|since)[^,;.(\n]){0,60}\b(?:if|unless|when)\b", re.IGNORECASE)
+_LONGEST_SENTENCE = 400
+_FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
 _REMARK = re.compile(r"[,;(]|\. | (?:because|since|as) ")
 _JOINING = re.compile(r" (?:and|and the|the)\Z", re.IGNORECASE)
 _FIRST_WORD = re.compile(r"[^\s,;()]+")
@@ -24,6 +34,10 @@ def read_report(text: str, outputs: Sequence[Output], sole: Output | None = None
     start, end = text.find("{"), text.rfind("}")
     written = structure(text[start : end + 1]) if 0 <= start < end else None
     found = _in_object(written, outputs) if isinstance(written, dict) else {}
+    if written is None:  # there may be several, of which the last is the model's final word
+        objects = (structure(each) for each in reversed(_FLAT_OBJECT.findall(text)))
+        found = next(filter(None, (_in_object(o, outputs) for o in objects if isinstance(o, dict))), {})
+        found = _in_text(text, outputs) | found
     found = found or _in_text(text, outputs)
     if sole and not found and written != {}:
         bare = next(iter(written.values())) if isinstance(written, dict) and len(written) == 1 else text
@@ -80,15 +94,23 @@ def _in_text(text: str, outputs: Sequence[Output]) -> dict[str, Json]:
     marks = []
     for output in outputs:
         name = r"[ _-]".join(map(re.escape, key(output.name).split("_")))
-        matches = list(re.finditer(rf"(?<!\w){name}{_LINK}", text, re.IGNORECASE))
-        if matches:
-            marks.append((matches[-1].start(), matches[-1].end(), output))
+        matches = list(re.finditer(rf"{_SET.format(name=name)}|(?<!\w){name}{_LINK}", text, re.IGNORECASE))
+        if stated := next((match for match in reversed(matches) if _is_stated(match, output)), None):
+            marks.append((stated.start(), stated.end(), output))
     marks.sort(key=lambda mark: mark[0])
     ends = [start for start, _, _ in marks[1:]] + [len(text)] if marks else []
     return {
         output.name: _fitted(output, text[begin:end].partition("\n")[0])
         for (_, begin, output), end in zip(marks, ends, strict=True)
     }
+
+
+def _is_stated(mention: re.Match[str], output: Output) -> bool:
+    """Whether it gives the value, and does not only suppose one. Free text may itself hold an "if"."""
+    text, start = mention.string, mention.start()
+    before = text[max(0, start - _LONGEST_SENTENCE) : start].rpartition("\n")[2]
+    may_hold_if = output.kind in ("text", "list") or any(map(_PROVISO.match, output.labels))
+    return not (_SUPPOSING.search(before) or (not may_hold_if and _PROVISO.match(text, mention.end())))
 
 
 def _fitted(output: Output, written: str) -> Json:

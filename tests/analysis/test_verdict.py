@@ -126,3 +126,12 @@ def test_why_there_is_no_verdict(records, words):
     found = finding(records)
     assert found.mode is None
     assert words in found.headline
+
+
+def test_a_grounded_answer_that_came_before_its_results_is_warned_of(cli):
+    blind = {"oddities": {"answer_beside_calls": 1}}
+    records = [trial(1, **blind), trial(2), trial(3, correct=False, **blind)]
+    records += [trial(task, "mcp-verified", verified=True, **blind) for task in (1, 2, 3)]
+    (finding,) = table(cli, write_trials(records), "verdict")
+    assert "Under prompt, 1 of 2 grounded answers came in the same turn" in finding["warnings"]
+    assert "Under mcp-verified" not in finding["warnings"]
