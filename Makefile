@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check lock
+.PHONY: demo test check reports lock
 
 # A small real model follows one SOP under both delivery modes. Running it again resumes.
 demo: .venv/run
@@ -15,6 +15,10 @@ check: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rebuild every table and plot in reports/, and the README's table, from the stored scores.
+reports: .venv/run
+	$(BIN)/python reports/build.py
 
 # Rewrite the pins of indirect dependencies after a change to pyproject.toml.
 lock:

@@ -1,15 +1,20 @@
 """The README, docs and reports agree with the product."""
 
 import ast
+import json
 import re
-import shlex
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
-from sopeval.cli.main import make_parser
-from tests.support.runs import ROOT
+from sopeval.cli.main import main, make_parser
+from tests.support.endpoint import faithful
+from tests.support.folders import edit, starter
+from tests.support.reader import Reader
+from tests.support.runs import ROOT, assert_refused, trials
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("reports/*/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("reports/**/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -26,26 +31,65 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
 
 
-def test_every_command_in_the_manual_and_in_help_is_accepted():
-    parser = make_parser()
-    blocks = [
-        block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
-    helps = [
-        ast.get_docstring(ast.parse(path.read_text())) for path in ROOT.glob("sopeval/cli/commands/*.py")
-    ]
-    lines = re.findall(
-        r"^ *sopeval ([^|>&\n]*)", "\n".join(blocks + helps).replace("\\\n", " "), re.MULTILINE
+def commands(text):
+    """Each `sopeval` command, without a setting of the environment before it."""
+    return re.findall(r"^ *(?:\w+=\S+ )?(sopeval .*)", text.replace("\\\n", " "), re.MULTILINE)
+
+
+def blocks(page):
+    return "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+COMMANDS = {
+    path.stem: ast.get_docstring(ast.parse(path.read_text()))
+    for path in sorted(ROOT.glob("sopeval/cli/commands/[a-z]*.py"))
+}
+# The tutorial writes its own files, and test_init.py follows it.
+SCRIPTS = {str(page.relative_to(ROOT)): blocks(page) for page in PAGES if page.name != "tutorial.md"}
+SCRIPTS = {name: commands(text) for name, text in (SCRIPTS | COMMANDS).items() if commands(text)}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_commands_of_each_page_and_of_each_help_run_in_order(name, cli, endpoint, monkeypatch):
+    with Reader(cli, endpoint, monkeypatch) as reader:
+        for line in SCRIPTS[name]:
+            status, output = reader.types(line)
+            assert status == (2 if "# lists the trials" in line else 0), f"{line}\n{output}"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_shows_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert f"\n  sopeval {command}" in capsys.readouterr().out.partition("examples:")[2]
+
+
+def test_a_flag_takes_the_same_values_under_every_command():
+    (subparsers,) = [action for action in make_parser()._actions if action.metavar == "COMMAND"]
+    kinds = defaultdict(set)
+    for parser in subparsers.choices.values():
+        for action in parser._actions:
+            for flag in action.option_strings:
+                kinds[flag].add((action.type or str, action.nargs))
+    assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {}
+
+
+@pytest.mark.parametrize("command", ["run", "knowing", "optimize"])
+def test_the_flags_of_a_trial_act_alike(command, cli, endpoint):
+    edit(
+        starter() / "refunds.sop.md", "**Tools:** `get_risk`", "**Tools:** `get_risk`, `get_luck` (optional)"
     )
-    commands = [shlex.split(line.replace("$M", "--model m"), comments=True) for line in lines]
-    assert len(commands) > 40
-    for command in commands:
-        parser.parse_args(command)
+    line = f"{command} --domain refunds --model m --base-url {endpoint(faithful).url} --out run"
+    assert_refused(cli(line), "--no-lint")
+    assert cli(f"{line} --no-lint --timeout 40 --max-turns 30 --repeats 2 --winnable").status == 0
+    settings = json.loads(Path("run/run.json").read_text())["settings"]
+    assert settings["models"][0]["request_timeout"] == 80
+    assert (settings["max_turns"], settings["winnable"]) == (30, True)
+    assert {trial["repeat"] for trial in trials()} == {0, 1}
 
 
-def test_the_published_tables_come_from_the_stored_scores(cli):
-    folder = ROOT / "reports" / "order-fulfillment"
-    rebuilt = cli("report --table summary --table lift --format markdown", folder / "trials.jsonl").out
-    assert rebuilt == (folder / "tables.md").read_text()
-    (headline,) = [line for line in (ROOT / "README.md").read_text().splitlines() if "| granite" in line]
-    assert all(cell.strip() in rebuilt for cell in headline.split("|"))
+def test_a_dry_run_counts_the_trials_that_then_run(cli):
+    line = "knowing --model reference --limit 2 --out run"
+    assert "6 trials to run." in cli(line, "--dry-run").out and not Path("run").exists()
+    cli(line)
+    assert len(trials()) == 6
