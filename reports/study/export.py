@@ -2,17 +2,20 @@
 
 usage: python reports/study/export.py RUN_FOLDER...
 
+The folders' models get new scores, and any other model keeps those that are stored.
 It needs SOP-Bench's data (`sopeval fetch`, or SOPEVAL_DATA) for the baselines.
 """
 
 import json
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import sopeval
 from sopeval.analysis.strict import same_arguments
+from sopeval.analysis.trials import Trials
 from sopeval.domain.loader import load_domains
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.records import result_hash
@@ -23,6 +26,7 @@ KEPT = """
     format model domain task_id mode repeat status correct expected_tools usage latency_s verified winnable
     turns longest_reply_tokens max_tokens oddities
 """
+HASHES = ("sop_hash", "tools_hash")
 Record = dict[str, Any]
 
 
@@ -59,26 +63,44 @@ def baselines(domain: str, drawn: set[str]) -> Record:
     return {"shape": shape, "official_tasks": len(tasks), "majority": count, "majority_is_right_on": right}
 
 
-def main(folders: list[str]) -> None:
-    trials = sopeval.load_trials(folders)
-    scores = [score(record) for _, record in sorted(trials.records(trials.frame), key=lambda pair: pair[0])]
-    path = HERE / "trials.jsonl"
+def write_scores(path: Path, scores: list[Record]) -> None:
     path.write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in scores))
 
-    changed = ["source", "line", "transcript_at", "lenient", "ballot"]  # a place, or a function of the answer
-    if not sopeval.load_trials(path).frame.drop(columns=changed).equals(trials.frame.drop(columns=changed)):
-        sys.exit(f"{path} does not give the tables that the run folders do.")
 
-    hashes = {
-        name: entry.model_dump(include={"sop_hash", "tools_hash"})
-        for manifest in trials.manifests.values()
-        for name, entry in manifest.domains.items()
-    }
+def checked_scores(trials: Trials) -> list[Record]:
+    scores = [score(record) for _, record in sorted(trials.records(trials.frame), key=lambda pair: pair[0])]
+    with tempfile.TemporaryDirectory() as scratch:
+        write_scores(Path(scratch, "scores.jsonl"), scores)
+        reread = sopeval.load_trials(Path(scratch, "scores.jsonl")).frame
+    changed = ["source", "line", "transcript_at", "lenient", "ballot"]  # a place, or a function of the answer
+    if not reread.drop(columns=changed).equals(trials.frame.drop(columns=changed)):
+        sys.exit("The scores would not give the tables that the run folders do. Nothing was written.")
+    return scores
+
+
+def main(folders: list[str], study: Path = HERE) -> None:
+    trials = sopeval.load_trials(folders)
+    models = set(trials.frame["model"])
+    stored = map(json.loads, (study / "trials.jsonl").read_text().splitlines())
+    kept = [each for each in stored if each["model"] not in models]
+
+    known = json.loads((study / "domains.json").read_text())
+    hashes = {each["domain"]: {key: known[each["domain"]][key] for key in HASHES} for each in kept}
+    for folder, manifest in trials.manifests.items():
+        for name, entry in manifest.domains.items():
+            its = entry.model_dump(include=set(HASHES))
+            if hashes.setdefault(name, its) != its:
+                sys.exit(
+                    f"{folder} ran {name} with another SOP or other tools. Run every model on the same ones."
+                )
+
+    scores = kept + checked_scores(trials)
     domains = {
-        str(name): hashes[str(name)] | baselines(str(name), set(rows["task_id"]))
-        for name, rows in trials.frame.groupby("domain")
+        name: hashes[name] | baselines(name, {each["task_id"] for each in scores if each["domain"] == name})
+        for name in sorted({each["domain"] for each in scores})
     }
-    (HERE / "domains.json").write_text(json.dumps(domains, indent=1) + "\n")
+    write_scores(study / "trials.jsonl", scores)
+    (study / "domains.json").write_text(json.dumps(domains, indent=1) + "\n")
 
 
 if __name__ == "__main__":
