@@ -11,7 +11,7 @@ Answer = dict[str, Json]
 # Ours, then those that SOP-Bench's SOPs ask for. A tag named after an answer field also counts.
 _WRAPPERS = ("final_answer", "final_output", "final_response", "final_decision")
 # What a model calls the answer when there is only one field.
-_GENERIC_NAMES = ("answer", "decision", "final_answer", "final_decision")
+GENERIC_NAMES = ("answer", "decision", "final_answer", "final_decision")
 _TAG = re.compile(r"<(/?)([A-Za-z][\w -]{0,63})>")
 _THINK_END = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _THINK_START = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
@@ -56,7 +56,7 @@ def without_thinking(message: str) -> str:
 
 def _mentions(message: str, fields: Sequence[str]) -> Iterator[tuple[str, Json]]:
     by_tag = {key(field): field for field in fields}
-    generic = dict.fromkeys(_GENERIC_NAMES, fields[0]) if len(fields) == 1 else {}
+    generic = dict.fromkeys(GENERIC_NAMES, fields[0]) if len(fields) == 1 else {}
     is_given, other_objects = False, []
     for tag, body in _innermost_blocks(message, {*_WRAPPERS, *by_tag}):
         body = _FENCE.sub("", body.strip()).strip()

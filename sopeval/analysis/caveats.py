@@ -81,7 +81,7 @@ def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Ite
         (
             "gave no readable answer, or had a step refused too often",
             sample["status"] == "no_answer",
-            "Read one with `sopeval show`.",
+            "Read one with `sopeval show`, and compare with --prose-answers.",
         ),
     ]
     affected = failed & np.any([happened for _, happened, _ in mishaps], axis=0)

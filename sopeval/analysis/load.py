@@ -1,7 +1,7 @@
 """Load run folders and files of trials as one DataFrame, with a row for each trial."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from sopeval.analysis import selection
 from sopeval.analysis.foreign import read_records
 from sopeval.analysis.merge import merged, some
 from sopeval.analysis.registry import Derive, table_kinds
-from sopeval.analysis.rescore import rescored
+from sopeval.analysis.rescore import Rescorer
 from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of
 from sopeval.analysis.schema import is_experiment
 from sopeval.analysis.trials import Record, Trials
@@ -32,6 +32,7 @@ def load_trials(
     sources: Source | Sequence[Source],
     *,
     rescore: bool = False,
+    prose_answers: bool = False,
     winnable: bool = False,
     pool: Literal["all", "paper"] = "all",
     expected_tools: Literal["recorded", "majority"] = "recorded",
@@ -43,10 +44,13 @@ def load_trials(
         raise unknown("source of expected tools", expected_tools, ["recorded", "majority"])
     files = _files([sources] if isinstance(sources, str | os.PathLike) else sources)
     derived = {name: derive for kind in table_kinds().values() for name, derive in kind.derive.items()}
-    read = _Reading(derived, rescore)
+    rescorer = partial(Rescorer, prose=prose_answers) if rescore or prose_answers else None
+    read = _Reading(derived)
     for path in files:
-        read.add(path)
+        read.add(path, rescorer(path) if rescorer else None)
     warnings = read.warnings
+    if prose_answers:
+        warnings.append("Answers that were only stated in words count here (--prose-answers).")
     manifests = _manifests(files, warnings)
     frame = merged(_frame(read.rows, list(derived)), manifests, warnings)
     experiments = merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
@@ -56,7 +60,7 @@ def load_trials(
         frame = selection.paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame), *_near_duplicates(frame)]))
-    again = partial(_records, rescore=rescore)
+    again = partial(_records, rescorer)
     return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, again)
 
 
@@ -72,21 +76,21 @@ def _files(sources: Sequence[Source]) -> list[Path]:
     return list(files.values())
 
 
-def _records(path: Path, *, rescore: bool) -> Iterator[tuple[int, Record]]:
+def _records(rescorer: Callable[[Path], Rescorer] | None, path: Path) -> Iterator[tuple[int, Record]]:
+    again = rescorer(path) if rescorer else None
     for line, record in read_records(path):
-        changes = rescored(record, path) if rescore and not is_experiment(record) else None
+        changes = again.scores(record) if again and not is_experiment(record) else None
         yield line, record | changes if changes else record
 
 
 @dataclass
 class _Reading:
     derived: Mapping[str, Derive]
-    rescore: bool
     rows: list[Values] = field(default_factory=list)
     experiments: list[Values] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, path: Path) -> None:
+    def add(self, path: Path, rescorer: Rescorer | None) -> None:
         """Where a trial's key stands twice in a file, the last line counts."""
         rows: dict[Values, Values] = {}
         experiments: dict[Values, Values] = {}
@@ -98,8 +102,8 @@ class _Reading:
                 name = record["experiment"]
                 experiments[name, *trial] = (*row_of(record), source, line, name, record["measures"])
                 continue
-            if self.rescore:
-                scores, was = rescored(record, path), record["correct"]
+            if rescorer:
+                scores, was = rescorer.scores(record), record["correct"]
                 record.update(scores or {})
                 changed[trial] = None if scores is None else record["correct"] != was
             replaced += trial in rows and rows[trial][_STATUS] != "error"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sopeval.analysis.prose import ProseReader
 from sopeval.analysis.trials import Record
 from sopeval.answers import Answer, gather, is_correct, pick_fields, read_answer
 from sopeval.errors import UsageError
@@ -20,34 +21,54 @@ def answer_and_truth(record: Record) -> tuple[Answer | None, Answer] | None:
     return answer if answer is None or isinstance(answer, dict) else {next(iter(expected)): answer}, expected
 
 
-def rescored(record: Record, source: Path) -> Record | None:
-    """The fields that scoring decides, or None if the record does not hold enough to score it."""
-    if record["status"] not in ("ok", "no_answer"):
-        return {}
-    if (both := answer_and_truth(record)) is None:
-        return None
-    answer, expected = both
-    # A verifying mode may have turned down the answer that a transcript ends with.
-    if "transcript_at" in record and (record["status"] == "ok" or not record.get("verified")):
-        fields = list({**expected, **(answer or {})})
-        answer = _final_answer(_last_reply(record, source.parent), fields) or answer
-    status = record["status"] if answer is None else "ok"
-    return {"answer": answer, "correct": is_correct(answer, expected), "status": status}
+class Rescorer:
+    """For the records of one file. With `prose`, an answer that was only stated in words counts too."""
 
+    def __init__(self, source: Path, *, prose: bool = False) -> None:
+        self._folder = source.parent
+        self._flag = "--prose-answers" if prose else "--rescore"
+        self._prose = ProseReader(self._folder) if prose else None
 
-def _last_reply(record: Record, folder: Path) -> Message:
-    try:
-        transcript = read_transcript(folder, record["transcript_at"])
-    except (OSError, ValueError):
-        transcript = None
-    names = ("model", "domain", "task_id", "mode")
-    if transcript is None or any(getattr(transcript, name) != record[name] for name in names):
-        raise UsageError(
-            f"--rescore: {folder / TRANSCRIPTS_FILE} has no transcript of task {record['task_id']} under "
-            f"{record['mode']}. Restore that file, or leave out --rescore."
+    def scores(self, record: Record) -> Record | None:
+        """The fields that scoring decides, or None if the record does not hold enough to score it."""
+        if record["status"] not in ("ok", "no_answer"):
+            return {}
+        if (both := answer_and_truth(record)) is None:
+            return None
+        answer, expected = both
+        # A verifying mode may have turned down the answer that a transcript ends with.
+        if "transcript_at" in record and (record["status"] == "ok" or not record.get("verified")):
+            fields, replies = list({**expected, **(answer or {})}), self._replies(record)
+            answer = _final_answer(replies[-1] if replies else {}, fields) or answer
+            if self._prose and answer is None:
+                answer = self._prose.answer(record["domain"], fields, _closing_words(replies))
+        elif self._prose and answer is None and "transcript_at" not in record:
+            raise self._lacking(record)
+        status = record["status"] if answer is None else "ok"
+        return {"answer": answer, "correct": is_correct(answer, expected), "status": status}
+
+    def _replies(self, record: Record) -> list[Message]:
+        try:
+            transcript = read_transcript(self._folder, record["transcript_at"])
+        except (OSError, ValueError):
+            transcript = None
+        names = ("model", "domain", "task_id", "mode")
+        if transcript is None or any(getattr(transcript, name) != record[name] for name in names):
+            raise self._lacking(record)
+        messages = [message for conversation in transcript.conversations[-1:] for message in conversation]
+        return [message for message in messages if message.get("role") == "assistant"]
+
+    def _lacking(self, record: Record) -> UsageError:
+        return UsageError(
+            f"{self._flag}: {self._folder / TRANSCRIPTS_FILE} has no transcript of task {record['task_id']} "
+            f"under {record['mode']}. Restore that file, or leave out {self._flag}."
         )
-    messages = [message for conversation in transcript.conversations[-1:] for message in conversation]
-    return next((message for message in reversed(messages) if message.get("role") == "assistant"), {})
+
+
+def _closing_words(replies: list[Message]) -> list[str]:
+    """The replies after the last tool call. What came before it was said with work still to do."""
+    last = max((n for n, reply in enumerate(replies, 1) if reply.get("tool_calls")), default=0)
+    return [reply.get("content") or "" for reply in replies[last:]]
 
 
 def _final_answer(reply: Message, fields: list[str]) -> Answer | None:

@@ -3,6 +3,7 @@
 examples:
   sopeval report runs/demo
   sopeval report runs/demo --format html --out report.html
+  sopeval report runs/demo --prose-answers    # is a lift only one of answer format?
   sopeval report runs/a runs/b --table lift --threshold 1 --format latex
   sopeval report trials.csv --table thresholds --thresholds 0.3,0.6,0.9 --format csv
 """
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--baseline", metavar="MODE", help="the mode that lifts are measured from (default: prompt)")
     add("--rescore", action="store_true", help="read and score each answer again, from its transcript")
+    add("--prose-answers", action="store_true", help="--rescore, and count an answer stated only in words")
     add("--winnable", action="store_true", help="only tasks that a faithful executor gets right")
     add = parser.add_argument_group("comparing with the paper").add_argument
     add("--pool", choices=["all", "paper"], default="all", help="paper: its 12 domains (default: all)")
@@ -72,6 +74,7 @@ def execute(args: argparse.Namespace) -> int:
     trials = load_trials(
         args.sources,
         rescore=args.rescore,
+        prose_answers=args.prose_answers,
         winnable=args.winnable,
         pool=args.pool,
         expected_tools=args.expected_tools,
