@@ -10,13 +10,12 @@ from sopeval.cli.output import write_result
 from sopeval.terminal import notice
 
 if TYPE_CHECKING:
-    from sopeval.runner.plan import Plan
     from sopeval.runner.settings import BatchOptions
     from sopeval.runner.state import RunState
     from sopeval.runner.work import Work
 
 
-def dry_run(plan: "Plan", folder: Path) -> int:
+def dry_run(plan: "Work", folder: Path, size_flag: str = "--limit") -> int:
     import asyncio
 
     from sopeval.runner.estimate import as_text, estimate
@@ -24,7 +23,7 @@ def dry_run(plan: "Plan", folder: Path) -> int:
     estimates = asyncio.run(estimate(plan, folder))
     for line in plan.describe():
         notice(line)
-    write_result(as_text(estimates), None)
+    write_result(as_text(estimates, size_flag), None)
     return 0
 
 

@@ -43,6 +43,12 @@ class SumWork(Work):
         dialogue = Dialogue(key, models[key.model], settings)
         return await self.conditions[key.model][key.mode].run(dialogue, self.rollouts, int(key.task_id))
 
+    async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
+        """One sample is enough, as they differ only in their words."""
+        label = self.models[0].label
+        trial, _ = await self.run(TrialKey(label, domain, "0", mode, 0), {label: Adder()})
+        return [(trial.usage.input_tokens or 0, trial.usage.output_tokens or 0)]
+
     def make_model(self, settings: ModelSettings) -> Model:
         model = make_model(settings)
         return Adder() if model.scripted else model

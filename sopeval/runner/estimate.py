@@ -2,23 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from sopeval.domain.tasks import TaskSet
-from sopeval.models.base import REFERENCE, ModelSettings
 from sopeval.models.meter import cost_of
 from sopeval.models.registry import known_prices
-from sopeval.records import TrialKey, Usage
-from sopeval.runner.plan import Plan
+from sopeval.records import Usage
 from sopeval.runner.progress import usd
 from sopeval.runner.site import models_by_label
+from sopeval.runner.work import Work
 from sopeval.store.reader import TRIALS_FILE, read_lines
 from sopeval.store.writer import RunWriter
 from sopeval.terminal import printable
-
-_REHEARSED_TASKS = 5
 
 _Cell = tuple[str, str]  # domain and mode
 
@@ -43,14 +39,16 @@ class Estimate:
     """How many of the trials are estimated from like ones in the folder."""
 
 
-async def estimate(plan: Plan, folder: Path) -> list[Estimate]:
+async def estimate(plan: Work, folder: Path) -> list[Estimate]:
     """No model is called, and the folder is left as it is."""
     models_by_label(plan)
     with RunWriter(folder, plan.manifest()) as writer:
         finished = writer.finished
     measured = _measured(folder)
-    modes = dict.fromkeys(key.mode for key in plan.keys(plan.models[0].label))
-    rehearsed = {(s.domain.name, m): await _rehearse(plan, s, m) for s in plan.task_sets for m in modes}
+    rehearsed = {
+        cell: _mean([_Use(*tokens) for tokens in await plan.rehearse(*cell)])
+        for cell in dict.fromkeys((key.domain, key.mode) for key in plan.keys(plan.models[0].label))
+    }
     estimates = []
     for model in plan.models:
         cells = Counter((key.domain, key.mode) for key in plan.keys(model.label) if key not in finished)
@@ -74,7 +72,8 @@ async def estimate(plan: Plan, folder: Path) -> list[Estimate]:
     return estimates
 
 
-def as_text(estimates: Sequence[Estimate]) -> str:
+def as_text(estimates: Sequence[Estimate], size_flag: str) -> str:
+    """`size_flag` is the one that makes the batch smaller."""
     total = Estimate(
         "total",
         sum(each.trials for each in estimates),
@@ -97,7 +96,7 @@ def as_text(estimates: Sequence[Estimate]) -> str:
     if total.measured < total.trials:
         lines.append(
             f"{total.trials - total.measured:,} go by a scripted run with no reasoning or wasted turn, "
-            "so expect more.\nFor a closer figure, first run with --limit 2 into the same --out."
+            f"so expect more.\nFor a closer figure, first run with {size_flag} 2 into the same --out."
         )
     if total.cost_usd is None:
         lines.append("Where the cost is unknown, give --price IN,OUT, or `prices` in the config file.")
@@ -130,18 +129,3 @@ def _measured(folder: Path) -> defaultdict[str, dict[_Cell, _Use]]:
     for (model, cell), uses in found.items():
         means[model][cell] = _mean(uses)
     return means
-
-
-async def _rehearse(plan: Plan, task_set: TaskSet, mode: str) -> _Use:
-    scripted = ModelSettings(name=REFERENCE)
-    settings = plan.settings.model_copy(update={"models": [scripted], "executor_model": None})
-    rehearsal, models = replace(plan, settings=settings), {REFERENCE: plan.make_model(scripted)}
-    uses = []
-    for task in task_set.tasks[:_REHEARSED_TASKS]:
-        trial, _ = await rehearsal.run(TrialKey(REFERENCE, task_set.domain.name, task.id, mode, 0), models)
-        scale = 1.0
-        if trial.status != "ok" and trial.turns:  # it cannot follow this SOP, so allow a turn for each tool
-            turns = 1 + len(task.expected_tools or task_set.domain.tools)
-            scale = max(1.0, turns / trial.turns)
-        uses.append(_Use((trial.usage.input_tokens or 0) * scale, (trial.usage.output_tokens or 0) * scale))
-    return _mean(uses)

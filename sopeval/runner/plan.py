@@ -1,7 +1,7 @@
 """Check a run's settings and work out its trials, before anything is spent."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.errors import UsageError
 from sopeval.files.text import read_text
 from sopeval.lint import refuse_errors
-from sopeval.models.base import Model, ModelSettings
+from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.modes.registry import INFORMAL, Mode, find_modes
 from sopeval.records import Transcript, Trial, TrialKey
@@ -24,6 +24,7 @@ from sopeval.store.manifest import DomainEntry, Manifest, digest
 
 _PLANNER = "planner"
 _SHORTEST_STALL_S = 10.0
+_REHEARSED_TASKS = 5
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,23 @@ class Plan(Work):
         job = Job(key, task_set, task, self.modes[key.mode], settings, cap)
         executor = models[settings.executor_model.label] if settings.executor_model else None
         return await run_trial(job, models[key.model], executor)
+
+    async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
+        (task_set,) = [each for each in self.task_sets if each.domain.name == domain]
+        scripted = ModelSettings(name=REFERENCE)
+        settings = self.settings.model_copy(update={"models": [scripted], "executor_model": None})
+        rehearsal, models = replace(self, settings=settings), {REFERENCE: self.make_model(scripted)}
+        uses = []
+        for task in task_set.tasks[:_REHEARSED_TASKS]:
+            trial, _ = await rehearsal.run(TrialKey(REFERENCE, domain, task.id, mode, 0), models)
+            scale = 1.0
+            if (
+                trial.status != "ok" and trial.turns
+            ):  # it cannot follow this SOP, so allow a turn for each tool
+                turns = 1 + len(task.expected_tools or task_set.domain.tools)
+                scale = max(1.0, turns / trial.turns)
+            uses.append(((trial.usage.input_tokens or 0) * scale, (trial.usage.output_tokens or 0) * scale))
+        return uses
 
     def make_model(self, settings: ModelSettings) -> Model:
         return make_model(settings, [task_set.domain for task_set in self.task_sets])

@@ -29,6 +29,10 @@ class Work:
         """Run one trial, given the models by label. Raise ModelUnusable; record other failures as `error`."""
         raise NotImplementedError
 
+    async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
+        """The input and output tokens of some such trials by a scripted executor, for `--dry-run`."""
+        raise NotImplementedError
+
     def manifest(self) -> Manifest:
         raise NotImplementedError
 

@@ -283,3 +283,22 @@ def test_a_bad_dataset_is_refused_before_anything_is_written(cli, name, content,
 )
 def test_bad_flags_are_refused(cli, flags, words):
     assert_refused(cli(f"horizon --model reference {flags}"), *words)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--turns 6", "--turns 4 --experiment vote --votes 3", "--experiment sop --steps 5 --mode mcp"],
+)
+def test_a_dry_run_foretells_a_faithful_run(cli, flags):
+    line = f"horizon --model reference --samples 3 --out run {flags}"
+    foretold = cli(line, "--dry-run").out
+    assert "--samples 2" in foretold and not Path("run").exists()
+    assert cli(line).status == 0
+    _, number, sent, *_ = foretold.replace(",", "").splitlines()[1].split()
+    assert int(number) == len(trials())
+    assert int(sent) == pytest.approx(sum(each["usage"]["input_tokens"] for each in trials()), rel=0.03)
+    assert "0 trials to run" in cli(line, "--dry-run").out
+
+
+def test_a_search_has_no_dry_run(cli):
+    assert_refused(cli("horizon --model reference --experiment single-turn --dry-run"), "--max-cost")

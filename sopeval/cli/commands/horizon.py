@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from sopeval.cli import batch, flags
-from sopeval.cli.watch import conclude, run_watched
+from sopeval.cli.watch import conclude, dry_run, run_watched
 from sopeval.errors import UsageError
 
 _MANY_TURNS = {"dataset", "cot", "turns", "keys_per_turn"}
@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--samples", type=flags.count, metavar="N", help="rollouts or tasks in each setting (default: 20)")
     add("--seed", type=int, metavar="N", help="generates the tasks (default: 0)")
+    batch.add_dry_run(parser)
     add = parser.add_argument_group("the running sum").add_argument
     add(
         "--dataset",
@@ -78,6 +79,15 @@ def execute(args: argparse.Namespace) -> int:
 
     values = batch.given(args, HorizonSettings) | {"models": batch.model_settings(args)}
     settings, folder = batch.checked(HorizonSettings, values), batch.run_folder(args)
+    if args.dry_run:
+        if settings.experiment == "single-turn":
+            raise UsageError(
+                "--dry-run cannot size the single-turn search, which goes on while the model is right. "
+                "Bound it with --max-cost."
+            )
+        return dry_run(
+            (plan_chains if settings.experiment == "sop" else plan_sums)(settings), folder, "--samples"
+        )
     if settings.experiment == "sop":
         return conclude(run_watched(plan_chains(settings), folder, settings), folder)
     work = plan_sums(settings)
