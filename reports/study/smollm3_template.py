@@ -1,6 +1,7 @@
 """Print SmolLM3's chat template, mended so that a conversation with tools can be replayed.
 
 The model's own template drops the assistant's past tool calls, and llama-server then parses no new ones.
+It also prints today's date, which would give each day's run another prompt.
 
 usage: python smollm3_template.py MODEL_FOLDER > smollm3.jinja
 """
@@ -19,6 +20,7 @@ PAST_CALLS = r"""{{- content.lstrip("\n") -}}
 CHANGES = {
     r"""{{- content.lstrip("\n") + "<|im_end|>\n" -}}""": PAST_CALLS,
     "(tool | string)": "(tool | tojson)",
+    'strftime_now("%d %B %Y")': '"25 December 2026"',
     "{% generation %}": "",
     "{% endgeneration %}": "",
 }
