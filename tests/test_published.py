@@ -14,7 +14,7 @@ import pytest
 import sopeval
 from sopeval.domain.loader import builtin_domains, load_domains
 from sopeval.domain.tasks import split_of
-from tests.support.runs import ROOT, read_jsonl
+from tests.support.runs import DATA, ROOT, needs_bench, read_jsonl
 
 STUDY = ROOT / "reports" / "study"
 
@@ -51,9 +51,10 @@ def test_the_scores_are_all_the_trials_that_the_study_files_ask_for():
     assert {split_of(r["domain"], r["task_id"]) for r in records} == {"test"}
 
 
-def test_the_scores_hold_only_names_numbers_and_hashes():
+@pytest.mark.parametrize("file", ["trials.jsonl", "repeat.jsonl"])
+def test_the_scores_hold_only_names_numbers_and_hashes(file):
     tools = {name for domain in load_domains(["all"]) for name in domain.tools}
-    for record in read_jsonl(STUDY / "trials.jsonl"):
+    for record in read_jsonl(STUDY / file):
         assert not record.keys() & {"expected", "answer", "steps", "error"}
         due = [call for step in record["expected_steps"] for call in step["tool_calls"]]
         assert {call["name"] for call in due} <= tools
@@ -76,3 +77,35 @@ def test_exported_scores_keep_strict_adherence(change, monkeypatch):
     assert records[0]["tool_calls"][0]["arguments"]["business_id"] not in json.dumps(
         score(records[0])["tool_calls"]
     )
+
+
+@needs_bench
+@pytest.mark.parametrize("file", ["trials.jsonl", "repeat.jsonl"])
+def test_an_export_renews_only_its_own_model_and_refuses_another_sop(file, monkeypatch):
+    monkeypatch.syspath_prepend(STUDY)
+    monkeypatch.setenv("SOPEVAL_DATA", str(DATA))
+    from export import main
+
+    study = Path(shutil.copytree(STUDY, "study"))
+    known = json.loads((study / "domains.json").read_text())
+    for limit in (3, 2):
+        run = f"run{limit}"
+        sopeval.run(run, models="reference", domains="email_intent", limit=limit, modes="prompt", quiet=True)
+        # The study's SOP may be older than today's.
+        ran = json.loads(Path(run, "run.json").read_text())["domains"]["email_intent"]
+        known["email_intent"] |= {name: ran[name] for name in ("sop_hash", "tools_hash")}
+        (study / "domains.json").write_text(json.dumps(known))
+        with pytest.raises(SystemExit, match="would not give the tables"):  # they would pass for a model's
+            main([run], study, repeat=file == "repeat.jsonl")
+        unmarked = (json.dumps(each | {"scripted": False}) for each in read_jsonl(f"{run}/trials.jsonl"))
+        Path(run, "trials.jsonl").write_text("\n".join(unmarked) + "\n")
+        main([run], study, repeat=file == "repeat.jsonl")
+    *others, first, second = read_jsonl(study / file)
+    assert others == read_jsonl(STUDY / file)
+    assert first["with_prose"] == second["with_prose"] == {"status": "ok", "correct": True}
+
+    known["email_intent"]["sop_hash"] = "another"
+    (study / "domains.json").write_text(json.dumps(known))
+    with pytest.raises(SystemExit, match="ran email_intent with another SOP"):
+        main(["run3"], study, repeat=file == "repeat.jsonl")
+    assert read_jsonl(study / file) == [*others, first, second]

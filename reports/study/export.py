@@ -1,11 +1,13 @@
 """Reduce the study's run folders to scores that hold nothing of SOP-Bench's but task ids.
 
-usage: python reports/study/export.py RUN_FOLDER...
+usage: python reports/study/export.py [--repeat] RUN_FOLDER...
 
-The folders' models get new scores, and any other model keeps those that are stored.
+The folders' models get new scores, and any other model keeps those that are stored. With --repeat the
+scores go to repeat.jsonl, as a second run of trials that trials.jsonl holds.
 It needs SOP-Bench's data (`sopeval fetch`, or SOPEVAL_DATA) for the baselines.
 """
 
+import argparse
 import json
 import sys
 import tempfile
@@ -67,8 +69,12 @@ def write_scores(path: Path, scores: list[Record]) -> None:
     path.write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in scores))
 
 
+def scores_of(trials: Trials) -> list[Record]:
+    return [score(record) for _, record in sorted(trials.records(trials.frame), key=lambda pair: pair[0])]
+
+
 def checked_scores(trials: Trials) -> list[Record]:
-    scores = [score(record) for _, record in sorted(trials.records(trials.frame), key=lambda pair: pair[0])]
+    scores = scores_of(trials)
     with tempfile.TemporaryDirectory() as scratch:
         write_scores(Path(scratch, "scores.jsonl"), scores)
         reread = sopeval.load_trials(Path(scratch, "scores.jsonl")).frame
@@ -78,14 +84,25 @@ def checked_scores(trials: Trials) -> list[Record]:
     return scores
 
 
-def main(folders: list[str], study: Path = HERE) -> None:
+def with_prose(scores: list[Record], folders: list[str]) -> list[Record]:
+    """Keep what `report --prose-answers` gives, which cannot be worked out again without a transcript."""
+    lenient = scores_of(sopeval.load_trials(folders, prose_answers=True))
+    return [
+        each | {"with_prose": {name: other[name] for name in ("status", "correct")}}
+        for each, other in zip(scores, lenient, strict=True)
+    ]
+
+
+def main(folders: list[str], study: Path = HERE, *, repeat: bool = False) -> None:
     trials = sopeval.load_trials(folders)
+    target = study / ("repeat.jsonl" if repeat else "trials.jsonl")
     models = set(trials.frame["model"])
-    stored = map(json.loads, (study / "trials.jsonl").read_text().splitlines())
+    stored = map(json.loads, target.read_text().splitlines())
     kept = [each for each in stored if each["model"] not in models]
 
     known = json.loads((study / "domains.json").read_text())
-    hashes = {each["domain"]: {key: known[each["domain"]][key] for key in HASHES} for each in kept}
+    fixed = known if repeat else {each["domain"] for each in kept}
+    hashes = {name: {key: known[name][key] for key in HASHES} for name in fixed}
     for folder, manifest in trials.manifests.items():
         for name, entry in manifest.domains.items():
             its = entry.model_dump(include=set(HASHES))
@@ -94,14 +111,21 @@ def main(folders: list[str], study: Path = HERE) -> None:
                     f"{folder} ran {name} with another SOP or other tools. Run every model on the same ones."
                 )
 
-    scores = kept + checked_scores(trials)
+    scores = kept + with_prose(checked_scores(trials), folders)
+    if repeat:
+        write_scores(target, scores)
+        return
     domains = {
         name: hashes[name] | baselines(name, {each["task_id"] for each in scores if each["domain"] == name})
         for name in sorted({each["domain"] for each in scores})
     }
-    write_scores(study / "trials.jsonl", scores)
+    write_scores(target, scores)
     (study / "domains.json").write_text(json.dumps(domains, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--repeat", action="store_true")
+    given = parser.parse_args()
+    main(given.folders, repeat=given.repeat)
