@@ -16,6 +16,7 @@ from functools import cache
 from pathlib import Path
 
 import sopeval
+from sopeval.analysis.outcomes import scored
 from sopeval.analysis.table import POOLED, Row, rate_cells, rate_columns
 from sopeval.analysis.trials import Trials
 from sopeval.cli.main import main as command
@@ -41,19 +42,21 @@ Lines = Iterator[list[str]]
 
 
 class Study:
-    """The study's scores, as the two sets of trials that its tables compare."""
+    """The study's scores, as the sets of trials that its tables compare."""
 
     def __init__(self, scratch: Path) -> None:
         records = [json.loads(line) for line in (STUDY / "trials.jsonl").read_text().splitlines()]
+        self.again = sopeval.load_trials(STUDY / "repeat.jsonl")
         self.domains = json.loads((STUDY / "domains.json").read_text())
-        self.files = {"three-modes": scratch / "three-modes.jsonl", "ten-modes": scratch / "ten-modes.jsonl"}
         parts = {
             "three-modes": [r for r in records if r["mode"] in MAIN_MODES],
             "ten-modes": [r for r in records if (r["model"], r["domain"]) == (SMALL, ONE_DOMAIN)],
+            "prose": [r | r["with_prose"] for r in records if r["model"] == LARGE],
         }
+        self.files = {name: scratch / f"{name}.jsonl" for name in parts}
         for name, part in parts.items():
             self.files[name].write_text("".join(json.dumps(record) + "\n" for record in part))
-        self.main, self.ten = (sopeval.load_trials(path) for path in self.files.values())
+        self.main, self.ten, self.prose = (sopeval.load_trials(path) for path in self.files.values())
 
     def majority(self, model: str, domain: str | None = None) -> Row:
         """What the commonest answer of each domain would score on the tasks that a model ran."""
@@ -124,6 +127,28 @@ class Study:
 
     def large_by_domain(self) -> Lines:
         return self.by_domain(LARGE)
+
+    def in_prose(self) -> Lines:
+        yield ["Mode", "Raw TSR", "Ungrounded", "Grounded TSR", "Lift over `prompt`"]
+        for mode in MAIN_MODES:
+            names = ("raw_tsr", "ungrounded_rate", "grounded_tsr")
+            yield [
+                f"`{mode}`",
+                *(figure(self.prose, "summary", name, mode=mode) for name in names),
+                "-" if mode == "prompt" else figure(self.prose, "lift", "lift", mode=mode, domain=POOLED),
+            ]
+
+    def repeat(self) -> Lines:
+        key = ["model", "domain", "task_id", "mode"]
+        ours, others = (scored(each.frame, sopeval.Options().threshold) for each in (self.main, self.again))
+        pairs = ours.merge(others, on=key, suffixes=("", "_again"))
+        yield ["Model", "Mode", "Trials", "Grounded here", "In the other run", "Outcomes that differ"]
+        for model in (SMALL, LARGE):
+            for mode in MAIN_MODES:
+                both = pairs[(pairs["model"] == model) & (pairs["mode"] == mode)]
+                here, other = both["grounded"], both["grounded_again"]
+                counts = (len(both), here.sum(), other.sum(), (here != other).sum())
+                yield [model, f"`{mode}`", *(str(int(count)) for count in counts)]
 
     def ten_modes(self) -> Lines:
         yield ["Mode", "Grounded TSR", "Adherence", "Gave no answer", "Lift over `prompt`", "Input tokens"]
@@ -216,8 +241,8 @@ def draw(source: Path, names: dict[str, str], folder: Path, scratch: Path) -> No
 
 def build(scratch: Path) -> None:
     study = Study(scratch)
-    for name, path in study.files.items():
-        report(path, "--table", "all", "--format", "markdown", "--out", STUDY / f"{name}.md")
+    for name in ("three-modes", "ten-modes"):
+        report(study.files[name], "--table", "all", "--format", "markdown", "--out", STUDY / f"{name}.md")
     draw(study.files["three-modes"], {name: name for name in FIGURES}, STUDY, scratch)
     for stem, names in HORIZON_FIGURES.items():
         draw(HERE / "horizon" / f"{stem}.jsonl", names, HERE / "horizon", scratch)

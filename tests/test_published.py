@@ -17,6 +17,7 @@ from sopeval.domain.tasks import split_of
 from tests.support.runs import DATA, ROOT, needs_bench, read_jsonl
 
 STUDY = ROOT / "reports" / "study"
+FEW_TEST_TASKS = {"order_fulfillment": 16}
 
 
 def readable(path):
@@ -45,7 +46,8 @@ def test_the_scores_are_all_the_trials_that_the_study_files_ask_for():
     for path in STUDY.glob("*.toml"):
         study = tomllib.loads(path.read_text())
         for domain in builtin_domains() if study["domains"] == ["all"] else study["domains"]:
-            asked |= {(study["models"][0]["name"], domain, mode): study["limit"] for mode in study["modes"]}
+            tasks = min(study["limit"], FEW_TEST_TASKS.get(domain, study["limit"]))
+            asked |= {(study["models"][0]["name"], domain, mode): tasks for mode in study["modes"]}
     records = read_jsonl(STUDY / "trials.jsonl")
     assert Counter((r["model"], r["domain"], r["mode"]) for r in records if r["status"] != "error") == asked
     assert {split_of(r["domain"], r["task_id"]) for r in records} == {"test"}
