@@ -83,7 +83,7 @@ def test_exported_scores_keep_strict_adherence(change, monkeypatch):
 
 @needs_bench
 @pytest.mark.parametrize("file", ["trials.jsonl", "repeat.jsonl"])
-def test_an_export_renews_only_its_own_model_and_refuses_another_sop(file, monkeypatch):
+def test_an_export_renews_only_its_own_cells_and_refuses_another_sop(file, monkeypatch):
     monkeypatch.syspath_prepend(STUDY)
     monkeypatch.setenv("SOPEVAL_DATA", str(DATA))
     from export import main

@@ -2,7 +2,7 @@
 
 usage: python reports/study/export.py [--repeat] RUN_FOLDER...
 
-The folders' models get new scores, and any other model keeps those that are stored. With --repeat the
+The folders' cells (model, domain and mode) get new scores, and any other keeps its own. With --repeat the
 scores go to repeat.jsonl, as a second run of trials that trials.jsonl holds.
 It needs SOP-Bench's data (`sopeval fetch`, or SOPEVAL_DATA) for the baselines.
 """
@@ -28,6 +28,7 @@ KEPT = """
     format model domain task_id mode repeat status correct expected_tools usage latency_s verified winnable
     turns longest_reply_tokens max_tokens oddities
 """
+CELL = ("model", "domain", "mode")
 HASHES = ("sop_hash", "tools_hash")
 Record = dict[str, Any]
 
@@ -96,9 +97,9 @@ def with_prose(scores: list[Record], folders: list[str]) -> list[Record]:
 def main(folders: list[str], study: Path = HERE, *, repeat: bool = False) -> None:
     trials = sopeval.load_trials(folders)
     target = study / ("repeat.jsonl" if repeat else "trials.jsonl")
-    models = set(trials.frame["model"])
+    cells = set(trials.frame[list(CELL)].itertuples(index=False, name=None))
     stored = map(json.loads, target.read_text().splitlines())
-    kept = [each for each in stored if each["model"] not in models]
+    kept = [each for each in stored if tuple(each[name] for name in CELL) not in cells]
 
     known = json.loads((study / "domains.json").read_text())
     fixed = known if repeat else {each["domain"] for each in kept}

@@ -19,8 +19,8 @@ def read_choice(body: Json, usage: Usage, settings: ModelSettings, offered_tools
     message, ending = choice["message"], choice.get("finish_reason")
     if ending == "error":
         raise RequestFailed(None, "the reply ended in an error")
-    # Some servers say `tool_calls` of a call that the cap cut short.
-    at_cap = bool(message.get("tool_calls")) and usage.output_tokens == settings.output_cap
+    # Some servers say `stop` or `tool_calls` of a reply that the cap cut short.
+    at_cap = usage.output_tokens == settings.output_cap
     text_calls = "recover" if settings.recover_calls else "flag"
     reply = read_reply(
         message,

@@ -40,7 +40,9 @@ def test_two_workers_on_loopback_survive_the_death_of_one(cli, endpoint):
     assert result.status == 0, result.err
     assert (len(busy), listening) == (2, {"127.0.0.1"})
     assert outcomes("run") == outcomes("here")
-    assert read_spend(Path("run"))["m"].replies > read_spend(Path("here"))["m"].replies
+    spent, needed = (read_spend(Path(folder))["m"] for folder in ("run", "here"))
+    assert spent.sent > needed.sent
+    assert spent.replies >= needed.replies  # equal where every lost trial was at its first request
 
 
 def test_a_cluster_of_the_users_own_is_left_as_it_was_found(cli, endpoint, monkeypatch):

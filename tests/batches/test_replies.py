@@ -147,6 +147,13 @@ def test_both_signs_of_a_cut_reply_count_and_calls_outrank_the_finish_reason(
     assert (reply.truncated, len(reply.calls)) == (truncated, 1)
 
 
+@pytest.mark.parametrize(("cap", "truncated"), [(10, True), (11, False)])
+def test_text_that_fills_the_cap_is_cut_though_the_server_says_stop(endpoint, route, cap, truncated):
+    said = completion({"role": "assistant", "content": "Now I need to"}, "stop")
+    (reply,) = route.talk(endpoint(in_turn(said)), max_tokens=cap)
+    assert (reply.truncated, reply.text) == (truncated, "Now I need to")
+
+
 @pytest.mark.parametrize(
     ("usage", "counts", "cost"),
     [
