@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import contract
 from tests.support.runs import table, trials
 
 RELEASED = Path(__file__).parent / "released"
@@ -44,3 +45,49 @@ def test_it_resumes_and_keeps_its_bill(cli, name):
 def test_a_report_says_when_its_runs_had_other_prompts(cli, name):
     cli("run --model reference --tasks generated --fault timeout=0.2 --limit 2 --mode chunked --out new")
     assert "ran under sopeval 0.1.0 and" in " ".join(cli("report run new").out.split())
+
+
+def promised(name):
+    return json.loads((RELEASED / "0.2.0" / f"{name}.json").read_text())
+
+
+def test_every_released_name_takes_the_arguments_that_it_took():
+    now = contract.api()
+    for name, was in promised("api").items():
+        assert name in now
+        if was is None:
+            continue
+        required = [p[0] for p in was if p[2] is None]
+        assert all(p[2] is not None or p[0] in required for p in now[name]), f"{name} needs a new argument"
+        taken = [[*p[:2], None] if p[0] in required else p for p in now[name]]  # it may gain a default
+        by_position = [p for p in was if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert taken[: len(by_position)] == by_position and all(p in taken for p in was), name
+
+
+def test_every_released_flag_means_what_it_meant():
+    now, released = contract.flags(), promised("flags")
+    for flag, was in released.items():
+        assert now[flag] | {"choices": None} == was | {"choices": None}, flag
+        assert now[flag]["choices"] is None or set(was["choices"]) <= set(now[flag]["choices"]), flag
+    commands = {flag.split()[0] for flag in released}
+    added = [flag for flag in now.keys() - released.keys() if flag.split()[0] in commands]
+    assert not [flag for flag in added if now[flag]["required"]]
+
+
+@pytest.mark.parametrize("domain", promised("digests"))
+def test_reference_gets_the_released_messages_and_leaves_the_released_records(domain):
+    assert contract.reference_digests(domain) == promised("digests")[domain]
+
+
+def test_a_run_of_every_built_in_domain_resumes(cli):
+    shutil.copytree(RELEASED / "0.2.0" / "all-domains", "run")
+    result = cli("run --model reference --domain all --tasks generated --mode prompt --limit 2 --out run")
+    assert "14 trials to run, 14 already done" in result.err
+    assert [trial["correct"] for trial in trials()] == [True] * 28
+
+
+def test_a_copy_of_a_released_built_in_domain_runs(cli):
+    """Its files import what the built-in domains then did."""
+    shutil.copytree(RELEASED / "0.2.0" / "copied_domain", "copied_domain")
+    assert cli("run --model reference --domain copied_domain --limit 3 --out run").status == 0
+    assert [trial["correct"] for trial in trials()] == [True] * 6
