@@ -10,11 +10,11 @@ import time
 from aiohttp import web
 from pydantic_core import from_json, to_json
 
+from sopeval.core.records import SUBMIT_ANSWER
+from sopeval.core.tools import ToolSpec
 from sopeval.domain.loader import load_domains
-from sopeval.models import preflight
-from sopeval.models.reference import ReferenceModel
-from sopeval.records import SUBMIT_ANSWER
-from sopeval.tools.tool import ToolSpec
+from sopeval.models import remote
+from sopeval.runner.reference_agent import ReferenceModel, sop_named
 
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 30, "total_tokens": 1030}
 STALL_SECONDS = 10
@@ -32,7 +32,7 @@ def calling(name, arguments):
 class Endpoint:
     def __init__(self, options):
         self.options = options
-        self.model = ReferenceModel({domain.sop.name: domain.rules for domain in load_domains(["all"])})
+        self.model = ReferenceModel(load_domains(["all"]))
         self.chance = random.Random(0)
         self.replies = {}  # by the state of the conversation, so that the client is the bottleneck
         self.served = self.failed = 0
@@ -76,12 +76,12 @@ class Endpoint:
 
     def message(self, body):
         tools = [ToolSpec(**tool["function"]) for tool in body["tools"]]
-        if tools[0].name == preflight.TOOL:
-            return calling(preflight.TOOL, {"word": "ready"})
+        if tools[0].name == remote.TOOL:
+            return calling(remote.TOOL, {"word": "ready"})
         if self.options.guess and len(body["messages"]) > 2:
             fields = next(tool for tool in tools if tool.name == SUBMIT_ANSWER).parameters["properties"]
             return calling(SUBMIT_ANSWER, {name: kind.get("enum", ["0"])[0] for name, kind in fields.items()})
-        return self.model.next_message(body["messages"], tools)
+        return self.model.for_domain(sop_named(body["messages"])).next_message(body["messages"], tools)
 
     async def counts(self, _):
         """What was served since the last time of asking."""

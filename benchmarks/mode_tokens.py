@@ -13,9 +13,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from sopeval.core.store.reader import read_transcript
 from sopeval.models.base import CHARACTERS_PER_TOKEN
-from sopeval.modes.registry import INFORMAL, MODES
-from sopeval.store.reader import read_transcript
+from sopeval.runner.modes.registry import INFORMAL, MODES
 
 TASKS = 30
 

@@ -10,8 +10,8 @@ import sys
 
 from harness import HERE, endpoint, measure, read_lines, scratch, sopeval_run
 
-from sopeval.agent.submit import submit_spec
 from sopeval.domain.loader import load_domains
+from sopeval.runner.agent import submit_spec
 
 TASKS = 50
 CONCURRENCY = 16

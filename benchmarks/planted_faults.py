@@ -20,9 +20,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sopeval.cli.main import main as sopeval
+from sopeval.core.errors import UsageError
 from sopeval.domain.loader import builtin_domains, load_domain
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.errors import UsageError
 
 Plant = tuple[str, str, str]  # its kind, its file, and the file's new text
 _OPPOSITES = {"is `yes`": "is `no`", "is `no`": "is `yes`", "is not ": "is ", "is at least": "is below"}

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import sopeval
 from sopeval.analysis.outcomes import scored
-from sopeval.analysis.table import POOLED, Row, rate_cells, rate_columns
+from sopeval.analysis.report.cells import cell, show
+from sopeval.analysis.tables.base import POOLED, Row, rate_cells, rate_columns
 from sopeval.analysis.trials import Trials
 from sopeval.cli.main import main as command
-from sopeval.report.cells import cell, show
 
 HERE = Path(__file__).parent
 STUDY = HERE / "study"

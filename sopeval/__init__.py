@@ -1,6 +1,6 @@
 """Measure whether an LLM agent really follows a standard operating procedure.
 
-The names in `__all__` are the public Python API. Every other module is internal.
+The names in `__all__` are the public Python API. Every module but `authoring` is internal.
 """
 
 from importlib import import_module
@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from sopeval.version import __version__
 
 if TYPE_CHECKING:
-    from sopeval.agent.episode import Episode, Outcome
-    from sopeval.agent.loop import Guide, converse
+    from sopeval import authoring
     from sopeval.analysis.load import load_trials
-    from sopeval.analysis.options import Options
-    from sopeval.domain.rules import Facts, Rules
-    from sopeval.errors import BadCall, ToolError, UsageError
-    from sopeval.notebook import run
-    from sopeval.report.build import build_table
-    from sopeval.tools.dataset import Dataset
-    from sopeval.tools.tool import tool
+    from sopeval.analysis.report.build import build_table
+    from sopeval.analysis.tables.base import Table
+    from sopeval.analysis.trials import Options, Trials
+    from sopeval.api import run
+    from sopeval.core.errors import BadCall, ToolError, UsageError
+    from sopeval.domain.tools.tool import Dataset, Tool, tool
+    from sopeval.runner.agent import Episode, Guide, Outcome, converse
+    from sopeval.sop.rules import Facts, Rules
 
 __all__ = [
     "BadCall",
@@ -29,9 +29,13 @@ __all__ = [
     "Options",
     "Outcome",
     "Rules",
+    "Table",
+    "Tool",
     "ToolError",
+    "Trials",
     "UsageError",
     "__version__",
+    "authoring",
     "build_table",
     "converse",
     "load_trials",
@@ -41,28 +45,25 @@ __all__ = [
 
 # Loaded on first use, so that `sopeval --help` imports nothing heavy.
 _HOMES = {
-    "BadCall": "sopeval.errors",
-    "Dataset": "sopeval.tools.dataset",
-    "Episode": "sopeval.agent.episode",
-    "Facts": "sopeval.domain.rules",
-    "Guide": "sopeval.agent.loop",
-    "Options": "sopeval.analysis.options",
-    "Outcome": "sopeval.agent.episode",
-    "Rules": "sopeval.domain.rules",
-    "ToolError": "sopeval.errors",
-    "UsageError": "sopeval.errors",
-    "build_table": "sopeval.report.build",
-    "converse": "sopeval.agent.loop",
-    "load_trials": "sopeval.analysis.load",
-    "run": "sopeval.notebook",
-    "tool": "sopeval.tools.tool",
+    "analysis.load": ["load_trials"],
+    "analysis.report.build": ["build_table"],
+    "analysis.tables.base": ["Table"],
+    "analysis.trials": ["Options", "Trials"],
+    "api": ["run"],
+    "core.errors": ["BadCall", "ToolError", "UsageError"],
+    "domain.tools.tool": ["Dataset", "Tool", "tool"],
+    "runner.agent": ["Episode", "Guide", "Outcome", "converse"],
+    "sop.rules": ["Facts", "Rules"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'sopeval' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name == "authoring":
+        return import_module("sopeval.authoring")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"sopeval.{module}"), name)
+    raise AttributeError(f"module 'sopeval' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

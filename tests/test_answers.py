@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.answers import is_correct, read_answer
-from sopeval.task_message import read_task, write_task
-from sopeval.values import same
+from sopeval.core.answers import is_correct, read_answer
+from sopeval.core.task_message import read_task, write_task
+from sopeval.core.values import values_equal
 
 
 def scores(message, **expected):
@@ -98,7 +98,7 @@ def test_a_blank_label_needs_an_explicit_null():
     ],
 )
 def test_whole_values(a, b, equal):
-    assert same(a, b) is equal
+    assert values_equal(a, b) is equal
 
 
 labels = st.from_regex(r"[a-z]{4,8}( [a-z]{1,8}){0,2}", fullmatch=True)

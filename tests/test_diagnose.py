@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.core.tools import ToolSpec
 from sopeval.domain.loader import builtin_domains, load_domain
-from sopeval.models.reference import ReferenceModel
-from sopeval.tools.tool import ToolSpec
+from sopeval.runner.reference_agent import ReferenceModel
 from tests.support.endpoint import call, faithful, say
 from tests.support.folders import edit, starter
 from tests.support.runs import DATA, assert_refused, needs_bench, table, trial, trials, write_trials
@@ -35,7 +35,7 @@ def planted(name, *edits, into="planted"):
 def follows(folder):
     """A model that goes by a folder's rules."""
     domain = load_domain(folder)
-    model = ReferenceModel({domain.sop.name: domain.rules})
+    model = ReferenceModel([domain])
     return lambda request: model.next_message(
         request["messages"], [ToolSpec(**tool["function"]) for tool in request["tools"]]
     )

@@ -7,9 +7,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from sopeval import Dataset, tool
-from sopeval.agent.faults import FaultyTools
-from sopeval.records import FAULT_KINDS
-from sopeval.tools.toolbox import DomainTools
+from sopeval.core.records import FAULT_KINDS
+from sopeval.domain.tools.environment import Environment, FaultyTools
 from tests.support.runs import table, trial, trials, write_trials
 
 
@@ -19,7 +18,7 @@ def look(name: str):
 
 
 def results(rates, calls, seed="s"):
-    tools = FaultyTools(DomainTools({"look": look}, Dataset([])), rates, seed)
+    tools = FaultyTools(Environment({"look": look}, Dataset([])), rates, seed)
 
     async def work():
         return [await tools.call("look", arguments) for arguments in calls]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.domain import download
+from sopeval.domain import official
 from sopeval.domain.loader import builtin_domains
 from tests.support.runs import DATA, assert_refused, needs_bench, trials
 
@@ -33,7 +33,7 @@ class Mirror(SimpleHTTPRequestHandler):
 def fetch(cli, tmp_path, monkeypatch):
     """The real files are not ours to ship, so the mirror holds small ones, with checksums to match."""
     monkeypatch.setattr(
-        download, "checksums", lambda: {p: hashlib.sha256(c).hexdigest() for p, c in FILES.items()}
+        official, "checksums", lambda: {p: hashlib.sha256(c).hexdigest() for p, c in FILES.items()}
     )
     for path, content in FILES.items():
         Path("mirror", path).parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def test_a_broken_download_leaves_nothing(fetch, damage):
 @needs_bench
 def test_the_shipped_checksums_are_those_of_the_official_files():
     expected = {
-        path.partition("/data/")[2]: digest for path, digest in download.checksums().items() if "/" in path
+        path.partition("/data/")[2]: digest for path, digest in official.checksums().items() if "/" in path
     }
     assert {path.partition("/")[0] for path in expected} >= set(builtin_domains())
-    assert download.is_intact(DATA, expected)
+    assert official.is_intact(DATA, expected)

@@ -5,10 +5,11 @@ from xml.etree import ElementTree
 import pytest
 
 from sopeval.analysis.load import load_trials
-from sopeval.analysis.options import Options
-from sopeval.report.build import build_tables
-from sopeval.report.figures import cost, heat_map, lift, lift_by_domain, outcomes, thresholds
-from sopeval.report.figures.style import NothingToDraw, label, styled
+from sopeval.analysis.report.build import build_tables
+from sopeval.analysis.report.figures import cost, heat_map, lift, lift_by_domain, outcomes, thresholds
+from sopeval.analysis.report.figures.base import NothingToDraw, label, styled
+from sopeval.analysis.report.figures.registry import FigureKind
+from sopeval.analysis.trials import Options
 from tests.support.runs import assert_refused, trial, write_trials
 
 USAGE = {"input_tokens": 900, "output_tokens": 100}
@@ -26,7 +27,8 @@ def known_run(**more):
 
 def drawn(module, records):
     """The axes of a figure, at a threshold of 1."""
-    tables = build_tables(load_trials([Path(write_trials(records))]), [module.TABLE], Options(threshold=1))
+    (module,) = [kind for kind in vars(module).values() if isinstance(kind, FigureKind)]
+    tables = build_tables(load_trials([Path(write_trials(records))]), [module.table], Options(threshold=1))
     with styled():
         return module.draw(tables).axes
 

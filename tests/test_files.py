@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from openpyxl import Workbook
 
-from sopeval.errors import UsageError
-from sopeval.files.table import read_table
-from sopeval.files.text import read_text
+from sopeval.core.errors import UsageError
+from sopeval.core.files import read_text
+from sopeval.core.tabular import read_table
 
 CLEAN = 'id,zip,note\n1,02101,None\n2,10001,"café, NA"\n'
 CELLS = [{"id": "1", "zip": "02101", "note": "None"}, {"id": "2", "zip": "10001", "note": "café, NA"}]

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
+from sopeval.core.errors import UsageError
 from sopeval.domain.loader import load_domains
-from sopeval.errors import UsageError
-from sopeval.tools.dataset import Dataset
-from sopeval.tools.isolation import ToolsDown
-from sopeval.tools.toolbox import DomainTools
+from sopeval.domain.tools.environment import Environment
+from sopeval.domain.tools.isolation import ToolsDown
+from sopeval.domain.tools.tool import Dataset
 from tests.support.folders import append, edit, starter, task_set
 from tests.support.runs import trials
 
@@ -61,7 +61,7 @@ server.run(*sys.argv[1:2], **({"port": int(sys.argv[2])} if sys.argv[1:] else {}
 
 def tools_with(timeout):
     edit("refunds/domain.toml", "id_column", f"tool_timeout = {timeout}\nid_column")
-    return DomainTools(load_domains(["refunds"])[0].tools, Dataset([]))
+    return Environment(load_domains(["refunds"])[0].tools, Dataset([]))
 
 
 def unruly(timeout=30):
@@ -130,7 +130,7 @@ def test_printing_does_not_break_a_server_on_stdio(tmp_path):
 
 def test_built_in_tools_run_inline_and_their_bugs_are_not_the_models():
     tools = load_domains(["dangerous_goods"])[0].tools
-    broken = DomainTools(tools, Dataset([{"product_id": "P_1"}]))
+    broken = Environment(tools, Dataset([{"product_id": "P_1"}]))
     with pytest.raises(KeyError):
         asyncio.run(broken.call("calculate_sds_label_score", {"product_id": "P_1", "sds_label_text": "x"}))
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sopeval.domain.lint.check import lint_path, lint_text
 from sopeval.domain.loader import load_domains
-from sopeval.lint import lint_path, lint_text
 from tests.support.endpoint import say, script
 from tests.support.folders import BEDROCK, append, bench_folder, edit, starter
 from tests.support.runs import DATA, needs_bench

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.agent.loop import REMINDER
+from sopeval.core.store.reader import read_transcript
+from sopeval.core.task_message import read_task
 from sopeval.domain.loader import load_domains
-from sopeval.store.reader import read_transcript
-from sopeval.task_message import read_task
+from sopeval.runner.agent import REMINDER
 from tests.domains.checks import generated
 from tests.support.endpoint import Http, call, completion, faithful, say, script
 from tests.support.runs import table, trials

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.core.store.reader import read_transcript
+from sopeval.core.task_message import read_task
 from sopeval.domain.loader import builtin_domains, load_domains
-from sopeval.modes import wording
-from sopeval.modes.pieces import split_plan
-from sopeval.modes.registry import INFORMAL, MODES
-from sopeval.steps.verified import RETRIES
-from sopeval.store.reader import read_transcript
-from sopeval.task_message import read_task
+from sopeval.runner.modes import prompts
+from sopeval.runner.modes.chunked import split_plan
+from sopeval.runner.modes.registry import INFORMAL, MODES
+from sopeval.runner.step_server.session import RETRIES
 from tests.domains.checks import generated
 from tests.support.endpoint import call, faithful, say, script
 from tests.support.runs import DATA, assert_refused, needs_bench, table, trial, trials, write_trials
@@ -167,9 +167,9 @@ def test_a_model_that_only_talks_is_reminded_once_in_every_mode(play, mode):
 
 def test_prompt_meta_adds_only_the_conduct_of_mcp(play):
     plain, meta, mcp = (play(faithful, mode)[1][0] for mode in ("prompt", "prompt-meta", "mcp"))
-    assert wording.CONDUCT in mcp["messages"][0]["content"]
+    assert prompts.CONDUCT in mcp["messages"][0]["content"]
     assert meta != plain
-    meta["messages"][0]["content"] = meta["messages"][0]["content"].replace(f"{wording.CONDUCT}\n\n", "")
+    meta["messages"][0]["content"] = meta["messages"][0]["content"].replace(f"{prompts.CONDUCT}\n\n", "")
     assert meta == plain
 
 

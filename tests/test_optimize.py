@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.optimize.splice import Refused, spliced
-from sopeval.optimize.work import Scoring
+from sopeval.experiments.optimize.plans import Scoring
+from sopeval.experiments.optimize.splice import Refused, spliced
 from sopeval.runner.batch import run_batch
 from sopeval.runner.plan import make_plan
 from sopeval.runner.settings import RunSettings

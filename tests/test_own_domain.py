@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.errors import UsageError
+from sopeval.core.errors import UsageError
 from tests.support.endpoint import call, script
 from tests.support.folders import BEDROCK, FLAT, add_column, append, bench_folder, edit, starter, task_set
 from tests.support.runs import trials

@@ -12,11 +12,11 @@ import pytest
 from rich.cells import cell_len
 
 from sopeval.analysis.load import load_trials
-from sopeval.analysis.options import Options
-from sopeval.analysis.registry import table_kinds
-from sopeval.report.build import build_report, build_table
-from sopeval.report.cells import show
-from sopeval.report.formats import as_csv
+from sopeval.analysis.report.build import build_report, build_table
+from sopeval.analysis.report.cells import show
+from sopeval.analysis.report.formats import as_csv
+from sopeval.analysis.tables.registry import table_kinds
+from sopeval.analysis.trials import Options
 from tests.analysis.support import paired, worked_example
 from tests.support.runs import assert_refused, trial, write_trials
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.core.records import DeliveredStep, ExpectedStep, ScoredTurn, ToolCall, Transcript, Trial, Usage
+from sopeval.core.store.manifest import DomainEntry, Manifest
 from sopeval.domain.loader import builtin_domains
 from sopeval.models.base import ModelSettings, Prices
-from sopeval.records import DeliveredStep, ExpectedStep, ScoredTurn, ToolCall, Transcript, Trial, Usage
-from sopeval.runner.config import Study
-from sopeval.store.manifest import DomainEntry, Manifest
+from sopeval.runner.settings import Study
 from tests.support.endpoint import Http, faithful
 from tests.support.runs import ROOT, assert_refused, table, trials
 
@@ -217,7 +217,13 @@ def test_the_manual_names_every_field_and_setting():
         "large-runs": [Study],
     }.items():
         text = (ROOT / "docs" / f"{page}.md").read_text()
-        assert [name for kind in kinds for name in kind.model_fields if f"`{name}`" not in text] == []
+        assert [
+            name
+            for kind in kinds
+            for name, field in kind.model_fields.items()
+            if not field.exclude
+            if f"`{name}`" not in text
+        ] == []
 
 
 def test_a_run_refuses_an_sop_with_lint_errors_unless_told_not_to(cli):

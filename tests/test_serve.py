@@ -17,13 +17,13 @@ from urllib.parse import urlsplit
 import pytest
 from mcp import Client, StdioServerParameters
 
-from sopeval.serve import service as service_module
-from sopeval.serve import session as session_module
-from sopeval.serve.catalog import load_catalog
-from sopeval.serve.service import Service
-from sopeval.serve.trail import Trail
-from sopeval.serve.transport import TOKEN_VARIABLE
-from sopeval.steps.server import make_server
+from sopeval.runner.step_server import service as service_module
+from sopeval.runner.step_server import service as session_module
+from sopeval.runner.step_server.audit_log import Trail
+from sopeval.runner.step_server.catalog import load_catalog
+from sopeval.runner.step_server.mcp import make_server
+from sopeval.runner.step_server.service import Service
+from sopeval.runner.step_server.transport import TOKEN_VARIABLE
 from tests.domains.checks import generated
 from tests.support.runs import assert_refused, read_jsonl, trials
 

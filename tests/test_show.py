@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.modes.registry import MODES
-from sopeval.report.trace.layout import trace
+from sopeval.analysis.report.trace.layout import trace
+from sopeval.runner.modes.registry import MODES
 from tests.support.endpoint import call, say, script
 from tests.support.runs import assert_refused, trial, trials, write_trials
 

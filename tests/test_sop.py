@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.errors import UsageError
+from sopeval.core.errors import UsageError
 from sopeval.sop.parser import parse_sop, read_sop
 
 SOP = """\

@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from sopeval import BadCall, Dataset, tool
-from sopeval.tools.lookup import Column, integer, lookup, text
+from sopeval.domain.tools.lookup import Column, integer, lookup, text
 
 
 class Item(BaseModel):

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sopeval import BadCall, Dataset, ToolError, tool
+from sopeval.domain.tools.environment import Environment
+from sopeval.runner.step_server.session import RECENT_FACTS, RETRIES, ScopedRun, VerifiedRun
 from sopeval.sop.parser import parse_sop
-from sopeval.steps.reading import as_declared, is_of_type, read_report
-from sopeval.steps.scoped import RECENT_FACTS, ScopedRun
-from sopeval.steps.verified import RETRIES, VerifiedRun
-from sopeval.tools.toolbox import DomainTools
+from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
 SOP = parse_sop(
     """\
@@ -64,7 +63,7 @@ def note(order_id: str, status: str):
 
 class Agent:
     def __init__(self, kind, order="A", sop=SOP):
-        tools = DomainTools({"get_order": get_order, "note": note}, Dataset([]))
+        tools = Environment({"get_order": get_order, "note": note}, Dataset([]))
         self.run, self.order = kind(sop, tools, {"order_id": order}, "order_id"), order
         self.report(0, "")
 

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import PositiveFloat
 
-from sopeval.tools.lookup import boolean, lookup, text
-from sopeval.tools.tool import suggesting
+from sopeval.authoring import boolean, lookup, suggesting, text
 
 KEY = "aircraft_id"
 Inspection = Annotated[str, suggesting("success", "fail", "retest")]

@@ -11,9 +11,7 @@ from typing import Annotated
 from pydantic import Field
 
 from sopeval import Dataset, tool
-from sopeval.tools.dataset import Row
-from sopeval.tools.lookup import find_row, integer, refuse_mismatch
-from sopeval.values import Json
+from sopeval.authoring import Json, Row, find_row, integer, refuse_mismatch
 
 Score = Annotated[int, Field(ge=0, le=100)]
 Probability = Annotated[float, Field(ge=0, le=1)]

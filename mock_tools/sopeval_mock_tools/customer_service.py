@@ -3,11 +3,8 @@
 import re
 import zlib
 
-from sopeval import BadCall, Dataset, tool
-from sopeval.tools.dataset import Row
-from sopeval.tools.lookup import Column, boolean, find_row, lookup, nested, refuse_mismatch, text
-from sopeval.tools.tool import Tool
-from sopeval.values import Json
+from sopeval import BadCall, Dataset, Tool, tool
+from sopeval.authoring import Column, Json, Row, boolean, find_row, lookup, nested, refuse_mismatch, text
 
 KEY = "account_id"
 SESSION = {"session_token": str}

@@ -1,7 +1,7 @@
 """Four lookups by product id. Each needs its text, but the score is the one on record."""
 
 from sopeval import ToolError
-from sopeval.tools.lookup import lookup, text
+from sopeval.authoring import lookup, text
 
 
 def _score(cell: str) -> int:

@@ -3,9 +3,7 @@
 import re
 
 from sopeval import BadCall, Dataset, tool
-from sopeval.tools.dataset import Row
-from sopeval.tools.lookup import decimal, find_row, integer, lookup, refuse_mismatch, text
-from sopeval.values import Json
+from sopeval.authoring import Json, Row, decimal, find_row, integer, lookup, refuse_mismatch, text
 
 KEY = "product_id"
 

@@ -3,7 +3,8 @@
 from pydantic import BaseModel
 
 from sopeval import BadCall, Dataset, tool
-from sopeval.tools.lookup import (
+from sopeval.authoring import (
+    Json,
     boolean,
     decimal,
     find_row,
@@ -14,7 +15,6 @@ from sopeval.tools.lookup import (
     refuse_mismatch,
     text,
 )
-from sopeval.values import Json
 
 KEY = "business_id"
 PROFILE = [

@@ -3,8 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from sopeval import Dataset, tool
-from sopeval.tools.tool import suggesting
-from sopeval.values import Json
+from sopeval.authoring import Json, suggesting
 
 
 class Product(NamedTuple):

@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-from sopeval.tools.lookup import lookup, text
-from sopeval.tools.tool import suggesting
+from sopeval.authoring import lookup, suggesting, text
 
 KEY = "patient_id"
 POLICY = {"insurance_provider": str, "policy_number": str}

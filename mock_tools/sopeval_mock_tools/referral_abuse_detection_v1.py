@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from sopeval.tools.lookup import Column, Reader, boolean, decimal, integer, lookup, text
-from sopeval.tools.tool import Tool
-from sopeval.values import Json
+from sopeval import Tool
+from sopeval.authoring import Column, Json, Reader, boolean, decimal, integer, lookup, text
 
 KEY = "account_id"
 ACCOUNT: dict[str, Reader] = {

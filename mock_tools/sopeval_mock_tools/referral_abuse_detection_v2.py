@@ -1,6 +1,6 @@
 """Lookups by account id: the first version's, with more fields and three more records."""
 
-from sopeval.tools.lookup import boolean, decimal, integer, lookup, text
+from sopeval.authoring import boolean, decimal, integer, lookup, text
 from sopeval_mock_tools import referral_abuse_detection_v1 as v1
 
 

@@ -1,6 +1,7 @@
 """SOP-Bench offers tools that do nothing. They stay, since choosing among tools is part of a task."""
 
-from sopeval.tools.tool import Tool, make_tool
+from sopeval import Tool
+from sopeval.authoring import make_tool
 
 
 def stub(name: str, description: str, **arguments: object) -> Tool:

@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-from sopeval.tools.lookup import Column, lookup
-from sopeval.tools.tool import suggesting
+from sopeval.authoring import Column, lookup, suggesting
 
 KEY = "partner_id"
 ENGAGEMENT = {"engagement_score": float, "conversion_rate": float}

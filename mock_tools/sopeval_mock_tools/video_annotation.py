@@ -1,6 +1,6 @@
 """Six lookups by video id, among twenty stubs."""
 
-from sopeval.tools.lookup import boolean, decimal, integer, lookup, text
+from sopeval.authoring import boolean, decimal, integer, lookup, text
 from sopeval_mock_tools.stubs import stub
 
 KEY = "video_id"

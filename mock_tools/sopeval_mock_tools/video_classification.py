@@ -1,6 +1,6 @@
 """Lookups by video id, and stubs."""
 
-from sopeval.tools.lookup import decimal, integer, lookup, text
+from sopeval.authoring import decimal, integer, lookup, text
 from sopeval_mock_tools.stubs import stub
 
 KEY = "video_id"

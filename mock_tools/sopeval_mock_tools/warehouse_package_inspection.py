@@ -9,8 +9,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from sopeval import BadCall, Dataset, tool
-from sopeval.tools.lookup import boolean, find_row, refuse_empty, refuse_mismatch
-from sopeval.values import Json
+from sopeval.authoring import Json, boolean, find_row, refuse_empty, refuse_mismatch
 
 KEY = "po_number"
 Problem = Literal[

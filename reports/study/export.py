@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import sopeval
-from sopeval.analysis.strict import same_arguments
 from sopeval.analysis.trials import Trials
+from sopeval.core.records import result_hash
+from sopeval.core.values import canonical
 from sopeval.domain.loader import load_domains
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.records import result_hash
-from sopeval.values import canonical
+from sopeval.sop.conformance import same_arguments
 
 HERE = Path(__file__).parent
 KEPT = """

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from sopeval.analysis.strict import MISSES, Call, missing_fact
 from sopeval.analysis.trials import Record
+from sopeval.sop.conformance import MISSES, Call, missing_fact
 
 # In the order in which they are looked for.
 CAUSES: dict[str, str] = {

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, checked
 from sopeval.analysis.trials import Record
-from sopeval.errors import UsageError
-from sopeval.files.table import LARGEST_TABLE, TableRow, read_table
-from sopeval.files.text import encoding_of, read_text
-from sopeval.files.workbook import is_workbook
-from sopeval.store.reader import Numbered, Warn, parse_lines, read_lines
-from sopeval.values import Json, key, structure
+from sopeval.core.errors import UsageError
+from sopeval.core.files import encoding_of, read_text
+from sopeval.core.store.reader import Numbered, Warn, parse_lines, read_lines
+from sopeval.core.tabular import LARGEST_TABLE, TableRow, is_workbook, read_table
+from sopeval.core.values import Json, normalize_name, structure
 
 _BLOCK = 1 << 20
 _FLAGS = ("correct", "scripted", "verified", "winnable")
@@ -93,7 +92,7 @@ def _from_table(path: Path) -> Numbered:
 
 
 def _column(name: str) -> str:
-    return key(name).removeprefix("usage_")  # as `pandas.json_normalize` names the token counts
+    return normalize_name(name).removeprefix("usage_")  # as `pandas.json_normalize` names the token counts
 
 
 def _value(name: str, cell: str, point: str | None) -> Json:
@@ -102,7 +101,7 @@ def _value(name: str, cell: str, point: str | None) -> Json:
     if cell.casefold() in _UNKNOWN:
         return None
     if name == "status":
-        return key(cell)
+        return normalize_name(cell)
     if name in _FLAGS:
         if cell.casefold() not in _TRUTH:
             raise ValueError("Write true or false.")

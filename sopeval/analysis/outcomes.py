@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sopeval.analysis.stats import Floats, wilson
-from sopeval.analysis.table import Row
+from sopeval.analysis.tables.base import Row
 
 # The statuses of a trial that a limit ended, apart from the output cap.
 STOPPED = ["max_turns", "context_overflow", "timeout"]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from sopeval.analysis.causes import cause
-from sopeval.analysis.strict import strict_miss
 from sopeval.analysis.trials import Record
-from sopeval.records import TrialKey, coverage
+from sopeval.core.records import TrialKey, coverage
+from sopeval.sop.conformance import strict_miss
 
 NUMBERS = [
     "coverage", "strict", "input_tokens", "output_tokens", "cached_tokens", "cost_usd", "latency_s", "turns",

@@ -16,10 +16,10 @@ from pydantic import (
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sopeval.analysis.trials import Record
-from sopeval.errors import UsageError
-from sopeval.files.settings import first_problem
-from sopeval.records import HARNESS_TOOLS, Status
-from sopeval.values import Json, structure
+from sopeval.core.errors import UsageError
+from sopeval.core.files import first_problem
+from sopeval.core.records import HARNESS_TOOLS, Status
+from sopeval.core.values import Json, structure
 
 REQUIRED = ("model", "domain", "task_id", "mode", "correct", "expected_tools", "tool_calls")
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sopeval.analysis import caveats
-from sopeval.analysis.caveats import is_shown, points
-from sopeval.analysis.options import Options
-from sopeval.analysis.pairs import ModelRuns, compare, correct, models
+import numpy as np
+import pandas as pd
+
+from sopeval.analysis.compare import Contrast, ModelRuns, apply_holm, compare, models
+from sopeval.analysis.outcomes import STOPPED, Sample
 from sopeval.analysis.stats import ALPHA, tasks_needed
-from sopeval.analysis.table import Row
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.base import Row
+from sopeval.analysis.trials import Options, Trials
 
 # The least lift that a run is asked to detect.
 WORTHWHILE = 0.05
@@ -50,21 +51,21 @@ def verdict(trials: Trials, options: Options) -> Verdict:
     ]
     lifts = [sorted((row for row in rows if row["pairs"]), key=lambda row: -row["lift"]) for rows in lifts]
     family = [row for rows in lifts for row in rows]
-    correct(family)
+    apply_holm(family)
     findings = [_finding(run, rows, options, len(family)) for run, rows in zip(runs, lifts, strict=True)]
     verified = trials.frame[trials.frame["verified"]]
     for run, finding in zip(runs, findings, strict=True):
-        finding.details.extend(caveats.by_construction(verified[verified["model"] == finding.model]))
+        finding.details.extend(by_construction(verified[verified["model"] == finding.model]))
         for mode, sample in run.modes.items():
-            finding.warnings.extend(caveats.about_blind_answers(mode, sample))
-    return Verdict(findings, caveats.about_trials(trials))
+            finding.warnings.extend(about_blind_answers(mode, sample))
+    return Verdict(findings, about_trials(trials))
 
 
 def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> Finding:
     if any(side["scripted"].any() for sample in run.modes.values() for side in (sample, sample.errors)):
         return Finding(run.name, None, f"This is {SCRIPTED}.", [], [])
     if not lifts:
-        warnings = [line for mode, sample in run.modes.items() for line in caveats.about_mode(mode, sample)]
+        warnings = [line for mode, sample in run.modes.items() for line in about_mode(mode, sample)]
         details = list(_rates(run))
         return Finding(run.name, None, _why_no_lift(run, options), details, warnings)
     advice = _advice(run, lifts, options, tests)
@@ -73,9 +74,7 @@ def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> 
         *_runner_up(run, lifts),
     ]
     warnings = [
-        line
-        for row in lifts
-        for line in caveats.about_comparison(run.contrast(row["baseline"], row["mode"]), row)
+        line for row in lifts for line in about_comparison(run.contrast(row["baseline"], row["mode"]), row)
     ]
     return Finding(
         run.name, advice.mode, advice.headline, details, list(dict.fromkeys(warnings)), advice.tasks_needed
@@ -139,7 +138,7 @@ def _runner_up(run: ModelRuns, lifts: list[Row]) -> Iterator[str]:
     """Beating the baseline by the most is not beating the other modes that beat it."""
     winners = [row["mode"] for row in lifts if is_shown(row) and row["lift"] > 0]
     duels = {mode: compare([run.contrast(mode, winners[0]).pairs("grounded")]) for mode in winners[1:]}
-    correct(list(duels.values()))
+    apply_holm(list(duels.values()))
     if close := [mode for mode, duel in duels.items() if not (is_shown(duel) and duel["lift"] > 0)]:
         yield f"This run does not show that {winners[0]} beats {' or '.join(close)}, so cost may decide."
 
@@ -163,3 +162,132 @@ def _why_no_lift(run: ModelRuns, options: Options) -> str:
     if any(len(contrast.pairs("raw")) for contrast in run.against(options.baseline)):
         return "No verdict: the expected tools are unknown, so no answer is known to be grounded."
     return f"No verdict: no task was scored under both {options.baseline} and another mode."
+
+
+# A mishap in this share of trials is worth a warning even where no lift is shown.
+_NOTABLE_SHARE = 0.05
+
+
+def points(value: float) -> str:
+    return f"{100 * value:+z.1f}"
+
+
+def is_shown(row: Row) -> bool:
+    """Whether a lift is more than chance, after Holm's correction."""
+    return row["p_holm"] is not None and row["p_holm"] < ALPHA
+
+
+def about_trials(trials: Trials) -> list[str]:
+    """What holds for every table of these trials."""
+    frame = trials.frame
+    counted = frame[frame["status"] != "error"]
+    caveats = list(trials.warnings)
+    if frame.empty and trials.experiments.empty:
+        caveats.append("There are no trials.")
+    if errors := len(frame) - len(counted):
+        caveats.append(f"{errors:,} of {len(frame):,} trials ended in an error, and are in no figure.")
+    if unknown := int(counted["coverage"].isna().sum()):
+        caveats.append(
+            f"Expected tools are unknown for {unknown:,} of {len(counted):,} trials. A rate that needs them "
+            "is a dash, and lifts leave those tasks out. --expected-tools majority estimates them."
+        )
+    if vacuous := sum(tools == () for tools in counted["expected_tools"]):
+        caveats.append(f"{vacuous:,} of {len(counted):,} trials expect no tool, and so are always adherent.")
+    return caveats
+
+
+def by_construction(frame: pd.DataFrame) -> list[str]:
+    modes = " and ".join(sorted(frame.loc[frame["verified"], "mode"].unique()))
+    note = (
+        f"Under {modes} the server checks each step, so adherence holds by construction on the branch that "
+        "a trial takes. Only a wrong branch or an unfinished trial lowers it. Read raw TSR too."
+    )
+    return [note] if modes else []
+
+
+def about_blind_answers(name: str, sample: Sample) -> Iterator[str]:
+    """Coverage goes by names, so it cannot see that an answer came before its calls' results did."""
+    grounded = sample["grounded"] == 1
+    # A verifying mode sends such an answer back.
+    if blind := int((grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).sum()):
+        yield (
+            f"Under {name}, {blind:,} of {grounded.sum():,} grounded answers came in the same turn as tool "
+            "calls, before their results. Limit the model to one call a turn, or use mcp-verified."
+        )
+
+
+def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Iterator[str]:
+    """Mishaps that may be the set-up's fault, if they cost a mode at least `margin` of its trials."""
+    failed = (sample["raw"] == 0) | (sample["grounded"] == 0)
+    mishaps = [
+        ("were cut off by the output cap", sample["status"] == "truncated", "Raise --max-tokens."),
+        (
+            "hit the limit on turns, context or time",
+            np.isin(sample["status"], STOPPED),
+            "See --table limits.",
+        ),
+        (
+            "failed after a tool call that could not be parsed",
+            sample["unparsed_calls"] > 0,
+            "Check the endpoint.",
+        ),
+        (
+            "gave no readable answer, or had a step refused too often",
+            sample["status"] == "no_answer",
+            "Read one with `sopeval show`, and compare with --prose-answers.",
+        ),
+    ]
+    affected = failed & np.any([happened for _, happened, _ in mishaps], axis=0)
+    if affected.sum() >= margin * len(sample):
+        for what, happened, remedy in mishaps:
+            if count := int((failed & happened).sum()):
+                yield (
+                    f"Under {name}, {count:,} of {len(sample):,} trials {what}, "
+                    f"which could explain the result. {remedy}"
+                )
+
+
+def about_comparison(contrast: Contrast, row: Row) -> Iterator[str]:
+    """`row` is the contrast's pooled lift, with `p_holm`."""
+    mode, baseline, lift = contrast.mode_name, contrast.baseline_name, row["lift"]
+    for name, sample, behind in ((baseline, contrast.baseline, lift > 0), (mode, contrast.mode, lift < 0)):
+        if not is_shown(row):
+            yield from about_mode(name, sample)
+        elif behind:  # only the loser's mishaps can make a gap, and they need only close it to chance
+            yield from about_mode(name, sample, max(0.0, row["ci_low"] if lift > 0 else -row["ci_high"]))
+    yield from _missing(contrast, row)
+    if (raw := compare([contrast.pairs("raw")]))["p_value"] < ALPHA and raw["lift"] < 0 <= lift:
+        yield f"{mode} gives fewer correct answers than {baseline}: {points(raw['lift'])} points of raw TSR."
+    yield from _across_domains(contrast, row)
+
+
+def _missing(contrast: Contrast, row: Row) -> Iterator[str]:
+    missing = contrast.missing("grounded", [contrast.domains])
+    if not missing["errors"] or missing["lift_min"] is None:
+        return
+    least, most = missing["lift_min"], missing["lift_max"]
+    low, high = row["ci_low"] + least - row["lift"], row["ci_high"] + most - row["lift"]
+    if low <= 0 <= high if is_shown(row) else most - least >= _NOTABLE_SHARE:
+        yield (
+            f"Errors ({missing['baseline_errors']:,} under {contrast.baseline_name}, "
+            f"{missing['mode_errors']:,} under {contrast.mode_name}) could explain the result: with them the "
+            f"lift could be {points(least)} to {points(most)} points. Run again to retry them."
+        )
+
+
+def _across_domains(contrast: Contrast, row: Row) -> Iterator[str]:
+    domains = contrast.pairs("grounded").by_domain()
+    if len(domains) < 2:
+        return
+    mean = compare(domains, test=False)["lift"]
+    if round(mean, 3) * round(row["lift"], 3) < 0:
+        yield (
+            f"The lift of {contrast.mode_name} changes sign with the weights: {points(row['lift'])} points "
+            f"over pooled tasks, {points(mean)} as a mean of domains."
+        )
+    rows = [compare([pairs]) | {"domain": pairs.domains[0]} for pairs in domains]
+    apply_holm(rows)
+    exceptions = [r for r in rows if is_shown(r) and not (is_shown(row) and r["lift"] * row["lift"] > 0)]
+    if exceptions:
+        listed = ", ".join(f"{r['domain']} {points(r['lift'])}" for r in exceptions)
+        yield f"The lift of {contrast.mode_name} departs from this in some domains: {listed}."

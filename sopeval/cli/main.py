@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sopeval.cli import commands
-from sopeval.errors import UsageError
-from sopeval.terminal import notice
+from sopeval.core.errors import UsageError, notice
 from sopeval.version import __version__
 
 BAD_USAGE = 2

@@ -5,18 +5,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from sopeval.core.errors import UsageError, notice, unknown
+from sopeval.core.files import read_text, read_toml
+from sopeval.core.values import normalize_name
 from sopeval.domain import sop_bench
 from sopeval.domain.model import Domain, DomainConfig
 from sopeval.domain.python_file import import_file
-from sopeval.domain.rules import Rules
-from sopeval.domain.toolset import load_tools
-from sopeval.errors import UsageError, unknown
-from sopeval.files.settings import read_toml
-from sopeval.files.text import read_text
+from sopeval.domain.tools.loader import load_tools
 from sopeval.sop.model import Output, Sop
 from sopeval.sop.parser import LARGEST_SOP, read_sop
-from sopeval.terminal import notice
-from sopeval.values import key
+from sopeval.sop.rules import Rules
 
 CONFIG_FILE = "domain.toml"
 _TASK_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
@@ -109,13 +107,15 @@ def _informal(path: Path, config: DomainConfig) -> Sop:
     if not (text := read_text(path, LARGEST_SOP)).strip():
         raise UsageError(f"{path} is empty. Write the procedure in it.")
     # Free text, since labels taken from the answer column would tell the model what it holds.
-    answers = tuple(Output(key(name), "text", (), None, (), True, "", 1) for name in config.answers)
+    answers = tuple(
+        Output(normalize_name(name), "text", (), None, (), True, "", 1) for name in config.answers
+    )
     return Sop(name=path.parent.name, version=1, preamble=text, steps=(), informal_answers=answers)
 
 
 def _refuse_leaks(config: DomainConfig, sop: Sop, path: Path) -> None:
     """A tool may read an answer only where `facts` says so, and nothing may read the expected tools."""
-    answers, facts = set(map(key, sop.answer_fields)), set(map(key, config.facts))
+    answers, facts = set(map(normalize_name, sop.answer_fields)), set(map(normalize_name, config.facts))
     for setting, names in (
         ("id_column", [config.id_column]),
         ("inputs", config.inputs),
@@ -123,10 +123,10 @@ def _refuse_leaks(config: DomainConfig, sop: Sop, path: Path) -> None:
         ("lookups", config.looked_up),
     ):
         for name in names:
-            if key(name) == key(config.expected_tools_column):
+            if normalize_name(name) == normalize_name(config.expected_tools_column):
                 raise UsageError(f"{path}: `{name}` holds the expected tools. Take it out of `{setting}`.")
-            readable = setting in ("facts", "lookups") and key(name) in facts
-            if key(name) in answers and not readable:
+            readable = setting in ("facts", "lookups") and normalize_name(name) in facts
+            if normalize_name(name) in answers and not readable:
                 meant = ", or list it in `facts` if a tool should return it" if setting == "lookups" else ""
                 raise UsageError(f"{path}: `{name}` is an answer. Take it out of `{setting}`{meant}.")
 

@@ -7,12 +7,13 @@ from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from sopeval.core.records import ExpectedStep, Split, ToolCall
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json
 from sopeval.domain.generate import Generator
-from sopeval.domain.rules import Rules
-from sopeval.records import ExpectedStep, Split, ToolCall
+from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Tool
 from sopeval.sop.model import Sop
-from sopeval.tools.tool import DEFAULT_TIMEOUT, Tool, ToolSpec
-from sopeval.values import Json
+from sopeval.sop.rules import Rules
 
 ROW_NUMBER = "row_number"
 EXPECTED_TOOLS = "expected_tools"

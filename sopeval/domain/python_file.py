@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from sopeval.errors import UsageError
-from sopeval.files.text import MEGABYTE, read_text
-from sopeval.tools.isolation import stdout_to_stderr
+from sopeval.core.errors import UsageError
+from sopeval.core.files import MEGABYTE, read_text
+from sopeval.domain.tools.isolation import stdout_to_stderr
 
 LARGEST_MODULE = 16 * MEGABYTE
 

@@ -8,14 +8,14 @@ from types import ModuleType
 
 from pydantic import BaseModel, Field
 
+from sopeval.core.errors import ToolError, UsageError
+from sopeval.core.files import check, read_json
+from sopeval.core.tabular import TableRow, read_table
+from sopeval.core.tools import ToolSpec, as_json
+from sopeval.core.values import Json, normalize_name
 from sopeval.domain.model import EXPECTED_TOOLS, ROW_NUMBER, DomainConfig, SpecFile
 from sopeval.domain.python_file import loading
-from sopeval.errors import ToolError, UsageError
-from sopeval.files.settings import check, read_json
-from sopeval.files.table import TableRow, read_table
-from sopeval.tools.dataset import Dataset
-from sopeval.tools.tool import Tool, ToolSpec, as_json
-from sopeval.values import Json, key
+from sopeval.domain.tools.tool import Dataset, Tool
 
 INFORMAL_FILE = "sop.txt"
 METADATA_FILE = "metadata.json"
@@ -49,10 +49,10 @@ def derive_config(folder: Path) -> DomainConfig:
     rows = read_table(table, [*metadata.output_columns, *(metadata.input_columns or [])])
     if not rows:
         raise UsageError(f"{table} has no tasks. Add a row under the header.")
-    hidden = {EXPECTED_TOOLS, *map(key, metadata.output_columns)}
-    columns = [name for name in rows[0].cells if key(name) not in hidden]
+    hidden = {EXPECTED_TOOLS, *map(normalize_name, metadata.output_columns)}
+    columns = [name for name in rows[0].cells if normalize_name(name) not in hidden]
     listed = metadata.input_columns or _also_without_answers(folder, columns)
-    if not (inputs := [name for name in listed if key(name) not in hidden]):
+    if not (inputs := [name for name in listed if normalize_name(name) not in hidden]):
         raise UsageError(f"{folder / METADATA_FILE} leaves nothing to show the model. List `input_columns`.")
     return DomainConfig(
         description=metadata.description,
@@ -79,7 +79,9 @@ def _also_without_answers(folder: Path, columns: list[str]) -> list[str]:
         rows = read_table(folder / _WITHOUT_ANSWERS, columns[:1])
     except UsageError:
         return columns
-    return [name for name in columns if not rows or key(name) in map(key, rows[0].cells)]
+    return [
+        name for name in columns if not rows or normalize_name(name) in map(normalize_name, rows[0].cells)
+    ]
 
 
 def _tells_apart(column: str, rows: Sequence[TableRow]) -> bool:

@@ -1,6 +1,7 @@
 """Turn a domain's rows, official or generated, into the tasks of a run."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,22 +10,21 @@ from pathlib import Path
 from random import Random
 from typing import Literal
 
-from sopeval.answers import is_correct, pick_fields
+from sopeval.core.answers import is_correct, pick_fields
+from sopeval.core.errors import UsageError, notice, unknown
+from sopeval.core.records import Split
+from sopeval.core.tabular import TableRow, read_table
+from sopeval.core.values import normalize_name, structure
 from sopeval.domain import official
-from sopeval.domain.forecast import forecast
 from sopeval.domain.generate import Generator
 from sopeval.domain.loader import builtin_domains
 from sopeval.domain.model import ROW_NUMBER, Domain, Task
 from sopeval.domain.python_file import code_failure
-from sopeval.domain.task_table import listed_tools, read_tasks
-from sopeval.domain.walk import CannotFollow
-from sopeval.errors import UsageError
-from sopeval.records import Split
-from sopeval.terminal import notice
-from sopeval.tools.dataset import Dataset, Row
-from sopeval.tools.isolation import stdout_to_stderr
-from sopeval.tools.toolbox import DomainTools
-from sopeval.values import key
+from sopeval.domain.reference_path import forecast
+from sopeval.domain.tools.environment import Environment
+from sopeval.domain.tools.isolation import stdout_to_stderr
+from sopeval.domain.tools.tool import Dataset, Row
+from sopeval.sop.engine import CannotFollow
 
 MOST_GENERATED = 50_000
 _DEV_PERCENT = 30
@@ -62,8 +62,8 @@ class TaskSet:
     file: Path | None = None
     """The table that the tasks were read from."""
 
-    def tools_for(self, task: Task) -> DomainTools:
-        return DomainTools(self.domain.tools, self.data.for_task(task.row))
+    def tools_for(self, task: Task) -> Environment:
+        return Environment(self.domain.tools, self.data.for_task(task.row))
 
 
 def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
@@ -138,7 +138,7 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
     inputs = {name: row[name] or config.blank for name in config.inputs}
     facts = _visible_to_tools(domain, row)
     expected = {field: row[field] or None for field in domain.sop.answer_fields}
-    tools = DomainTools(domain.tools, dataset.for_task(facts))
+    tools = Environment(domain.tools, dataset.for_task(facts))
     try:
         faithful = forecast(
             domain.sop, domain.rules, inputs, tools, row, Counter() if timeouts is None else timeouts
@@ -206,10 +206,10 @@ def _as_cells(row: object, number: int, domain: Domain, path: Path) -> Row:
     config = domain.config
     required = [config.id_column, *config.inputs, *domain.sop.answer_fields]
     cells = {str(name): "" if cell is None else str(cell) for name, cell in row.items()}
-    by_key = {key(name): cell for name, cell in cells.items()}
+    by_key = {normalize_name(name): cell for name, cell in cells.items()}
     for name in (*required, *config.visible, config.expected_tools_column):
-        if key(name) in by_key:
-            cells.setdefault(name, by_key[key(name)])
+        if normalize_name(name) in by_key:
+            cells.setdefault(name, by_key[normalize_name(name)])
     if config.id_column == ROW_NUMBER:
         cells.setdefault(ROW_NUMBER, str(number))
     if lacking := [name for name in dict.fromkeys(required) if name not in cells]:
@@ -219,3 +219,48 @@ def _as_cells(row: object, number: int, domain: Domain, path: Path) -> Row:
 
 def _digest(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8])
+
+
+def read_tasks(domain: Domain, path: Path, keep_duplicate_ids: bool = False) -> list[TableRow]:
+    """Every row, with its columns under the names that the domain uses."""
+    config = domain.config
+    optional = [*config.generated_only, ROW_NUMBER, config.expected_tools_column]
+    required = [name for name in (*config.visible, *domain.sop.answer_fields) if name not in optional]
+    if "expected_tools_column" in config.model_fields_set:
+        required.append(config.expected_tools_column)
+    table = read_table(path, required, optional)
+    if not table:
+        raise UsageError(f"{path} has no tasks. Add a row under the header.")
+    # One column may be named in several spellings, and the table has it under just one of them.
+    spellings = {normalize_name(name): name for name in table[0].cells}
+    aliases = [
+        (name, spellings[normalize_name(name)])
+        for name in required
+        if spellings[normalize_name(name)] != name
+    ]
+    lines: dict[str, int] = {}
+    for position, row in enumerate(table, 1):
+        row.cells.update((name, row.cells[column]) for name, column in aliases)
+        if config.id_column == ROW_NUMBER:
+            row.cells.setdefault(ROW_NUMBER, str(position))
+        task_id = row.cells[config.id_column]
+        if not task_id:
+            raise UsageError(f"{path}, line {row.line}: {config.id_column} is empty. Give every task an id.")
+        if lines.setdefault(task_id, row.line) != row.line and not keep_duplicate_ids:
+            raise UsageError(
+                f"{path}, line {row.line}: the id {task_id!r} is on line {lines[task_id]} too. "
+                "Give each task its own id."
+            )
+        for name in listed_tools(row.cells.get(config.expected_tools_column, "")) or ():
+            if name not in domain.tools:
+                raise UsageError(f"{path}, line {row.line}: {unknown('expected tool', name, domain.tools)}")
+    return table
+
+
+def listed_tools(cell: str) -> list[str] | None:
+    """The tools in a cell. A blank says nothing; `none` and `[]` say that no tool is needed."""
+    if not cell:
+        return None
+    if isinstance(items := structure(cell), list):
+        return list(dict.fromkeys(map(str, items)))
+    return [] if cell.casefold() == "none" else list(dict.fromkeys(re.findall(r"[^\s|,;]+", cell)))

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, JsonValue, field_validator
 
-from sopeval.records import Message, Usage
-from sopeval.tools.tool import ToolSpec
-from sopeval.values import Json
+from sopeval.core.records import Message, Usage
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json
 
 REFERENCE = "reference"
 LOCAL_PREFIX = "local/"
@@ -91,6 +91,11 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         return self.alias or self.name
 
     @property
+    def is_reference(self) -> bool:
+        """True for the scripted executor, which the runner makes. No adapter serves it."""
+        return self.name == REFERENCE and self.base_url is None
+
+    @property
     def output_cap(self) -> int:
         return self.max_tokens or (_DEFAULT_MODEL_CAP if self.name == DEFAULT_MODEL else _DEFAULT_CAP)
 
@@ -113,7 +118,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Call:
+class RequestedCall:
     id: str
     name: str
     arguments: dict[str, Json] | None
@@ -125,7 +130,7 @@ class Reply:
     message: Message
     """The assistant message, fit to be sent back in the next request."""
     text: str
-    calls: list[Call]
+    calls: list[RequestedCall]
     usage: Usage
     truncated: bool = False
     cost_usd: float | None = None
@@ -162,6 +167,10 @@ class Model:
     """Whether this is a test instrument, whose figures must never pass for a model's."""
     most_at_once: int | None = None
     list_prices: Prices | None = None
+
+    def for_domain(self, name: str) -> "Model":
+        """Return the model to use in a trial of this domain. Only a scripted executor differs by domain."""
+        return self
 
     async def start(self) -> None:
         """Get ready, or raise ModelUnusable quickly."""

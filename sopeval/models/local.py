@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sopeval.errors import UsageError
+from sopeval.core.errors import UsageError
+from sopeval.core.records import Message, Usage
+from sopeval.core.tools import ToolSpec
 from sopeval.models.base import (
     LOCAL_PREFIX,
     ContextOverflow,
@@ -20,10 +22,8 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
+from sopeval.models.replies import new_call_id, read_reply
 from sopeval.models.text_calls import split_calls
-from sopeval.models.wire import new_call_id, read_reply
-from sopeval.records import Message, Usage
-from sopeval.tools.tool import ToolSpec
 
 _CACHES = 3  # modes alternate, and each has its own opening to reuse
 

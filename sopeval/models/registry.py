@@ -1,27 +1,20 @@
 """Pick the adapter for a model's name. Each adapter's library is imported only when it is picked."""
 
-from collections.abc import Sequence
-
-from sopeval.domain.model import Domain
-from sopeval.errors import UsageError
+from sopeval.core.errors import UsageError
 from sopeval.models.base import LOCAL_PREFIX, REFERENCE, Model, ModelSettings, Prices
 
 
-def make_model(settings: ModelSettings, domains: Sequence[Domain] = ()) -> Model:
+def make_model(settings: ModelSettings) -> Model:
     if settings.base_url is not None:
-        from sopeval.models.endpoint import EndpointModel
+        from sopeval.models.openai_client import EndpointModel
 
         return EndpointModel(settings)
-    if settings.name == REFERENCE:
-        from sopeval.models.reference import ReferenceModel
-
-        return ReferenceModel({domain.sop.name: domain.rules for domain in domains})
     if settings.name.startswith(LOCAL_PREFIX):
         from sopeval.models.local import LocalModel
 
         return LocalModel(settings)
     if "/" in settings.name:
-        from sopeval.models.provider import ProviderModel
+        from sopeval.models.litellm_client import ProviderModel
 
         return ProviderModel(settings)
     raise UsageError(
@@ -35,6 +28,6 @@ def known_prices(settings: ModelSettings) -> Prices | None:
     name = settings.name
     if settings.prices or settings.base_url or name.startswith(LOCAL_PREFIX) or "/" not in name:
         return settings.prices
-    from sopeval.models.provider import list_prices
+    from sopeval.models.litellm_client import list_prices
 
     return list_prices(name)

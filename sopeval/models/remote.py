@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from pydantic_core import to_json
 
+from sopeval.core.records import Message
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json
 from sopeval.models.base import (
     CHARACTERS_PER_TOKEN,
     ContextOverflow,
@@ -19,16 +22,12 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
-from sopeval.models.completion import read_choice, reported_cost
-from sopeval.models.failures import RequestFailed, lasting
-from sopeval.models.keys import Redactor
-from sopeval.models.meter import Meter
-from sopeval.models.request import Dialect, Request, write_request
+from sopeval.models.chat_completions import Dialect, Request, read_choice, reported_cost, write_request
+from sopeval.models.cost import Meter
+from sopeval.models.errors import RequestFailed, fatal_error
+from sopeval.models.replies import decode, read_usage
+from sopeval.models.secrets import Redactor
 from sopeval.models.throttle import Throttle
-from sopeval.models.wire import decode, read_usage
-from sopeval.records import Message
-from sopeval.tools.tool import ToolSpec
-from sopeval.values import Json
 
 FIRST_WAIT_S = 0.25
 _LONGEST_BACKOFF_S = 20
@@ -100,7 +99,7 @@ class RemoteModel(Model):
                 write_request(self.settings, messages, tools, None), time.monotonic(), 0
             )
         except RequestFailed as failure:
-            if isinstance(problem := lasting(failure, self.settings, self._has_answered), ModelUnusable):
+            if isinstance(problem := fatal_error(failure, self.settings, self._has_answered), ModelUnusable):
                 raise problem from None
             await asyncio.sleep(failure.retry_after or 0)
             raise ModelError(str(failure)) from None
@@ -131,7 +130,7 @@ class RemoteModel(Model):
             self.throttle.leave()
 
     async def _wait_or_raise(self, failure: RequestFailed, failures: int, waited_s: float) -> None:
-        problem = lasting(failure, self.settings, self._has_answered) or self._give_up(failure, failures)
+        problem = fatal_error(failure, self.settings, self._has_answered) or self._give_up(failure, failures)
         if isinstance(problem, ContextOverflow):
             problem.waited_s = waited_s
         if isinstance(problem, ModelUnusable) and not self._stopped.is_set():
@@ -198,3 +197,33 @@ def _remembering(reply: Reply, messages: Sequence[Message]) -> Message:
     turn = _Turn(reply.message)
     turn.input_tokens, turn.place = tokens, len(messages)
     return turn
+
+
+TOOL = "check_connection"
+
+
+async def tool_call_warning(model: RemoteModel) -> str | None:
+    spec = ToolSpec(
+        name=TOOL,
+        description="Confirm that tools work.",
+        parameters={"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]},
+    )
+    messages = [
+        {"role": "system", "content": "Use the tools provided."},
+        {"role": "user", "content": f'Call {TOOL} with the word "ready".'},
+    ]
+    try:
+        reply = await model.try_once(messages, [spec])
+    except ModelUnusable:
+        raise
+    except ModelError:
+        return None  # that says nothing of tools, and the trials will meet it too if it lasts
+    if reply.calls:
+        return None
+    if "unparsed_tool_call" in reply.oddities:
+        cause = "wrote its test call as text. Mend the server's tool parser, or set `recover_calls`"
+    elif reply.truncated:
+        cause = "ran out of tokens in a test call. Raise --max-tokens"
+    else:
+        cause = "called no tool in a test call. Check that the model and its server support tools"
+    return f"Warning: {model.settings.label} {cause}. The run goes on; Ctrl-C stops it."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json
 
-from sopeval.values import Json, structure
+from sopeval.core.values import Json, structure
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # Special tokens, which cannot be prose even inside a model's reasoning.

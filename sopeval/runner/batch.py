@@ -6,16 +6,15 @@ from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 
-from sopeval.errors import UsageError
+from sopeval.core.errors import UsageError
+from sopeval.core.records import TrialKey
+from sopeval.core.store.writer import RunWriter
 from sopeval.models.base import ModelUnusable
-from sopeval.records import TrialKey
-from sopeval.runner.budget import Budget, Verdict
-from sopeval.runner.progress import Progress
+from sopeval.runner.backends import Backend, models_by_label, start_local
+from sopeval.runner.budget import Budget, Decision
+from sopeval.runner.plan import Plan
+from sopeval.runner.progress import ModelQueue, Progress, RunState
 from sopeval.runner.settings import BatchOptions
-from sopeval.runner.site import Site, models_by_label, start_here
-from sopeval.runner.state import Lane, RunState
-from sopeval.runner.work import Work
-from sopeval.store.writer import RunWriter
 
 PREFLIGHT_FROM = 100  # trials of one model
 _OPEN_FILES = 10_240
@@ -25,7 +24,7 @@ _SECONDS_BETWEEN_FIRST_STARTS = 0.002
 
 
 async def run_batch(
-    work: Work, folder: Path, options: BatchOptions, progress: Progress | None = None
+    work: Plan, folder: Path, options: BatchOptions, progress: Progress | None = None
 ) -> RunState:
     """Run what `folder` lacks. Raises UsageError if the run cannot start, or the folder can take no more."""
     progress = progress or Progress()
@@ -63,10 +62,10 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _lanes(work: Work, writer: RunWriter) -> dict[str, Lane]:
+def _lanes(work: Plan, writer: RunWriter) -> dict[str, ModelQueue]:
     lanes = {}
     for model in work.models:
-        lane = lanes[model.label] = Lane(dearest_usd=writer.dearest.get(model.label))
+        lane = lanes[model.label] = ModelQueue(dearest_usd=writer.dearest.get(model.label))
         for key in work.keys(model.label):
             lane.total += 1
             if key in writer.finished:
@@ -76,15 +75,15 @@ def _lanes(work: Work, writer: RunWriter) -> dict[str, Lane]:
 
 
 def _start_site(
-    work: Work, labels: Collection[str], writer: RunWriter, options: BatchOptions
-) -> AbstractAsyncContextManager[Site]:
+    work: Plan, labels: Collection[str], writer: RunWriter, options: BatchOptions
+) -> AbstractAsyncContextManager[Backend]:
     if options.scheduler and options.workers:
         raise UsageError("--scheduler joins a cluster and --workers starts one. Give only one of them.")
     if not (labels and (options.scheduler or options.workers)):
-        return start_here(work, labels, writer.note)
+        return start_local(work, labels, writer.note)
     if not importlib.util.find_spec("distributed"):
         raise UsageError("Dask needs the `dask` extra. In a clone of sopeval, run: pip install '.[dask]'")
-    from sopeval.runner.cluster import start_cluster
+    from sopeval.runner.dask import start_cluster
 
     return start_cluster(work, labels, writer.note, options)
 
@@ -92,9 +91,9 @@ def _start_site(
 class _Batch:
     def __init__(
         self,
-        work: Work,
+        work: Plan,
         options: BatchOptions,
-        site: Site,
+        site: Backend,
         writer: RunWriter,
         state: RunState,
         progress: Progress,
@@ -149,16 +148,16 @@ class _Batch:
     async def _may_start(self, label: str) -> bool:
         lane = self._state.lanes[label]
         while not (lane.stopped or self._writer.failure):
-            match self._budget.ask(label) if lane.running < self._widths[label] else Verdict.WAIT:
-                case Verdict.START:
+            match self._budget.ask(label) if lane.running < self._widths[label] else Decision.WAIT:
+                case Decision.START:
                     return True
-                case Verdict.WAIT:
+                case Decision.WAIT:
                     self._trial_ended.clear()
                     await self._trial_ended.wait()
-                case Verdict.SPENT:
+                case Decision.SPENT:
                     self._state.over_budget = True
                     break
-                case Verdict.UNPRICED:
+                case Decision.UNPRICED:
                     self._stop(
                         lane,
                         f"--max-cost has no price to go by for {self._budget.unpriced(label)[0]}, or no "
@@ -166,7 +165,7 @@ class _Batch:
                     )
         return False
 
-    async def _run_trial(self, lane: Lane, key: TrialKey) -> None:
+    async def _run_trial(self, lane: ModelQueue, key: TrialKey) -> None:
         try:
             trial, transcript = await self._site.run(key)
             self._writer.append(trial, transcript)
@@ -178,7 +177,7 @@ class _Batch:
             lane.running -= 1
             self._trial_ended.set()
 
-    def _stop(self, lane: Lane, reason: str) -> None:
+    def _stop(self, lane: ModelQueue, reason: str) -> None:
         if lane.stopped:
             return
         lane.stopped = reason

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
-from sopeval.records import Trial
-from sopeval.runner.state import RunState
-from sopeval.store.spend import Spend
+from sopeval.core.records import Trial
+from sopeval.core.store.spend import Spend
+from sopeval.runner.progress import RunState
 
 _MARGIN = 2  # a trial in progress may prove dearer than any so far
 
 
-class Verdict(Enum):
+class Decision(Enum):
     START = auto()
     WAIT = auto()
     """Ask again when a trial in progress has ended."""
@@ -33,21 +33,21 @@ class Budget:
         self._ended: Counter[str] = Counter()
         self._replies_before = {label: spend.replies for label, spend in state.spend_by_model.items()}
 
-    def ask(self, label: str) -> Verdict:
+    def ask(self, label: str) -> Decision:
         if self._limit is None or not self._paid[label]:
-            return Verdict.START
+            return Decision.START
         lanes, lane = self._state.lanes, self._state.lanes[label]
         # Concurrency doubles with each round, so that the estimate has seen more trials than it stands for.
         if lane.running > self._ended[label] or (lane.running and lane.dearest_usd is None):
-            return Verdict.WAIT
+            return Decision.WAIT
         if self._ended[label] and self.unpriced(label):
-            return Verdict.UNPRICED
+            return Decision.UNPRICED
         spent = sum(_mean(spend) * spend.replies for spend in self._state.spend_by_model.values())
         running = [each for name, each in lanes.items() if each.running and self._paid.get(name)]
         set_aside = _MARGIN * sum(each.running * (each.dearest_usd or 0) for each in running)
         if spent < self._limit and spent + set_aside + (lane.dearest_usd or 0) <= self._limit:
-            return Verdict.START
-        return Verdict.WAIT if running else Verdict.SPENT
+            return Decision.START
+        return Decision.WAIT if running else Decision.SPENT
 
     def unpriced(self, label: str) -> list[str]:
         """The lane's models that have replied under this command, and never with a price."""

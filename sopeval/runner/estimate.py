@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from sopeval.models.meter import cost_of
+from sopeval.core.errors import printable
+from sopeval.core.records import Usage
+from sopeval.core.store.reader import TRIALS_FILE, read_lines
+from sopeval.core.store.writer import RunWriter
+from sopeval.models.cost import cost_of
 from sopeval.models.registry import known_prices
-from sopeval.records import Usage
+from sopeval.runner.backends import models_by_label
+from sopeval.runner.plan import Plan
 from sopeval.runner.progress import usd
-from sopeval.runner.site import models_by_label
-from sopeval.runner.work import Work
-from sopeval.store.reader import TRIALS_FILE, read_lines
-from sopeval.store.writer import RunWriter
-from sopeval.terminal import printable
 
 _Cell = tuple[str, str]  # domain and mode
 
@@ -39,7 +39,7 @@ class Estimate:
     """How many of the trials are estimated from like ones in the folder."""
 
 
-async def estimate(plan: Work, folder: Path) -> list[Estimate]:
+async def estimate(plan: Plan, folder: Path) -> list[Estimate]:
     """No model is called, and the folder is left as it is."""
     models_by_label(plan)
     with RunWriter(folder, plan.manifest()) as writer:

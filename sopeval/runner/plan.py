@@ -5,22 +5,65 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from sopeval.core.errors import UsageError
+from sopeval.core.files import read_text
+from sopeval.core.records import Transcript, Trial, TrialKey
+from sopeval.core.store.manifest import DomainEntry, Manifest, digest
+from sopeval.domain.lint.check import refuse_errors
 from sopeval.domain.loader import builtin_domains, load_domains
 from sopeval.domain.model import Task
 from sopeval.domain.official import data_folder
 from sopeval.domain.tasks import TaskSet, load_tasks
-from sopeval.errors import UsageError
-from sopeval.files.text import read_text
-from sopeval.lint import refuse_errors
+from sopeval.domain.tools.loader import tools_hash
 from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
-from sopeval.modes.registry import INFORMAL, Mode, find_modes
-from sopeval.records import Transcript, Trial, TrialKey
+from sopeval.runner.modes.registry import INFORMAL, Mode, find_modes
+from sopeval.runner.reference_agent import ReferenceModel
 from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import Job, run_trial
-from sopeval.runner.work import Work
 from sopeval.sop.parser import LARGEST_SOP
-from sopeval.store.manifest import DomainEntry, Manifest, digest
+
+
+class Plan:
+    """A set of trials. It is pickled once for each Dask worker, and then a trial travels as its key alone."""
+
+    @property
+    def models(self) -> Sequence[ModelSettings]:
+        """The models under test. The `model` of each key is the `label` of one of them."""
+        raise NotImplementedError
+
+    @property
+    def helpers(self) -> Sequence[ModelSettings]:
+        """Other models that the trials call."""
+        return ()
+
+    def keys(self, model: str) -> Iterator[TrialKey]:
+        """The model's trials, in the order in which to start them."""
+        raise NotImplementedError
+
+    async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
+        """Run one trial, given the models by label. Raise ModelUnusable; record other failures as `error`."""
+        raise NotImplementedError
+
+    async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
+        """The input and output tokens of some such trials by a scripted executor, for `--dry-run`."""
+        raise NotImplementedError
+
+    def manifest(self) -> Manifest:
+        raise NotImplementedError
+
+    def describe(self) -> list[str]:
+        """Lines that tell the user what is about to run."""
+        return []
+
+    def make_model(self, settings: ModelSettings) -> Model:
+        return make_model(settings)
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether a large batch should first check that each model can call a tool."""
+        return False
+
 
 _PLANNER = "planner"
 _SHORTEST_STALL_S = 10.0
@@ -28,7 +71,7 @@ _REHEARSED_TASKS = 5
 
 
 @dataclass(frozen=True)
-class Plan(Work):
+class SopPlan(Plan):
     """Models, by domains, by modes, by repeats."""
 
     settings: RunSettings
@@ -92,7 +135,9 @@ class Plan(Work):
         return uses
 
     def make_model(self, settings: ModelSettings) -> Model:
-        return make_model(settings, [task_set.domain for task_set in self.task_sets])
+        if not settings.is_reference:
+            return make_model(settings)
+        return ReferenceModel([each.domain for each in self.task_sets])
 
     def describe(self) -> list[str]:
         return [line for task_set in self.task_sets for line in _describe(task_set)]
@@ -116,14 +161,14 @@ class Plan(Work):
         return {(each.domain.name, task.id): (each, task) for each in self.task_sets for task in each.tasks}
 
 
-def make_plan(settings: RunSettings) -> Plan:
+def make_plan(settings: RunSettings) -> SopPlan:
     if settings.executor_model and _PLANNER not in settings.modes:
         raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
     settings = _with_request_timeouts(settings)
     task_sets = _task_sets(settings)
     for task_set in task_sets if settings.lint else ():
         refuse_errors(task_set)
-    return Plan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
+    return SopPlan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
 
 
 def _with_request_timeouts(settings: RunSettings) -> RunSettings:
@@ -141,10 +186,10 @@ def _with_request_timeouts(settings: RunSettings) -> RunSettings:
     )
 
 
-def _load(settings: RunSettings) -> Plan:
+def _load(settings: RunSettings) -> SopPlan:
     """A plan that has passed its checks before."""
     task_sets = _task_sets(settings)
-    return Plan(settings, find_modes(settings.modes, task_sets), task_sets)
+    return SopPlan(settings, find_modes(settings.modes, task_sets), task_sets)
 
 
 def _task_sets(settings: RunSettings) -> list[TaskSet]:
@@ -177,7 +222,7 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
         sop=domain.sop.text if domain.sop.steps else None,
         sop_hash=digest(domain.sop.text),
         informal_sop_hash=digest(read_text(path, LARGEST_SOP)) if path else None,
-        tools_hash=digest([domain.tools_source, [tool.spec.wire for tool in domain.tools.values()]]),
+        tools_hash=tools_hash(domain.tools_source, domain.tools),
         tasks_hash=digest(hashes),
         task_hashes=hashes,
     )

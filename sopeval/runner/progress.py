@@ -1,8 +1,10 @@
 """Tell the user, on stderr, what a run is doing."""
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,9 +14,68 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sopeval.runner.state import Lane, RunState
-from sopeval.store.spend import Spend
-from sopeval.terminal import printable
+from sopeval.core.errors import UsageError, printable
+from sopeval.core.records import Trial
+from sopeval.core.store.spend import Spend
+from sopeval.core.store.writer import is_grounded
+
+
+@dataclass
+class ModelQueue:
+    """One model's trials. Each model has its own, so that a slow one holds up no other."""
+
+    total: int = 0
+    done: int = 0
+    """Trials with an outcome, under this command or an earlier one."""
+    done_before: int = 0
+    grounded: int | None = 0
+    """None if that is unknown for any trial."""
+    running: int = 0
+    errors: int = 0
+    first_error: str | None = None
+    oddities: Counter[str] = field(default_factory=Counter)
+    """How many of this command's trials had each."""
+    dearest_usd: float | None = None
+    stopped: str | None = None
+    """Why the model could not go on."""
+
+    @property
+    def left(self) -> int:
+        return self.total - self.done
+
+    def add_outcome(self, grounded: bool | None) -> None:
+        self.done += 1
+        self.grounded = None if grounded is None or self.grounded is None else self.grounded + grounded
+
+    def count(self, trial: Trial) -> None:
+        if trial.status == "error":
+            self.errors += 1
+            self.first_error = self.first_error or trial.error
+            return
+        self.add_outcome(is_grounded(trial.correct, trial.pa_coverage))
+        self.oddities.update(trial.oddities.keys())
+
+
+@dataclass
+class RunState:
+    lanes: dict[str, ModelQueue]
+    spend_by_model: Mapping[str, Spend] = field(default_factory=dict)
+    over_budget: bool = False
+
+    @property
+    def spend(self) -> Spend:
+        """All that the folder has spent, under every command, with attempts that came to nothing."""
+        return Spend.total(list(self.spend_by_model.values()))
+
+    @property
+    def left(self) -> int:
+        """Trials that still have no outcome."""
+        return sum(lane.left for lane in self.lanes.values())
+
+    def raise_if_stopped(self) -> None:
+        if reasons := dict.fromkeys(lane.stopped for lane in self.lanes.values() if lane.stopped):
+            raise UsageError(" ".join(reasons))
+
 
 _SECONDS_BETWEEN_LINES = 15
 _WARNINGS = {
@@ -80,7 +141,7 @@ class Progress:
             "left": self._time_left(lane),
         }
 
-    def _time_left(self, lane: Lane) -> str:
+    def _time_left(self, lane: ModelQueue) -> str:
         if lane.stopped:
             return "stopped"
         if not (ended := lane.done - lane.done_before + lane.errors):
@@ -111,7 +172,7 @@ def closing_lines(state: RunState, folder: Path) -> Iterator[str]:
         yield f"Stopped at --max-cost with {state.left} trials left. Raise it to resume {folder}."
 
 
-def _grounded(lane: Lane) -> str:
+def _grounded(lane: ModelQueue) -> str:
     if lane.grounded is None:
         return "unknown"
     return f"{lane.grounded / lane.done:.1%}" if lane.done else "-"

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from sopeval.agent.episode import Episode, Outcome
-from sopeval.agent.faults import FaultyTools
-from sopeval.answers import is_correct
+from sopeval.core.answers import is_correct
+from sopeval.core.errors import innermost
+from sopeval.core.records import ScoredTurn, Transcript, Trial, TrialKey, Usage, coverage
+from sopeval.core.tools import Toolbox
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import TaskSet
-from sopeval.errors import innermost
+from sopeval.domain.tools.environment import FaultyTools
 from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_cost
-from sopeval.modes.registry import Mode
-from sopeval.records import ScoredTurn, Transcript, Trial, TrialKey, Usage, coverage
+from sopeval.runner.agent import Episode, Outcome
+from sopeval.runner.modes.registry import Mode
 from sopeval.runner.settings import RunSettings
-from sopeval.tools.toolbox import Toolbox
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
     if settings.faults:
         tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{job.task.id}")
     episode = Episode(
-        model=model,
+        model=model.for_domain(domain.name),
         domain=domain,
         inputs=job.task.inputs,
         tools=tools,
         max_turns=settings.max_turns or default_max_turns(domain),
         timeout_s=settings.timeout,
-        executor=executor,
+        executor=executor and executor.for_domain(domain.name),
         informal_sop=job.task_set.informal_sop,
     )
     try:

@@ -1,1 +1,1 @@
-"""The SOP format: docs/sop-format.md."""
+"""The SOP language: its parser, the engine that says what an SOP means, and the monitor."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from sopeval.values import Json, as_object, key, number, same
+from sopeval.core.values import Json, as_object, normalize_name, number, values_equal
 
 Kind = Literal["text", "number", "yes/no", "list", "one of"]
 Operator = Literal["is", "is not", "is below", "is above", "is at least", "is at most"]
@@ -42,7 +42,7 @@ class Output:
         if (value := as_object(result)) is None:
             return result
         for name in self.result_path or (self.name,):
-            value = _search(value, key(name))
+            value = _search(value, normalize_name(name))
         return value
 
 
@@ -51,25 +51,25 @@ def _search(value: Json, wanted: str) -> Json:
     level = [value]
     while level := [item for item in level if isinstance(item, dict)]:
         for name, item in (pair for mapping in level for pair in mapping.items()):
-            if key(name) == wanted:
+            if normalize_name(name) == wanted:
                 return item
         level = [item for mapping in level for item in mapping.values()]
     raise KeyError(wanted)
 
 
 @dataclass(frozen=True)
-class Condition:
+class Comparison:
     name: str
     operator: Operator
     value: str
 
     def holds(self, known: Mapping[str, Json]) -> bool:
         """Test the condition on values keyed by `key(name)`. It is false for a value not yet known."""
-        if key(self.name) not in known:
+        if normalize_name(self.name) not in known:
             return False
-        actual = known[key(self.name)]
+        actual = known[normalize_name(self.name)]
         if self.operator in ("is", "is not"):
-            return same(actual, self.value) == (self.operator == "is")
+            return values_equal(actual, self.value) == (self.operator == "is")
         left, right = number(actual), number(self.value)
         if left is None or right is None:
             return False
@@ -85,7 +85,7 @@ class Condition:
 class Branch:
     """A line under **Next**. With no `go_to`, it finishes the SOP."""
 
-    conditions: tuple[Condition, ...]
+    conditions: tuple[Comparison, ...]
     go_to: int | None
     finish_with: tuple[tuple[str, str], ...]
     line: int

@@ -3,8 +3,8 @@
 import pytest
 
 from sopeval.analysis.load import load_trials
-from sopeval.analysis.options import Options
-from sopeval.report.build import build_table
+from sopeval.analysis.report.build import build_table
+from sopeval.analysis.trials import Options
 from tests.support.runs import trial, write_trials
 
 # Tasks that succeed under both modes, only mcp, only prompt, and neither.

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sopeval.analysis.load import load_trials
-from sopeval.analysis.options import Options
-from sopeval.analysis.registry import table_kinds
-from sopeval.report.build import build_report, build_table
-from sopeval.report.formats import as_json, as_latex, as_markdown, as_text
+from sopeval.analysis.report.build import build_report, build_table
+from sopeval.analysis.report.formats import as_json, as_latex, as_markdown, as_text
+from sopeval.analysis.tables.registry import table_kinds
+from sopeval.analysis.trials import Options
 from tests.support.runs import write_trials
 
 TOOLS = st.lists(st.sampled_from("abcd"), max_size=4)

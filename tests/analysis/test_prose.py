@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sopeval
-from sopeval.analysis.prose import stated_answer
+from sopeval.analysis.scoring import stated_answer
 from sopeval.sop.model import Output
 from tests.support.endpoint import faithful, say
 from tests.support.runs import assert_refused, table, trial, write_trials

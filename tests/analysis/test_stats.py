@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sopeval.analysis.pairs import Pairs, compare
-from sopeval.analysis.paths import Paths, TaskPaths, between_tasks
+from sopeval.analysis.compare import Pairs, compare
+from sopeval.analysis.consistency import Paths, TaskPaths, between_tasks
 from sopeval.analysis.stats import (
     cost_interval,
     holm,

@@ -3,8 +3,8 @@
 import pytest
 
 from sopeval.analysis.load import load_trials
-from sopeval.analysis.options import Options
 from sopeval.analysis.stats import tasks_needed
+from sopeval.analysis.trials import Options
 from sopeval.analysis.verdict import verdict
 from tests.analysis.support import paired
 from tests.support.runs import table, trial, write_trials

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from sopeval.core.tools import ToolSpec
 from sopeval.models import remote
 from sopeval.models.base import ModelSettings
 from sopeval.models.registry import make_model
-from sopeval.tools.tool import ToolSpec
 
 KEY = "sk-made/up+key-0123456789"
 TOOL = ToolSpec(name="f", description="A tool.", parameters={"type": "object", "properties": {}})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.store.spend import read_spend
+from sopeval.core.store.spend import read_spend
 from tests.batches.test_resume import outcomes
 from tests.support.endpoint import faithful
 from tests.support.runs import assert_refused

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
+from sopeval.core.store.spend import Spend, read_spend
+from sopeval.core.store.writer import is_grounded
 from sopeval.runner import batch, progress
-from sopeval.runner.state import Lane, RunState
-from sopeval.store.spend import Spend, read_spend
-from sopeval.store.writer import is_grounded
+from sopeval.runner.progress import ModelQueue, RunState
 from tests.support.endpoint import completion, error, faithful, in_turn, say
 from tests.support.runs import trials
 
@@ -100,7 +100,7 @@ def test_progress_is_a_table_on_a_terminal_and_plain_lines_elsewhere(monkeypatch
         Console(file=screen, force_terminal=terminal, force_interactive=terminal, width=80)
     )
     spend = Spend(refused=30, lost=7, replies=4, priced=4, known_usd=1.5)
-    with view.watching(RunState({name: Lane(total=10, done=4, grounded=3)}, {name: spend})):
+    with view.watching(RunState({name: ModelQueue(total=10, done=4, grounded=3)}, {name: spend})):
         view.tick()
     for shown in ("[red]m\\x1b[2J", "4/10", "75.0%", "$1.50", "37", "0:00:0"):
         assert shown in screen.getvalue()
@@ -109,7 +109,7 @@ def test_progress_is_a_table_on_a_terminal_and_plain_lines_elsewhere(monkeypatch
 
 def test_the_live_view_claims_no_grounding_where_the_expected_tools_are_unknown(monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
-    screen, lane = io.StringIO(), Lane(total=3)
+    screen, lane = io.StringIO(), ModelQueue(total=3)
     for coverage in (1.0, None, 1.0):
         lane.add_outcome(is_grounded(True, coverage))
     view = progress.Progress(Console(file=screen, force_interactive=False))

@@ -14,7 +14,7 @@ from urllib.parse import quote
 import pytest
 
 from sopeval.models.base import ContextOverflow, ModelError, ModelUnusable
-from sopeval.models.failures import RequestFailed
+from sopeval.models.errors import RequestFailed
 from sopeval.models.registry import make_model
 from sopeval.models.throttle import Throttle
 from tests.batches.conftest import KEY, OPENING, Route, talk

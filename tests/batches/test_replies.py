@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.answers import read_answer
+from sopeval.core.answers import read_answer
+from sopeval.core.records import Usage
 from sopeval.models.base import Prices, Sampling
-from sopeval.models.wire import read_reply
-from sopeval.records import Usage
+from sopeval.models.replies import read_reply
 from tests.batches.conftest import KEY, talk
 from tests.support.endpoint import USAGE, Http, call, completion, in_turn, say
 

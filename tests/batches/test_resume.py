@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.core.store import writer
+from sopeval.core.store.reader import read_transcript
+from sopeval.core.store.spend import read_spend
 from sopeval.models.local import LocalModel
-from sopeval.store import writer
-from sopeval.store.reader import read_transcript
-from sopeval.store.spend import read_spend
 from tests.support.endpoint import RESET, STALL, Http, error, faithful
 from tests.support.runs import assert_refused, trials
 

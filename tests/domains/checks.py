@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from sopeval.core.errors import ToolError
 from sopeval.domain.loader import load_domains
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.errors import ToolError
-from sopeval.tools.toolbox import DomainTools
+from sopeval.domain.tools.environment import Environment
 from tests.support.runs import BENCH, DATA, read_jsonl
 
 
@@ -37,7 +37,7 @@ def differing_recordings(name, tools="upstream"):
     differing = []
     for recorded in recordings:
         if recorded["row"] is None:
-            toolbox = DomainTools(task_set.domain.tools, task_set.data)
+            toolbox = Environment(task_set.domain.tools, task_set.data)
         else:
             toolbox = task_set.tools_for(task_set.tasks[recorded["row"]])
         try:

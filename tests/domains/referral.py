@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from sopeval.core.errors import BadCall
 from sopeval.domain.tasks import make_task
-from sopeval.errors import BadCall
 from tests.domains.checks import differing_recordings
 
 

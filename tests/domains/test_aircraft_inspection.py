@@ -1,6 +1,6 @@
 from collections import Counter
 
-from sopeval.answers import is_correct
+from sopeval.core.answers import is_correct
 from tests.domains.checks import differing_recordings, generated, official, tool_set_sizes, unwinnable
 from tests.support.runs import needs_bench
 

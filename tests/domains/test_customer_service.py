@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from sopeval.values import structure
+from sopeval.core.values import structure
 from tests.domains.checks import differing_recordings, generated, official, unwinnable
 from tests.support.runs import BENCH, needs_bench
 

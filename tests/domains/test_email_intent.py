@@ -4,7 +4,7 @@ import pytest
 
 from sopeval.domain.loader import load_domains
 from sopeval.domain.tasks import make_task
-from sopeval.tools.dataset import Dataset
+from sopeval.domain.tools.tool import Dataset
 from tests.domains.checks import differing_recordings, generated, official, unwinnable
 from tests.support.runs import needs_bench
 

@@ -10,11 +10,11 @@ from random import Random
 
 import pytest
 
-from sopeval.audit.domain import audit
+from sopeval.core.task_message import write_task
+from sopeval.domain.audit.audit import audit
 from sopeval.domain.loader import builtin_domains, load_domains
 from sopeval.domain.tasks import Selection, make_task
-from sopeval.task_message import write_task
-from sopeval.tools.dataset import Dataset
+from sopeval.domain.tools.tool import Dataset
 from tests.domains.checks import generated, official
 from tests.support.runs import BENCH, DATA, needs_bench, trials
 

@@ -1,4 +1,4 @@
-from sopeval.errors import BadCall
+from sopeval.core.errors import BadCall
 from tests.domains.checks import differing_recordings, generated, official, tool_set_sizes, unwinnable
 from tests.support.runs import needs_bench
 

@@ -1,4 +1,4 @@
-from sopeval.values import structure
+from sopeval.core.values import structure
 from tests.domains.checks import differing_recordings, generated, official, tool_set_sizes, unwinnable
 from tests.support.runs import needs_bench
 

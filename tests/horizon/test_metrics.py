@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.analysis.horizon.measures import Rollout
-from sopeval.analysis.horizon.survival import Survival, closed_form
+from sopeval.experiments.horizon.survival import Survival, closed_form
+from sopeval.experiments.measures import Rollout
 from tests.support.runs import ROOT, assert_refused, table, trial, write_trials
 
 

@@ -9,13 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.horizon.chain import chain_domain
-from sopeval.horizon.chain_work import plan_chains
-from sopeval.horizon.knowing_work import plan_knowing
-from sopeval.horizon.planning import ORDER
-from sopeval.horizon.saying import TOOLS_FIELD
-from sopeval.horizon.settings import HorizonSettings
-from sopeval.horizon.sum_work import plan_sums
+from sopeval.experiments.horizon.settings import HorizonSettings
+from sopeval.experiments.horizon.sop_length import chain_domain, plan_chains
+from sopeval.experiments.horizon.sum_work import plan_sums
+from sopeval.experiments.knowing.plan import plan_knowing
+from sopeval.experiments.knowing.plan_calls import ORDER
+from sopeval.experiments.knowing.state_answer import TOOLS_FIELD
 from sopeval.runner.settings import RunSettings
 from tests.support.endpoint import call, faithful, say
 from tests.support.runs import table, trials

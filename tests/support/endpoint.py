@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from sopeval.core.tools import ToolSpec
 from sopeval.domain.loader import load_domains
-from sopeval.models import preflight
-from sopeval.models.reference import ReferenceModel
-from sopeval.tools.tool import ToolSpec
+from sopeval.models import remote
+from sopeval.runner.reference_agent import ReferenceModel, sop_named
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
 
@@ -74,15 +74,15 @@ def in_turn(*replies):
 
 @cache
 def _reference():
-    return ReferenceModel({domain.sop.name: domain.rules for domain in load_domains(["all"])})
+    return ReferenceModel(load_domains(["all"]))
 
 
 def faithful(request):
     """Follow a built-in SOP, from nothing but the request."""
     tools = [ToolSpec(**tool["function"]) for tool in request.get("tools", [])]
-    if [tool.name for tool in tools] == [preflight.TOOL]:
-        return call(preflight.TOOL, word="ready")
-    return _reference().next_message(request["messages"], tools)
+    if [tool.name for tool in tools] == [remote.TOOL]:
+        return call(remote.TOOL, word="ready")
+    return _reference().for_domain(sop_named(request["messages"])).next_message(request["messages"], tools)
 
 
 class Endpoint:

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from sopeval.domain.loader import load_domains
+from sopeval.domain.scaffold import write_starter
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.scaffold.folder import write_starter
 
 
 def starter(name="refunds"):

@@ -17,13 +17,13 @@ from random import Random
 
 from mcp import Client, StdioServerParameters
 
-from sopeval.domain import download
+from sopeval.core.tools import ToolSpec
+from sopeval.domain import official
 from sopeval.domain.loader import load_domains
-from sopeval.horizon.adder import Adder
-from sopeval.horizon.knower import Knower
-from sopeval.horizon.prompts import DICTIONARY_HEADING
-from sopeval.models.preflight import TOOL
-from sopeval.tools.tool import ToolSpec
+from sopeval.experiments.horizon.adder import SumReference
+from sopeval.experiments.horizon.prompts import DICTIONARY_HEADING
+from sopeval.experiments.knowing.reference import KnowingReference
+from sopeval.models.remote import TOOL
 from tests.support.endpoint import faithful, say
 from tests.support.folders import bench_folder, starter
 from tests.support.runs import ROOT
@@ -69,10 +69,10 @@ def _any_model(request):
     if [tool.name for tool in tools] == [TOOL]:
         return faithful(request)
     if DICTIONARY_HEADING in messages[0]["content"]:
-        return Adder().next_message(messages, tools)
+        return SumReference().next_message(messages, tools)
     if "You rewrite" in messages[0]["content"]:
         return say(PARCELS)
-    return Knower(_domains()).next_message(messages, tools)
+    return KnowingReference(_domains()).next_message(messages, tools)
 
 
 def _write(path, text):
@@ -168,8 +168,8 @@ class Reader(ExitStack):
         server = self.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), handler))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         self.callback(server.shutdown)
-        self._monkeypatch.setattr(download, "checksums", lambda: sums)
-        self._monkeypatch.setattr(download, "SOURCE", f"http://127.0.0.1:{server.server_port}")
+        self._monkeypatch.setattr(official, "checksums", lambda: sums)
+        self._monkeypatch.setattr(official, "SOURCE", f"http://127.0.0.1:{server.server_port}")
 
     def _serve(self, words):
         """Start the server, and have a client fetch the first step."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 BANDS = {"allowed": (0, 34), "warning": (35, 70), "removed": (71, 84), "user_banned": (85, 100)}
 VIOLATIONS = [

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from random import Random
 from string import ascii_uppercase
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 REFUSALS = [
     "malformed id", "login and recovery failed", "login failed", "terminated", "terminated over payment",

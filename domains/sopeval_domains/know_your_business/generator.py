@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 CONTACT_FAULTS = ["no street number", "no city", "made-up website", "made-up email"]
 RISKS = [

@@ -2,7 +2,7 @@ import re
 from datetime import datetime
 
 from sopeval import Facts, Rules
-from sopeval.values import Json, structure
+from sopeval.authoring import Json, structure
 
 LICENSE_WINDOW_DAYS = 42
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 # Stock on hand and reorder level, given the quantity ordered.
 STOCK: dict[str, Callable[[int], tuple[int | None, int | None]]] = {

@@ -5,7 +5,7 @@ from datetime import date, timedelta
 from itertools import product
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 CHECKS = ["insurance_validation", "prescription_insurance_validation", "pharmacy_check"]
 # Registration succeeds only when all three checks pass.

@@ -7,7 +7,7 @@ The second version's generator builds on this one.
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 ABUSIVE, MISLEADING, PERSONAL, CLEAN, UNCLEAR = "abusive", "misleading", "personal", "clean", "unclear"
 KINDS = {"Account Closure": [ABUSIVE, MISLEADING], "No Action": [PERSONAL, CLEAN], "Inconclusive": [UNCLEAR]}

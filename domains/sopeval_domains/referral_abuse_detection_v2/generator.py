@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from itertools import product
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 from sopeval_domains.referral_abuse_detection_v1 import generator as v1
 from sopeval_domains.referral_abuse_detection_v1.generator import (
     ABUSIVE,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 # For each action: its risk level, and whether a violation may be named.
 CASES = {

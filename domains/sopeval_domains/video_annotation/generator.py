@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 # For each gate, each column's passing values and failing values.
 GATES: list[dict[str, tuple[list[object], list[object]]]] = [

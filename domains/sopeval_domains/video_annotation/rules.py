@@ -1,5 +1,5 @@
 from sopeval import Facts, Rules
-from sopeval.values import same
+from sopeval.authoring import values_equal
 
 URBAN_SCENES = (
     "bus terminal", "cityscape", "crowded high-rise district", "dense street", "downtown square",
@@ -12,7 +12,7 @@ rules = Rules()
 
 
 def _is(facts: Facts, name: str, *allowed: str) -> bool:
-    return any(same(facts[name], value) for value in allowed)
+    return any(values_equal(facts[name], value) for value in allowed)
 
 
 @rules.output

@@ -1,7 +1,7 @@
 import re
 
 from sopeval import Facts, Rules
-from sopeval.values import structure
+from sopeval.authoring import structure
 
 FORMATS = ("mp4", "h264", "hevc")
 LEAST_HEIGHT = 720

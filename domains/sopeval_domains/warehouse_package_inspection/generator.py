@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import date, timedelta
 from random import Random
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 FAULTS = [
     *[{"damaged"}] * 6, {"cancelled"}, {"one over"}, {"one short"}, {"far short"}, {"wrong warehouse"},

@@ -1,5 +1,5 @@
 from sopeval import Facts, Rules
-from sopeval.values import Json
+from sopeval.authoring import Json
 
 rules = Rules()
 

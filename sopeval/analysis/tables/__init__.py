@@ -1,1 +1,1 @@
-"""One file for each table or family of tables. `sopeval.analysis.registry` finds them."""
+"""Tables of results. `registry.table` declares one."""

@@ -1,17 +1,15 @@
 """Whether trials take the same path: `consistency` tests it, and `paths` shows the paths."""
 
-from sopeval.analysis.options import Options
-from sopeval.analysis.outcomes import samples
-from sopeval.analysis.pairs import (
+from sopeval.analysis.compare import (
     P_HOLM,
     P_VALUE,
     PAIRS,
+    apply_holm_within,
     contrasts,
-    correct_within,
     has_contrast,
     no_contrast,
 )
-from sopeval.analysis.paths import (
+from sopeval.analysis.consistency import (
     NO_ADHERENT,
     Paths,
     adherent,
@@ -23,9 +21,10 @@ from sopeval.analysis.paths import (
     shared_tasks,
     within_tasks,
 )
-from sopeval.analysis.registry import table
-from sopeval.analysis.table import BASELINE, DOMAIN, MODE, MODEL, Column, Row, Table, details
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.outcomes import samples
+from sopeval.analysis.tables.base import BASELINE, DOMAIN, MODE, MODEL, Column, Row, Table, details
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
 
 
 @table("consistency", applies=has_contrast, order=26)
@@ -37,7 +36,7 @@ def consistency(trials: Trials, options: Options) -> Table:
         rows.append(contrast.names | {"within": "branch"} | between_tasks(tasks, same_branch=True))
         if (repeated := within_tasks(tasks))["pairs"]:
             rows.append(contrast.names | {"within": "task"} | repeated)
-    correct_within(rows, "within")
+    apply_holm_within(rows, "within")
     columns = [
         *(MODEL, MODE, BASELINE, Column("within", "within a", "name"), PAIRS),
         Column("baseline_agreement", "baseline", "rate"),

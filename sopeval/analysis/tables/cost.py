@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sopeval.analysis.options import Options
+from sopeval.analysis.compare import P_HOLM, P_VALUE, Contrast, apply_holm, models
 from sopeval.analysis.outcomes import STOPPED, Sample, known
-from sopeval.analysis.pairs import P_HOLM, P_VALUE, Contrast, correct, models
-from sopeval.analysis.registry import table
 from sopeval.analysis.stats import Floats, cost_interval, signed_rank_p_value
-from sopeval.analysis.table import (
+from sopeval.analysis.tables.base import (
     ERRORS,
     MODE,
     MODEL,
@@ -22,7 +20,8 @@ from sopeval.analysis.table import (
     ratio,
     with_interval,
 )
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
 
 _NO_COUNT = "a trial has no token count"
 _NO_TIME = "a trial has no recorded time"
@@ -102,7 +101,7 @@ def latency(trials: Trials, options: Options) -> Table:
             if len(logs := np.log(pairs.mode[timed] / pairs.baseline[timed])):
                 row |= {"median_ratio": float(np.exp(np.median(logs))), "p_value": signed_rank_p_value(logs)}
         rows.append(row)
-    correct(rows)
+    apply_holm(rows)
     columns = [
         *(MODEL, MODE, TRIALS, *details(ERRORS)),
         Column("latency_s", "mean", "number", undefined=_NO_TIME),

@@ -1,11 +1,20 @@
 """Grounded TSR as adherence times accuracy among adherent trials, and each factor's part in a lift."""
 
-from sopeval.analysis.options import Options
-from sopeval.analysis.pairs import Contrast, models
-from sopeval.analysis.paths import NO_ADHERENT
-from sopeval.analysis.registry import table
-from sopeval.analysis.table import ERRORS, MODE, MODEL, TRIALS, Column, Row, Table, details, rate_columns
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.compare import Contrast, models
+from sopeval.analysis.consistency import NO_ADHERENT
+from sopeval.analysis.tables.base import (
+    ERRORS,
+    MODE,
+    MODEL,
+    TRIALS,
+    Column,
+    Row,
+    Table,
+    details,
+    rate_columns,
+)
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
 
 _NO_PARTS = "the row is the baseline, or one of the two modes has no adherent trial on a shared task"
 _COLUMNS = [

@@ -2,12 +2,11 @@
 
 import pandas as pd
 
-from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import scored
-from sopeval.analysis.registry import table
 from sopeval.analysis.stats import lift_interval, paired_p_value
-from sopeval.analysis.table import MODEL, Column, Row, Table, with_interval
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.base import MODEL, Column, Row, Table, with_interval
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
 
 _NEEDED = ["prompt", "chunked", "prompt-meta", "mcp"]
 # Each part, as a weighted sum of the modes' grounded success on one task.

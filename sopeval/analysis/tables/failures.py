@@ -1,12 +1,11 @@
 """How trials go wrong: by outcome, by the cause of a wrong answer, and by the breach of strict adherence."""
 
 from sopeval.analysis.causes import CAUSES
-from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import samples
-from sopeval.analysis.registry import table
-from sopeval.analysis.strict import MISSES
-from sopeval.analysis.table import ERRORS, MODE, MODEL, TRIALS, Column, Table, details, rate_columns
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.base import ERRORS, MODE, MODEL, TRIALS, Column, Table, details, rate_columns
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
+from sopeval.sop.conformance import MISSES
 
 _KEYS = ["model", "mode"]
 

@@ -4,11 +4,10 @@ import json
 
 import pandas as pd
 
-from sopeval.analysis.options import Options
 from sopeval.analysis.outcomes import scored
-from sopeval.analysis.registry import table
-from sopeval.analysis.table import MODE, MODEL, Column, Row, Table, mean, ratio
-from sopeval.analysis.trials import Record, Trials
+from sopeval.analysis.tables.base import MODE, MODEL, Column, Row, Table, mean, ratio
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Record, Trials
 
 ANY = "ALL"
 _KEEPS_VALUES = "renamed"

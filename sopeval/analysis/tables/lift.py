@@ -2,24 +2,21 @@
 
 from dataclasses import replace
 
-from sopeval.analysis.caveats import points
-from sopeval.analysis.options import Options
-from sopeval.analysis.pairs import (
+from sopeval.analysis.compare import (
     BASELINE_TSR,
     LIFT,
     MODE_TSR,
     P_HOLM,
     P_VALUE,
     PAIRS,
+    apply_holm,
     compare,
     contrasts,
-    correct,
     has_contrast,
     no_contrast,
 )
-from sopeval.analysis.registry import table
 from sopeval.analysis.stats import new_domain_interval
-from sopeval.analysis.table import (
+from sopeval.analysis.tables.base import (
     BASELINE,
     DOMAIN,
     DOMAIN_MEAN,
@@ -32,7 +29,9 @@ from sopeval.analysis.table import (
     details,
     with_interval,
 )
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
+from sopeval.analysis.verdict import points
 
 _COMPARISON = [PAIRS, BASELINE_TSR, MODE_TSR, *LIFT]
 _MISSING = details(
@@ -63,15 +62,15 @@ def lift(trials: Trials, options: Options) -> Table:
             | contrast.missing("grounded", [[name]])
             for name in domains
         ]
-        correct(by_domain)
+        apply_holm(by_domain)
         pooled.append({"domain": POOLED} | contrast.names | compare([pairs]))
         pooled[-1] |= contrast.missing("grounded", [domains])
         means.append({"domain": DOMAIN_MEAN} | contrast.names | compare(pairs.by_domain()))
         means[-1] |= contrast.missing("grounded", [[name] for name in domains])
         rows += [*by_domain, pooled[-1], means[-1]]
         notes += _missing_note(pooled[-1])
-    correct(pooled)
-    correct(means)
+    apply_holm(pooled)
+    apply_holm(means)
     note = f"Lift is in points. {POOLED} pools the tasks, and {DOMAIN_MEAN} averages the domains."
     columns = [MODEL, DOMAIN, MODE, BASELINE, *_COMPARISON, *details(P_VALUE), P_HOLM, *_MISSING]
     return Table("Lift in grounded TSR", columns, rows, [note, *notes] if rows else [no_contrast(options)])

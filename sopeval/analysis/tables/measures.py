@@ -2,24 +2,23 @@
 
 from itertools import pairwise
 
-from sopeval.analysis.caveats import by_construction
-from sopeval.analysis.options import Options
-from sopeval.analysis.pairs import (
+from sopeval.analysis.compare import (
     LIFT,
     P_HOLM,
     P_VALUE,
     PAIRS,
     Contrast,
+    apply_holm_within,
     compare,
     contrasts,
-    correct_within,
     has_contrast,
     models,
     no_contrast,
 )
-from sopeval.analysis.registry import table
-from sopeval.analysis.table import BASELINE, MODE, MODEL, Column, Row, Table, details, with_interval
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, details, with_interval
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
+from sopeval.analysis.verdict import by_construction
 
 # Each adds one thing to the one before it.
 _BRIDGE = {
@@ -87,5 +86,5 @@ def _tested(compared: list[Contrast], measures: dict[str, str]) -> list[Row]:
             row |= {"baseline_rate": row.pop("baseline_tsr"), "mode_rate": row.pop("mode_tsr")}
             row |= {"domain_mean": mean["lift"], "domain_mean_low": mean["ci_low"]}
             rows.append(contrast.names | row | {"domain_mean_high": mean["ci_high"], "measure": measure})
-    correct_within(rows, "measure")
+    apply_holm_within(rows, "measure")
     return rows

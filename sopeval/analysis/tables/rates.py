@@ -1,11 +1,8 @@
 """Success and adherence: `summary` over all domains, `cells` for each, and the ungrounded share."""
 
-from sopeval.analysis.caveats import by_construction
-from sopeval.analysis.options import Options
+from sopeval.analysis.consistency import NO_ADHERENT, average, branch_share, modal_share, path_counts
 from sopeval.analysis.outcomes import Sample, samples
-from sopeval.analysis.paths import NO_ADHERENT, average, branch_share, modal_share, path_counts
-from sopeval.analysis.registry import table
-from sopeval.analysis.table import (
+from sopeval.analysis.tables.base import (
     DOMAIN,
     ERRORS,
     MODE,
@@ -17,7 +14,9 @@ from sopeval.analysis.table import (
     details,
     rate_columns,
 )
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
+from sopeval.analysis.verdict import by_construction
 
 _COUNTS = [TRIALS, ERRORS]
 _RAW = rate_columns("raw_tsr", "raw TSR")

@@ -3,12 +3,10 @@
 import numpy as np
 from scipy.special import comb
 
-from sopeval.analysis.options import Options
+from sopeval.analysis.compare import P_HOLM, P_VALUE, Pairs, apply_holm_within, compare, models
 from sopeval.analysis.outcomes import Sample
-from sopeval.analysis.pairs import P_HOLM, P_VALUE, Pairs, compare, correct_within, models
-from sopeval.analysis.registry import table
 from sopeval.analysis.stats import Floats
-from sopeval.analysis.table import (
+from sopeval.analysis.tables.base import (
     MODE,
     MODEL,
     Column,
@@ -19,7 +17,8 @@ from sopeval.analysis.table import (
     rate_columns,
     with_interval,
 )
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
 
 _COLUMNS = [
     MODEL,
@@ -59,7 +58,7 @@ def repeats(trials: Trials, options: Options) -> Table:
                     pairs = [Pairs(model.task_domains[both], before[both], grounded[both], change[both])]
                 lift = compare(pairs)
                 rows.append(row | {name: lift[name] for name in ("lift", "ci_low", "ci_high", "p_value")})
-    correct_within(rows, "k")
+    apply_holm_within(rows, "k")
     note = (
         "pass^k is the chance that k repeats of a task all succeed. Tasks with fewer than k scored repeats "
         f"are left out. Lift is in points of grounded pass^k over {options.baseline}."

@@ -1,9 +1,8 @@
 """The verdict as a table, for scripts."""
 
-from sopeval.analysis.options import Options
-from sopeval.analysis.registry import table
-from sopeval.analysis.table import MODEL, Column, Table, details
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.base import MODEL, Column, Table, details
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
 from sopeval.analysis.verdict import verdict
 
 _COLUMNS = [

@@ -12,22 +12,22 @@ import json
 import shutil
 from typing import TYPE_CHECKING
 
-from sopeval.cli import flags
+from sopeval.cli import options
 
 if TYPE_CHECKING:
-    from sopeval.audit.model import Audit
+    from sopeval.domain.audit.findings import Audit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_format(parser.add_argument)
-    flags.add_task_flags(parser, "all", generated=500)
+    options.add_format(parser.add_argument)
+    options.add_task_flags(parser, "all", generated=500)
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.audit.domain import audit
+    from sopeval.domain.audit.audit import audit
     from sopeval.domain.loader import load_domains
 
-    audits = [audit(domain, flags.selection(args)) for domain in load_domains(args.domains or ["all"])]
+    audits = [audit(domain, options.selection(args)) for domain in load_domains(args.domains or ["all"])]
     if args.format == "json":
         print(json.dumps([one.model_dump() for one in audits], indent=2))
     else:
@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _as_text(audit: "Audit") -> str:
-    from sopeval.report.wrap import wrap
+    from sopeval.analysis.report.text import wrap
 
     def wrapped(text: str, lead: str) -> str:
         return "\n".join(wrap(text, shutil.get_terminal_size((100, 24)).columns, lead, " " * len(lead)))

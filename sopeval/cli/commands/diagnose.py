@@ -8,10 +8,9 @@ examples:
 import argparse
 from pathlib import Path
 
-from sopeval.cli import flags
+from sopeval.cli import options
 from sopeval.cli.output import write_result
-from sopeval.errors import UsageError, unknown
-from sopeval.terminal import notice
+from sopeval.core.errors import UsageError, notice, unknown
 
 _FILTERS = ("model", "domain", "mode")
 
@@ -19,10 +18,10 @@ _FILTERS = ("model", "domain", "mode")
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="RUN", help="a run folder, or a file of trials")
-    flags.add_format(add)
+    options.add_format(add)
     add("--out", type=Path, metavar="FILE", help="default: stdout")
-    add("--examples", type=flags.count, default=2, metavar="N", help="trials for each cause (default: 2)")
-    flags.add_threshold(add)
+    add("--examples", type=options.count, default=2, metavar="N", help="trials for each cause (default: 2)")
+    options.add_threshold(add)
     group = parser.add_argument_group("which trials", "Each may be repeated. The default is all, pooled.")
     for name, metavar in zip(_FILTERS, ("M", "NAME", "MODE"), strict=True):
         group.add_argument(f"--{name}", action="append", metavar=metavar)
@@ -33,9 +32,9 @@ def execute(args: argparse.Namespace) -> int:
     import shutil
     from dataclasses import asdict
 
+    from sopeval.analysis.diagnose.diagnose import diagnose, recorded_sops
+    from sopeval.analysis.diagnose.text import as_text
     from sopeval.analysis.load import load_trials
-    from sopeval.diagnose.diagnosis import diagnose, recorded_sops
-    from sopeval.diagnose.text import as_text
 
     trials = load_trials([args.source])
     rows = trials.frame

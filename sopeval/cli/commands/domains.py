@@ -8,13 +8,13 @@ examples:
 import argparse
 import json
 
-from sopeval.cli import flags
-from sopeval.terminal import notice, printable
+from sopeval.cli import options
+from sopeval.core.errors import notice, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_format(parser.add_argument)
-    flags.add_task_flags(parser, "all")
+    options.add_format(parser.add_argument)
+    options.add_task_flags(parser, "all")
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -22,12 +22,12 @@ def execute(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from sopeval.audit.domain import ceiling
+    from sopeval.domain.audit.audit import ceiling
     from sopeval.domain.loader import load_domains
     from sopeval.domain.tasks import load_tasks
 
     task_sets = [
-        load_tasks(domain, flags.selection(args)) for domain in load_domains(args.domains or ["all"])
+        load_tasks(domain, options.selection(args)) for domain in load_domains(args.domains or ["all"])
     ]
     rows = [
         {

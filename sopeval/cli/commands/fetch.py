@@ -7,7 +7,7 @@ examples:
 
 import argparse
 
-from sopeval.terminal import notice
+from sopeval.core.errors import notice
 
 LICENCE = (
     "SOP-Bench (Nandi et al., github.com/amazon-science/SOP-Bench) is licensed under CC BY-NC 4.0: "
@@ -23,8 +23,7 @@ def execute(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
-    from sopeval.domain.download import SOURCE, checksums, download, is_intact
-    from sopeval.domain.official import cache_folder
+    from sopeval.domain.official import SOURCE, cache_folder, checksums, download, is_intact
 
     folder, expected = cache_folder(), checksums()
     notice(LICENCE)

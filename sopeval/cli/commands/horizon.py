@@ -17,9 +17,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from sopeval.cli import batch, flags
-from sopeval.cli.watch import conclude, dry_run, run_watched
-from sopeval.errors import UsageError
+from sopeval.cli import options
+from sopeval.cli.output import conclude, dry_run, run_watched
+from sopeval.core.errors import UsageError
 
 _MANY_TURNS = {"dataset", "cot", "turns", "keys_per_turn"}
 _OWN_FLAGS = {
@@ -41,9 +41,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="listed below (default: length)",
     )
-    add("--samples", type=flags.count, metavar="N", help="rollouts or tasks in each setting (default: 20)")
+    add("--samples", type=options.count, metavar="N", help="rollouts or tasks in each setting (default: 20)")
     add("--seed", type=int, metavar="N", help="generates the tasks (default: 0)")
-    batch.add_dry_run(parser)
+    options.add_dry_run(parser)
     add = parser.add_argument_group("the running sum").add_argument
     add(
         "--dataset",
@@ -51,34 +51,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="holds test.jsonl and dictionary.json (default: generate them)",
     )
-    add("--turns", type=flags.count, metavar="N", help="turns in a rollout (default: 100)")
+    add("--turns", type=options.count, metavar="N", help="turns in a rollout (default: 100)")
     add("--cot", action="store_true", default=None, help="ask the model to show its working")
     group = parser.add_argument_group("settings to compare", "Each may be repeated.")
-    add = partial(group.add_argument, action="append", type=flags.count, metavar="N")
+    add = partial(group.add_argument, action="append", type=options.count, metavar="N")
     add("--keys-per-turn", metavar="K", help="keys in a turn of the running sum (default: 1)")
     add(
         "--error-rate",
-        type=flags.fraction,
+        type=options.fraction,
         metavar="X",
         help="self-conditioning: share of wrong turns (default: 0, 0.25, 0.5, 0.75, 1)",
     )
     add("--window", help="window: earlier turns in view (default: 1, 25)")
     add("--votes", help="vote: replies in each vote (default: 10)")
     add("--steps", help="sop: its length, from 5 to 500 (default: 5, 10, 20, 50)")
-    add("--branching", type=flags.fraction, metavar="X", help="sop: share of steps that fork (default: 0)")
+    add("--branching", type=options.fraction, metavar="X", help="sop: share of steps that fork (default: 0)")
     add("--mode", type=str, metavar="MODE", help="sop: delivery mode (default: prompt, mcp, mcp-scoped)")
-    batch.add_model_flags(parser)
-    batch.add_batch_flags(parser)
+    options.add_model_flags(parser)
+    options.add_batch_flags(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     _refuse_idle_flags(args)
-    from sopeval.horizon.chain_work import plan_chains
-    from sopeval.horizon.settings import HorizonSettings
-    from sopeval.horizon.sum_work import plan_sums
+    from sopeval.experiments.horizon.settings import HorizonSettings
+    from sopeval.experiments.horizon.sop_length import plan_chains
+    from sopeval.experiments.horizon.sum_work import plan_sums
 
-    values = batch.given(args, HorizonSettings) | {"models": batch.model_settings(args)}
-    settings, folder = batch.checked(HorizonSettings, values), batch.run_folder(args)
+    values = options.given(args, HorizonSettings) | {"models": options.model_settings(args)}
+    settings, folder = options.checked(HorizonSettings, values), options.run_folder(args)
     if args.dry_run:
         if settings.experiment == "single-turn":
             raise UsageError(

@@ -9,10 +9,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from sopeval.cli import batch
+from sopeval.cli import options
 from sopeval.cli.output import write_result
-from sopeval.errors import UsageError
-from sopeval.terminal import notice, printable
+from sopeval.core.errors import UsageError, notice, printable
 
 _DRAFT_TOKENS = 8192
 
@@ -33,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="a folder with a sop.txt, whose Python is run; or just a text file",
     )
-    batch.add_model_flags(parser, max_tokens=_DRAFT_TOKENS)
+    options.add_model_flags(parser, max_tokens=_DRAFT_TOKENS)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -42,7 +41,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.name is None or args.model_names:
         raise UsageError("Give a NAME for a starter domain, or --from FOLDER and --model M for a draft.")
 
-    from sopeval.scaffold.folder import check_target, sop_path, write_starter
+    from sopeval.domain.scaffold import check_target, sop_path, write_starter
 
     check_target(args.name)
     write_starter(args.name)
@@ -59,22 +58,21 @@ def execute(args: argparse.Namespace) -> int:
 def _from_informal(args: argparse.Namespace) -> int:
     import asyncio
 
-    from sopeval.lint import lint_path, lint_text
-    from sopeval.lint.finding import Source
-    from sopeval.lint.output import as_text
+    from sopeval.domain.lint.check import as_text, lint_path, lint_text
+    from sopeval.domain.lint.finding import Source
+    from sopeval.domain.scaffold import check_target, sop_path, write_draft
+    from sopeval.experiments.draft import draft, open_thresholds, read_informal
     from sopeval.models.registry import make_model
-    from sopeval.scaffold.draft import draft, open_thresholds, read_informal
-    from sopeval.scaffold.folder import check_target, sop_path, write_draft
 
     if len(args.model_names or ()) != 1:
         raise UsageError("--from needs one --model to write the draft.")
-    (settings,) = batch.model_settings(args, max_tokens=_DRAFT_TOKENS)
+    (settings,) = options.model_settings(args, max_tokens=_DRAFT_TOKENS)
     informal = read_informal(args.source)
     folder = args.name or Path(f"{args.source.resolve().stem.replace(' ', '_')}_steps")
     check_target(folder)
-    model = make_model(settings)
-    if model.scripted:
+    if settings.is_reference:
         raise UsageError(f"--model {settings.name} is scripted and cannot write. Name a language model.")
+    model = make_model(settings)
 
     drafted = Source(sop_path(folder), asyncio.run(draft(informal, model, folder)))
     write_draft(folder, drafted.text, informal.source.text, informal.domain)

@@ -9,24 +9,26 @@ examples:
 
 import argparse
 
-from sopeval.cli import batch, flags
-from sopeval.cli.watch import conclude, dry_run, run_watched
+from sopeval.cli import options
+from sopeval.cli.output import conclude, dry_run, run_watched
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    batch.add_dry_run(parser)
-    flags.add_trial_flags(parser, " when it executes; may be repeated (default: prompt)")
-    flags.add_task_flags(parser, "order_fulfillment")
-    batch.add_model_flags(parser)
-    batch.add_batch_flags(parser)
+    options.add_dry_run(parser)
+    options.add_trial_flags(parser, " when it executes; may be repeated (default: prompt)")
+    options.add_task_flags(parser, "order_fulfillment")
+    options.add_model_flags(parser)
+    options.add_batch_flags(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.horizon.knowing_work import plan_knowing
+    from sopeval.experiments.knowing.plan import plan_knowing
     from sopeval.runner.settings import RunSettings
 
-    values = {"modes": ["prompt"]} | batch.given(args, RunSettings) | {"models": batch.model_settings(args)}
-    settings, folder = batch.checked(RunSettings, values), batch.run_folder(args)
+    values = (
+        {"modes": ["prompt"]} | options.given(args, RunSettings) | {"models": options.model_settings(args)}
+    )
+    settings, folder = options.checked(RunSettings, values), options.run_folder(args)
     plan = plan_knowing(settings)
     if args.dry_run:
         return dry_run(plan, folder)

@@ -9,7 +9,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from sopeval.cli import flags
+from sopeval.cli import options
 from sopeval.cli.output import write_result
 
 
@@ -20,13 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_PATH",
         help="a built-in domain, all, an SOP file, or a domain's folder, whose Python is run",
     )
-    flags.add_format(parser.add_argument)
+    options.add_format(parser.add_argument)
 
 
 def execute(args: argparse.Namespace) -> int:
+    from sopeval.domain.lint.check import as_json, as_text, lint_path
     from sopeval.domain.loader import find_folders
-    from sopeval.lint import lint_path
-    from sopeval.lint.output import as_json, as_text
 
     paths: list[Path] = []
     for name in args.names:

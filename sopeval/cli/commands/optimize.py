@@ -10,11 +10,9 @@ examples:
 import argparse
 from typing import TYPE_CHECKING
 
-from sopeval.cli import batch, flags
-from sopeval.cli.output import write_result
-from sopeval.cli.watch import run_watched
-from sopeval.errors import UsageError
-from sopeval.terminal import notice
+from sopeval.cli import options
+from sopeval.cli.output import run_watched, write_result
+from sopeval.core.errors import UsageError, notice
 
 if TYPE_CHECKING:
     from sopeval.models.base import ModelSettings
@@ -22,32 +20,34 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("revision").add_argument
-    add("--rounds", type=flags.count, default=3, metavar="N", help="revisions to try (default: 3)")
+    add("--rounds", type=options.count, default=3, metavar="N", help="revisions to try (default: 3)")
     add("--reviser", metavar="M", help="the model that rewrites steps (default: --model, as it is set)")
     add("--reviser-url", metavar="URL", help="the reviser's OpenAI-compatible endpoint, if it needs one")
-    add("--reviser-price", type=batch.prices, metavar="IN,OUT[,CACHED]", help="as --price, for --reviser")
-    flags.add_format(add)
-    flags.add_threshold(flags.add_trial_flags(parser, " (default: prompt)"))
-    flags.add_task_flags(parser, "order_fulfillment", split=False)
-    batch.add_model_flags(parser)
-    batch.add_batch_flags(parser)
+    add("--reviser-price", type=options.prices, metavar="IN,OUT[,CACHED]", help="as --price, for --reviser")
+    options.add_format(add)
+    options.add_threshold(options.add_trial_flags(parser, " (default: prompt)"))
+    options.add_task_flags(parser, "order_fulfillment", split=False)
+    options.add_model_flags(parser)
+    options.add_batch_flags(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     import json
     from dataclasses import asdict
 
-    from sopeval.optimize.cycle import Cycle, Unfinished
-    from sopeval.optimize.outcome import as_text
-    from sopeval.optimize.reviser import in_own_flags
+    from sopeval.experiments.optimize.loop import Cycle, Unfinished
+    from sopeval.experiments.optimize.result import as_text
+    from sopeval.experiments.optimize.reviser import in_own_flags
     from sopeval.runner.progress import closing_lines
     from sopeval.runner.settings import RunSettings
 
-    models, modes = batch.model_settings(args), list(dict.fromkeys(args.modes or ["prompt"]))
+    models, modes = options.model_settings(args), list(dict.fromkeys(args.modes or ["prompt"]))
     if len(models) > 1 or len(modes) > 1:
         raise UsageError("optimize fits an SOP to one model and one mode. Give one --model and one --mode.")
-    settings = batch.checked(RunSettings, batch.given(args, RunSettings) | {"models": models, "modes": modes})
-    folder = batch.run_folder(args)
+    settings = options.checked(
+        RunSettings, options.given(args, RunSettings) | {"models": models, "modes": modes}
+    )
+    folder = options.run_folder(args)
     cycle = Cycle(settings, _reviser(args, models[0]), args.threshold, folder, run_watched)
     try:
         outcome = cycle.optimize(args.rounds)
@@ -67,8 +67,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings":
+    from sopeval.experiments.optimize.reviser import in_own_flags
     from sopeval.models.base import REFERENCE, ModelSettings
-    from sopeval.optimize.reviser import in_own_flags
 
     alias = {"alias": f"{args.reviser or model.name} (reviser)"}
     if args.reviser is None:
@@ -83,7 +83,7 @@ def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings
         if args.reviser_url and args.reviser_url == model.base_url:  # a key goes only where it was meant for
             shared.add("api_key_env")
         try:
-            reviser = batch.checked(ModelSettings, model.model_dump(include=shared) | own | alias)
+            reviser = options.checked(ModelSettings, model.model_dump(include=shared) | own | alias)
         except UsageError as problem:
             raise in_own_flags(problem) from None
     if reviser.base_url is None and reviser.name == REFERENCE:

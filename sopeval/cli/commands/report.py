@@ -11,10 +11,9 @@ examples:
 import argparse
 from pathlib import Path
 
-from sopeval.cli import flags
+from sopeval.cli import options
 from sopeval.cli.output import write_result
-from sopeval.errors import UsageError, unknown
-from sopeval.terminal import notice
+from sopeval.core.errors import UsageError, notice, unknown
 
 _FOR_SCRIPTS = ("csv", "json")
 
@@ -32,11 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="such as summary, cells, lift, thresholds, cost or all; may be repeated "
         "(default: the main ones, and a list of the rest)",
     )
-    flags.add_format(add, ["markdown", "csv", "json", "latex", "html"])
+    options.add_format(add, ["markdown", "csv", "json", "latex", "html"])
     add("--out", type=Path, metavar="FILE", help="default: stdout")
     add("--figures", type=Path, metavar="DIR", help="also write each figure there, as SVG and PDF")
     add = parser.add_argument_group("scoring").add_argument
-    flags.add_threshold(add)
+    options.add_threshold(add)
     add(
         "--thresholds",
         type=_fractions,
@@ -58,14 +57,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _fractions(text: str) -> tuple[float, ...]:
-    return tuple(flags.fraction(part.strip()) for part in text.split(","))
+    return tuple(options.fraction(part.strip()) for part in text.split(","))
 
 
 def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.load import load_trials
-    from sopeval.analysis.options import Options
-    from sopeval.report.build import EVERY_TABLE, build_report, build_tables, check_names
-    from sopeval.report.formats import FORMATS
+    from sopeval.analysis.report.build import EVERY_TABLE, build_report, build_tables, check_names
+    from sopeval.analysis.report.formats import FORMATS
+    from sopeval.analysis.trials import Options
 
     names = args.table or ([EVERY_TABLE] if args.format in ("json", "html") else [])
     check_names(names)
@@ -84,7 +83,7 @@ def execute(args: argparse.Namespace) -> int:
     options = Options(args.threshold, args.baseline or Options.baseline, args.thresholds)
     report = build_report(trials, names, options)
     if args.figures:
-        from sopeval.report.figures.export import write_figures
+        from sopeval.analysis.report.figures.registry import write_figures
 
         write_figures(build_tables(trials, [EVERY_TABLE], options), args.figures)
     write_result(FORMATS[args.format](report), args.out, args.sources)

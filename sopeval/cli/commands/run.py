@@ -11,8 +11,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sopeval.cli import batch, flags
-from sopeval.cli.watch import conclude, dry_run, run_watched
+from sopeval.cli import options
+from sopeval.cli.output import conclude, dry_run, run_watched
 
 if TYPE_CHECKING:
     from sopeval.runner.settings import RunSettings
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a study, as TOML; flags override it")
-    batch.add_dry_run(parser)
-    add = flags.add_trial_flags(parser, "; may be repeated (default: prompt, mcp)")
+    options.add_dry_run(parser)
+    add = options.add_trial_flags(parser, "; may be repeated (default: prompt, mcp)")
     add(
         "--fault",
         action="append",
@@ -41,23 +41,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="ask for log-probabilities, to record confidence",
     )
-    flags.add_task_flags(parser, "order_fulfillment")
-    batch.add_model_flags(parser)
-    batch.add_batch_flags(parser)
+    options.add_task_flags(parser, "order_fulfillment")
+    options.add_model_flags(parser)
+    options.add_batch_flags(parser)
 
 
 def _fault(text: str) -> tuple[str, float]:
     kind, equals, rate = text.partition("=")
     if not (kind and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not KIND=RATE, as in timeout=0.1")
-    return kind, flags.fraction(rate)
+    return kind, options.fraction(rate)
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.runner.config import read_study
     from sopeval.runner.plan import make_plan
+    from sopeval.runner.settings import read_study
 
-    study, usual_folder = read_study(args.config) if args.config else ({}, batch.run_folder(args))
+    study, usual_folder = read_study(args.config) if args.config else ({}, options.run_folder(args))
     plan, folder = make_plan(_settings(args, study)), args.out or usual_folder
     if args.dry_run:
         return dry_run(plan, folder)
@@ -71,7 +71,7 @@ def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
 
     if args.scheduler or args.workers:
         study = study | {"scheduler": None, "workers": None}
-    values = study | batch.given(args, RunSettings)
+    values = study | options.given(args, RunSettings)
     if args.fault:
         values["faults"] = dict(args.fault)
     listed = {model.label: model for model in study.get("models", [])}
@@ -81,12 +81,12 @@ def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
         own = found.model_dump(exclude_unset=True) if found else {"name": model}
         if args.concurrency:
             own.pop("concurrency", None)
-        return batch.checked(ModelSettings, own | batch.model_flags(args))
+        return options.checked(ModelSettings, own | options.model_flags(args))
 
     if listed and not args.model_names:
         values["models"] = [settled(model) for model in study["models"]]
     else:
-        values["models"] = [settled(model.name) for model in batch.model_settings(args)]
+        values["models"] = [settled(model.name) for model in options.model_settings(args)]
     if executor := args.executor or study.get("executor_model"):
         values["executor_model"] = settled(executor)
-    return batch.checked(RunSettings, values)
+    return options.checked(RunSettings, values)

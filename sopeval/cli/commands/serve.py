@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
-from sopeval.cli import flags
-from sopeval.terminal import notice
+from sopeval.cli import options
+from sopeval.core.errors import notice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the audit trail (default: runs/serve-<time>)")
     add(
         "--idle",
-        type=flags.positive,
+        type=options.positive,
         default=3600,
         metavar="S",
         help="end a run after this many seconds without a call (default: 3600)",
@@ -49,13 +49,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     import asyncio
 
-    from sopeval.modes.wording import server_instructions
-    from sopeval.serve import transport
-    from sopeval.serve.catalog import load_catalog, require_tools
-    from sopeval.serve.service import VERIFIED, Service
-    from sopeval.serve.trail import Trail
-    from sopeval.steps.server import make_server
-    from sopeval.values import to_text
+    from sopeval.core.values import to_text
+    from sopeval.runner.modes.prompts import server_instructions
+    from sopeval.runner.step_server import transport
+    from sopeval.runner.step_server.audit_log import Trail
+    from sopeval.runner.step_server.catalog import load_catalog, require_tools
+    from sopeval.runner.step_server.mcp import make_server
+    from sopeval.runner.step_server.service import VERIFIED, Service
 
     address = None if args.http is None else transport.read_address(args.http)
     catalog = load_catalog(args.sources, args.data, args.proxy)

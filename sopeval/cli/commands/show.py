@@ -11,8 +11,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from sopeval.errors import UsageError
-from sopeval.terminal import notice
+from sopeval.core.errors import UsageError, notice
 
 # Each field of a trial's key, and the flag that chooses by it.
 _FLAGS = {
@@ -41,10 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.foreign import read_records
-    from sopeval.report.trace.about import conversations_of
-    from sopeval.report.trace.text import print_trace
-    from sopeval.serve.trail import CALLS_FILE
-    from sopeval.store.reader import TRIALS_FILE, read_lines
+    from sopeval.analysis.report.trace.about import conversations_of
+    from sopeval.analysis.report.trace.text import print_trace
+    from sopeval.core.store.reader import TRIALS_FILE, read_lines
+    from sopeval.runner.step_server.audit_log import CALLS_FILE
 
     path = args.source / TRIALS_FILE if args.source.is_dir() else args.source
     # An audit trail has no scores, which a file of trials must have.

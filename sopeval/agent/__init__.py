@@ -1,1 +1,0 @@
-"""The one agent loop, which serves every mode and every model."""

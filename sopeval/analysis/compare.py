@@ -1,0 +1,188 @@
+"""Compare one model under two modes, task by task."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sopeval.analysis.outcomes import Sample, samples
+from sopeval.analysis.stats import Floats, holm, lift_interval, paired_p_value
+from sopeval.analysis.tables.base import Column, Row, ratio, with_interval
+from sopeval.analysis.trials import Options, Trials
+
+PAIRS = Column("pairs", "tasks", "count")
+NO_PAIRS = "no task has that figure under both modes"
+LIFT = with_interval("lift", "lift", "points", ("ci_low", "ci_high"), NO_PAIRS)
+P_VALUE = Column("p_value", "p", "p")
+P_HOLM = Column("p_holm", "p (Holm)", "p")
+BASELINE_TSR = Column("baseline_tsr", "baseline", "rate")
+MODE_TSR = Column("mode_tsr", "this mode", "rate")
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """An outcome on the tasks that have it under both modes: each task's mean over its repeats."""
+
+    domains: NDArray[Any]
+    baseline: Floats
+    mode: Floats
+    balanced: Floats
+    """The differences over equally many repeats of each mode, without which signs may not be flipped."""
+
+    def __len__(self) -> int:
+        return len(self.domains)
+
+    @property
+    def differences(self) -> Floats:
+        return self.mode - self.baseline
+
+    def of(self, domain: str) -> "Pairs":
+        chosen = self.domains == domain
+        return Pairs(self.domains[chosen], self.baseline[chosen], self.mode[chosen], self.balanced[chosen])
+
+    def by_domain(self) -> list["Pairs"]:
+        return [self.of(domain) for domain in dict.fromkeys(self.domains)]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    model: str
+    baseline_name: str
+    mode_name: str
+    baseline: Sample
+    mode: Sample
+    task_domains: NDArray[Any]
+    """The domain of each task number."""
+
+    @property
+    def names(self) -> Row:
+        return {"model": self.model, "mode": self.mode_name, "baseline": self.baseline_name}
+
+    @property
+    def domains(self) -> list[str]:
+        """Those that were tried under both modes."""
+        tried = [{*side["domain"], *side.errors["domain"]} for side in (self.baseline, self.mode)]
+        return sorted(tried[0] & tried[1])
+
+    def pairs(self, outcome: str) -> Pairs:
+        baseline, mode = (self._task_means(side, outcome) for side in self._known(outcome))
+        first, second = (self._task_means(side, outcome) for side in self.equally_repeated(outcome))
+        both = ~np.isnan(baseline + mode)
+        return Pairs(self.task_domains[both], baseline[both], mode[both], (second - first)[both])
+
+    def ratio(self, amount: str) -> float | None:
+        """The mode's tokens, cost or time over the baseline's, on the tasks that have both."""
+        pairs = self.pairs(amount)
+        return ratio(float(pairs.mode.sum()), float(pairs.baseline.sum()))
+
+    def equally_repeated(self, outcome: str) -> list[Sample]:
+        """The baseline's trials and the mode's, without the repeats of a task that the other lacks."""
+        sides = self._known(outcome)
+        fewest = np.minimum(*(np.bincount(side["task"], minlength=len(self.task_domains)) for side in sides))
+        places = [np.arange(len(side)) - np.searchsorted(side["task"], side["task"]) for side in sides]
+        return [side.where(place < fewest[side["task"]]) for side, place in zip(sides, places, strict=True)]
+
+    def _known(self, outcome: str) -> list[Sample]:
+        return [side.where(~np.isnan(side[outcome])) for side in (self.baseline, self.mode)]
+
+    def _task_means(self, side: Sample, outcome: str) -> Floats:
+        """By task number, with NaN for a task that the side lacks."""
+        counts = np.bincount(side["task"], minlength=len(self.task_domains))
+        return side.task_sums(side[outcome], len(counts)) / np.where(counts, counts, np.nan)
+
+    def missing(self, outcome: str, domains: Sequence[Sequence[str]]) -> Row:
+        """What the lift leaves out, and its least and greatest value whatever those outcomes were.
+
+        Each list in `domains` is pooled, and the lists are averaged.
+        """
+        size = len(self.task_domains)
+        sides = (self.baseline, self.mode)
+        won = np.array([side.task_sums(side[outcome], size) for side in sides])
+        counted = np.array([np.bincount(side["task"], minlength=size) for side in sides])
+        errors = np.array([np.bincount(side.errors["task"], minlength=size) for side in sides])
+        tried = counted + errors
+        least, most = won / np.maximum(tried, 1), np.where(tried, won + errors, 1) / np.maximum(tried, 1)
+        groups = [np.isin(self.task_domains, group) & tried.any(axis=0) for group in domains]
+        chosen = np.any([np.zeros(size, bool), *groups], axis=0)
+        bounded = [tasks for group in groups if (tasks := group & ~np.isnan(won.sum(axis=0))).any()]
+        return {
+            "baseline_errors": int(errors[0, chosen].sum()),
+            "mode_errors": int(errors[1, chosen].sum()),
+            "errors": int(errors[:, chosen].sum()),
+            "unpaired": int((chosen & ~counted.all(axis=0)).sum()),
+            "lift_min": fmean((least[1] - most[0])[tasks].mean() for tasks in bounded) if bounded else None,
+            "lift_max": fmean((most[1] - least[0])[tasks].mean() for tasks in bounded) if bounded else None,
+        }
+
+
+@dataclass(frozen=True)
+class ModelRuns:
+    """One model's trials, by mode."""
+
+    name: str
+    modes: dict[str, Sample]
+    task_domains: NDArray[Any]
+
+    def contrast(self, baseline: str, mode: str) -> Contrast:
+        return Contrast(self.name, baseline, mode, self.modes[baseline], self.modes[mode], self.task_domains)
+
+    def against(self, baseline: str) -> list[Contrast]:
+        others = [mode for mode in self.modes if mode != baseline and baseline in self.modes]
+        return [self.contrast(baseline, mode) for mode in others]
+
+
+def models(trials: Trials, threshold: float) -> Iterator[ModelRuns]:
+    task_domains = trials.frame.drop_duplicates("task").sort_values("task")["domain"].to_numpy(dtype=str)
+    found = samples(trials.frame, threshold, ["model", "mode"])
+    for model, own in groupby(found, lambda item: item[0]["model"]):
+        yield ModelRuns(model, {names["mode"]: sample for names, sample in own}, task_domains)
+
+
+def contrasts(trials: Trials, options: Options) -> list[Contrast]:
+    """Each model's other modes against the baseline."""
+    return [each for model in models(trials, options.threshold) for each in model.against(options.baseline)]
+
+
+def compare(groups: Sequence[Pairs], *, test: bool = True) -> Row:
+    """The lift with its interval and test, with equal weight on each group of tasks."""
+    groups = [group for group in groups if len(group)]
+    if not groups:
+        return dict.fromkeys(c.name for c in (BASELINE_TSR, MODE_TSR, *LIFT, P_VALUE)) | {"pairs": 0}
+    low, high = lift_interval([group.differences for group in groups])
+    weighted = np.concatenate([group.balanced / len(group) for group in groups])
+    return {
+        "pairs": sum(map(len, groups)),
+        "baseline_tsr": fmean(group.baseline.mean() for group in groups),
+        "mode_tsr": fmean(group.mode.mean() for group in groups),
+        "lift": fmean(group.differences.mean() for group in groups),
+        "ci_low": low,
+        "ci_high": high,
+        "p_value": paired_p_value(weighted) if test else None,
+    }
+
+
+def apply_holm(family: Sequence[Row]) -> None:
+    """Give each row `p_holm`: its p-value corrected for the family's number of tests."""
+    tested = [row for row in family if row["p_value"] is not None]
+    for row in family:
+        row["p_holm"] = None
+    for row, adjusted in zip(tested, holm([row["p_value"] for row in tested]), strict=True):
+        row["p_holm"] = adjusted
+
+
+def apply_holm_within(rows: Sequence[Row], column: str) -> None:
+    """The same, where the rows that share a value of `column` are a family."""
+    for value in {row[column] for row in rows}:
+        apply_holm([row for row in rows if row[column] == value])
+
+
+def has_contrast(trials: Trials) -> bool:
+    return bool((trials.frame.groupby("model")["mode"].nunique() > 1).any())
+
+
+def no_contrast(options: Options) -> str:
+    return f"This needs one model's trials under the baseline, {options.baseline}, and under another mode."

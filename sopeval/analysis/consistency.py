@@ -1,0 +1,135 @@
+"""How alike the paths of adherent trials are."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from sopeval.analysis.outcomes import Sample
+from sopeval.analysis.stats import paired_p_value
+from sopeval.analysis.tables.base import Row
+
+ToolPath = tuple[str, ...]
+Paths = Counter[ToolPath]
+NO_ADHERENT = "no trial is known to be adherent"
+
+
+def adherent(sample: Sample) -> Sample:
+    return sample.where(sample["adherent"] == 1)
+
+
+def path_counts(sample: Sample, column: str) -> dict[Hashable, Paths]:
+    """The paths of adherent trials, for each value of a column."""
+    sample = adherent(sample)
+    counts: dict[Hashable, Paths] = defaultdict(Counter)
+    for (value, path), count in Counter(zip(sample[column], sample["path"], strict=True)).items():
+        counts[value][path] = count
+    return counts
+
+
+def modal_share(paths: Paths) -> float:
+    return max(paths.values()) / paths.total()
+
+
+def agreement(paths: Paths) -> float | None:
+    """The chance that two of the trials share a path. Unlike the modal share, it does not drift with n."""
+    n = paths.total()
+    return sum(k * (k - 1) for k in paths.values()) / (n * (n - 1)) if n > 1 else None
+
+
+def branch_share(sample: Sample) -> float | None:
+    """The share of adherent trials on the commonest path of their own branch, as a mean of domains."""
+    sample = adherent(sample)
+    counts = Counter(zip(sample["domain"], sample["branch"], sample["path"], strict=True))
+    most: Counter[tuple[str, ToolPath]] = Counter()
+    for (domain, branch, _), count in counts.items():
+        most[domain, branch] = max(most[domain, branch], count)
+    return average(
+        sum(count for (owner, _), count in most.items() if owner == domain) / trials
+        for domain, trials in Counter(sample["domain"]).items()
+    )
+
+
+def average(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return fmean(defined) if defined else None
+
+
+@dataclass(frozen=True)
+class TaskPaths:
+    """The paths of a task that is adherent under both modes."""
+
+    domain: str
+    branch: ToolPath
+    baseline: Paths
+    mode: Paths
+
+
+def shared_tasks(baseline: Sample, mode: Sample) -> list[TaskPaths]:
+    before, after = path_counts(baseline, "task"), path_counts(mode, "task")
+    side = adherent(baseline)
+    places = dict(zip(side["task"], zip(side["domain"], side["branch"], strict=True), strict=True))
+    return [
+        TaskPaths(domain, branch, before[task], after[task])
+        for task, (domain, branch) in places.items()
+        if task in after
+    ]
+
+
+def between_tasks(tasks: list[TaskPaths], *, same_branch: bool) -> Row:
+    """Agreement between two tasks of a domain (or of one of its branches), as a mean of domains.
+
+    The difference between the modes is a sum with one term for each task, and swapping a task's modes
+    only flips that term's sign. So the test that swaps whole tasks is the sign-flip test of the terms.
+    """
+    groups: dict[tuple[str, ToolPath], list[TaskPaths]] = defaultdict(list)
+    for task in tasks:
+        groups[task.domain, task.branch if same_branch else ()].append(task)
+    groups = {key: group for key, group in groups.items() if len(group) > 1}
+    couples: Counter[str] = Counter()
+    for (domain, _), group in groups.items():
+        couples[domain] += len(group) * (len(group) - 1)
+    rates, terms = [0.0, 0.0], []
+    for (domain, _), group in groups.items():
+        weight = 1 / (couples[domain] * len(couples))
+        shares = [(_shares(task.baseline), _shares(task.mode)) for task in group]
+        totals: list[dict[ToolPath, float]] = [defaultdict(float), defaultdict(float)]
+        for both in shares:
+            for total, own in zip(totals, both, strict=True):
+                for path, share in own.items():
+                    total[path] += share
+        for both in shares:
+            others = [sum(s * (totals[i][path] - s) for path, s in both[i].items()) for i in (0, 1)]
+            across = [sum(s * totals[1 - i][path] for path, s in both[i].items()) for i in (0, 1)]
+            rates = [rate + weight * part for rate, part in zip(rates, others, strict=True)]
+            terms.append(weight * (others[1] + across[1] - others[0] - across[0]))
+    return _result(rates[0], rates[1], terms)
+
+
+def within_tasks(tasks: list[TaskPaths]) -> Row:
+    """Agreement between two repeats of a task, which no branching can lower, as a mean of domains."""
+    repeated = [
+        (task.domain, before, after)
+        for task in tasks
+        if (before := agreement(task.baseline)) is not None and (after := agreement(task.mode)) is not None
+    ]
+    sizes = Counter(domain for domain, _, _ in repeated)
+    weighted = [(b / sizes[d] / len(sizes), a / sizes[d] / len(sizes)) for d, b, a in repeated]
+    return _result(sum(b for b, _ in weighted), sum(a for _, a in weighted), [a - b for b, a in weighted])
+
+
+def _shares(paths: Paths) -> dict[ToolPath, float]:
+    total = paths.total()
+    return {path: count / total for path, count in paths.items()}
+
+
+def _result(baseline: float, mode: float, terms: list[float]) -> Row:
+    figures = {
+        "baseline_agreement": round(baseline, 12),
+        "mode_agreement": round(mode, 12),
+        "lift": round(mode - baseline, 12),
+        "p_value": paired_p_value(np.array(terms)),
+    }
+    return {"pairs": len(terms), **(figures if terms else dict.fromkeys(figures))}

@@ -1,1 +1,0 @@
-"""Score the experiments of docs/horizon.md. Their tables are `tables/horizon*.py`."""

@@ -1,0 +1,79 @@
+"""From trials to a report: a verdict and tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from sopeval.analysis.tables.base import MODEL, Column, Table
+from sopeval.analysis.tables.registry import table_kinds
+from sopeval.analysis.trials import Options, Trials
+from sopeval.analysis.verdict import SCRIPTED, Verdict, verdict
+from sopeval.core.errors import unknown
+
+EVERY_TABLE = "all"
+_SCRIPTED = Column("scripted", "scripted", "name", detail=True)
+
+
+@dataclass(frozen=True)
+class Report:
+    trials: Trials
+    options: Options
+    verdict: Verdict
+    tables: dict[str, Table]
+    whole: bool
+    """False where tables were picked by name, and are wanted without the verdict."""
+
+    @property
+    def other_tables(self) -> list[str]:
+        """Those that apply to the trials and are not in the report."""
+        return [n for n, kind in table_kinds().items() if n not in self.tables and kind.applies(self.trials)]
+
+
+def build_report(trials: Trials, names: Sequence[str], options: Options) -> Report:
+    """With no names, the main tables. `all` is every table that applies to these trials."""
+    tables = build_tables(trials, names, options)
+    return Report(trials, options, verdict(trials, options), tables, not names or EVERY_TABLE in names)
+
+
+def build_table(trials: Trials, name: str, options: Options | None = None) -> Table:
+    """One table, by the name that `--table` takes."""
+    kinds = table_kinds()
+    if name not in kinds:
+        raise unknown("table", name, kinds)
+    table = _with_scripted_marked(kinds[name].build(trials, options or Options()), trials)
+    return replace(table, notes=[*table.notes, *_reasons_for_dashes(table)])
+
+
+def build_tables(trials: Trials, names: Sequence[str], options: Options) -> dict[str, Table]:
+    check_names(names)
+    chosen = [name for name in names if name != EVERY_TABLE]
+    if not names or EVERY_TABLE in names:
+        kinds = table_kinds().values()
+        chosen = [kind.name for kind in kinds if (names or kind.main) and kind.applies(trials)] + chosen
+    return {name: build_table(trials, name, options) for name in dict.fromkeys(chosen)}
+
+
+def check_names(names: Sequence[str]) -> None:
+    for name in names:
+        if name != EVERY_TABLE and name not in table_kinds():
+            raise unknown("table", name, [*table_kinds(), EVERY_TABLE])
+
+
+def _with_scripted_marked(table: Table, trials: Trials) -> Table:
+    """A table is pasted into papers alone, so each says for itself which rows are not a model's."""
+    if MODEL not in table.columns:
+        return table
+    frames = (trials.frame, trials.experiments)
+    scripted = {model for frame in frames for model in frame.loc[frame["scripted"], "model"].unique()}
+    rows = [row | {"scripted": row["model"] in scripted} for row in table.rows]
+    notes = [f"{model} is {SCRIPTED}." for model in sorted(scripted & {row["model"] for row in rows})]
+    return Table(table.title, [*table.columns, _SCRIPTED], rows, [*table.notes, *notes])
+
+
+def _reasons_for_dashes(table: Table) -> Iterator[str]:
+    headings: dict[str, dict[str, None]] = {}
+    for column in table.shown:
+        if column.undefined and any(row[column.name] is None for row in table.rows):
+            headings.setdefault(column.undefined, {})[column.heading] = None
+    for reason, under in headings.items():
+        quoted = " or ".join(f'"{heading}"' for heading in under)
+        yield f"A dash under {quoted}: {reason}."

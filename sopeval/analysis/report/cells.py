@@ -1,0 +1,71 @@
+"""Write a value for people to read."""
+
+from urllib.parse import urlencode
+
+from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED, Column, Row, Table, Unit
+from sopeval.core.errors import printable
+from sopeval.core.values import Json
+
+UNDEFINED = "-"
+
+
+def show(value: Json, unit: Unit) -> str:
+    if value is None:
+        return UNDEFINED
+    match unit:
+        case "name" | "text":
+            return printable(str(value))
+        case "count":
+            return f"{value:,}"
+        case "rate":
+            return _percent(value)
+        case "points":
+            return f"{100 * value:+z.1f}"
+        case "p":
+            return "<0.001" if value < 0.001 else f"{value:.3f}"
+        case "ratio":
+            return f"{value:.2f}x"
+        case "usd":
+            decimals = 2 if value >= 1 or value == 0 else 4 if value >= 0.001 else 6
+            return f"${value:,.{decimals}f}" if value >= 1e-6 or value == 0 else f"${value:.1e}"
+        case "number":
+            return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _percent(share: float) -> str:
+    """One failure in 3,000 trials is not rounded away to 100%."""
+    if 0 < (exact := round(share, 9)) < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= exact < 1 else f"{share:.1%}"
+
+
+def interval(row: Row, column: Column) -> str:
+    """The figure's interval, or nothing."""
+    if column.interval is None or row[column.interval[0]] is None:
+        return ""
+    low, high = (row[name] for name in column.interval)
+    if column.unit == "rate":
+        return f"[{100 * low:.1f}, {100 * high:.1f}]".replace("100.0", "100")
+    return f"[{show(low, column.unit)}, {'no limit' if high is None else show(high, column.unit)}]"
+
+
+def cell(row: Row, column: Column) -> str:
+    """A value with its interval."""
+    return f"{show(row[column.name], column.unit)} {interval(row, column)}".rstrip()
+
+
+def notes(table: Table) -> list[str]:
+    has_intervals = any(interval(row, column) for column in table.shown for row in table.rows)
+    first, *rest = map(printable, table.notes or [""])
+    first = f"Brackets hold 95% intervals. {first}".rstrip() if has_intervals else first
+    return [first, *rest] if first else rest
+
+
+def trials_link(row: Row) -> str:
+    """The list of the trials behind a row. Those of a comparison are listed against its baseline."""
+    filters = {name: row.get(name) for name in ("model", "domain", "mode")}
+    if filters["domain"] in (POOLED, DOMAIN_MEAN):
+        del filters["domain"]
+    if row.get("baseline") != row.get("mode"):
+        filters["against"] = row.get("baseline")
+    return "#trials?" + urlencode({name: value for name, value in filters.items() if value is not None})

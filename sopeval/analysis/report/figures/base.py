@@ -1,0 +1,200 @@
+"""What every figure shares: its look, its labels, and how it is saved."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+from typing import Literal
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+
+from sopeval.analysis.report.cells import trials_link
+from sopeval.analysis.tables.base import Row, Table
+from sopeval.core.errors import printable
+
+WIDTH = 7.0  # inches: the text width of a two-column paper
+INK, MUTED, RULE = "#1c2430", "#5d6877", "#dde2e8"
+GAIN, LOSS = "#0b6bb5", "#c2500f"
+# Okabe and Ito's colours, which stay apart under colour blindness, then three of Paul Tol's.
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#332288",
+    "#999933",
+    "#882255",
+)
+MARKERS = "sD^vP<X>hp"
+LONGEST_NAME, _LONGEST_LINE = 60, 30
+_STYLE = {
+    "font.size": 8,
+    "text.color": INK,
+    "text.parse_math": False,  # a name may hold dollar signs
+    "axes.titlesize": 8.5,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": MUTED,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": RULE,
+    "grid.linewidth": 0.6,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "svg.fonttype": "none",  # text stays text, to be searched and edited
+    "svg.hashsalt": "sopeval",  # the same tables give the same bytes
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+_UNDATED = {
+    "svg": {"Date": None, "Creator": None, "Format": None, "Type": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
+
+
+class NothingToDraw(Exception):
+    """The tables lack what a figure needs. The message says what, and is shown in its place."""
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw and render inside this, so that a user's matplotlibrc neither applies nor is changed."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a viewer of SVG has its own fonts
+        yield
+
+
+def models(rows: Iterable[Row]) -> dict[str, str]:
+    """Each model, and its name in a figure, which must not pass a scripted executor off as a model."""
+    return {row["model"]: row["model"] + " (scripted)" * bool(row.get("scripted")) for row in rows}
+
+
+def baseline_of(tables: Mapping[str, Table]) -> str | None:
+    return next((row["baseline"] for row in tables["lift"].rows), None) if "lift" in tables else None
+
+
+def label(text: str, width: int | None = None) -> str:
+    """A name from a run: one short line, or lines of `width` that break after `/`, `_`, `-` or a space."""
+    text, longest = printable(text), LONGEST_NAME if width else _LONGEST_LINE
+    if len(text) > longest:  # both ends tell models apart
+        text = f"{text[: longest // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-longest // 2 :]}"
+    if width is None:
+        return text
+    lines = [""]
+    for piece in re.findall(rf"[^/_ -]{{1,{width - 1}}}[/_ -]?|.", text):
+        if len(lines[-1] + piece) > width:
+            lines.append("")
+        lines[-1] += piece
+    return "\n".join(line.strip() for line in lines)
+
+
+def distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(values))
+
+
+def link(axes: Axes, row: Row, corner: tuple[float, float], width: float, height: float) -> None:
+    """Make an area lead to the trials behind a row of a table. Add it last, so that it lies on top."""
+    area = Rectangle(corner, width, height, fill=False, linewidth=0, zorder=10, url=trials_link(row))
+    axes.add_artist(area)  # which, unlike add_patch, leaves the limits alone
+
+
+def mode_styles(modes: Iterable[str], baseline: str | None) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each mode. The baseline is grey."""
+    others = sorted(set(modes) - {baseline})
+    styles = dict(zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
+    return styles if baseline is None else {baseline: (MUTED, "o")} | styles
+
+
+def mode_legend(figure: Figure, styles: Mapping[str, tuple[str, str]]) -> None:
+    keys = [Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()]
+    figure.legend(keys, [label(mode, 18) for mode in styles], loc="outside upper center", ncols=5)
+
+
+def render(figure: Figure, kind: Literal["svg", "pdf", "png"]) -> bytes:
+    out = io.BytesIO()
+    figure.savefig(out, format=kind, metadata=_UNDATED[kind], dpi=200)
+    return out.getvalue()
+
+
+_NARROW = 4.2
+_MOST_PANELS = 48
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def panels(
+    count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True
+) -> tuple[Figure, list[Axes]]:
+    """Small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
+    if count > _MOST_PANELS:
+        raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
+    rows = math.ceil(count / across)
+    across = math.ceil(count / rows)
+    figure = new_figure(width, rows * height + 0.4)
+    grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=True, squeeze=False).flat)
+    for spare in grid[count:]:
+        spare.remove()
+    for axes in grid[:count]:
+        axes.tick_params(labelbottom=True)
+    return figure, grid[:count]
+
+
+def model_panels(
+    rows: Iterable[Row], styles: Mapping[str, tuple[str, str]], *, sharex: bool = True
+) -> tuple[Figure, dict[str, Axes]]:
+    """A titled panel of grounded TSR for each model."""
+    names = models(rows)
+    figure, grid = panels(len(names), 4, 2.3, width=_width_for(len(names), styles), sharex=sharex)
+    for axes, name in zip(grid, names.values(), strict=True):
+        axes.set_title(label(name, min(48, 80 // min(4, len(grid)))), fontsize=7.5)
+    grid[0].set_ylabel("grounded TSR")
+    return figure, dict(zip(names, grid, strict=True))
+
+
+def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
+    """Axes with a line for each row's mode under its model's name, and the rows by their height."""
+    headings: dict[int, str] = {}
+    placed: dict[int, Row] = {}
+    for model, name in models(rows).items():
+        headings[len(headings) + len(placed)] = name
+        for row in (row for row in rows if row["model"] == model):
+            placed[len(headings) + len(placed)] = row
+    figure = new_figure(WIDTH, spare + 0.22 * (len(headings) + len(placed)))
+    axes = figure.subplots()
+    axes.set_yticks(list(placed), [label(row["mode"]) for row in placed.values()])
+    axes.set_ylim(len(headings) + len(placed) - 0.4, -0.4)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    for y, name in headings.items():
+        axes.text(
+            0,
+            y,
+            label(name, LONGEST_NAME),
+            transform=axes.get_yaxis_transform(),
+            va="center",
+            weight="bold",
+            bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
+            in_layout=False,
+        )
+    return figure, axes, placed
+
+
+def _width_for(panel_count: int, modes: Mapping[str, tuple[str, str]]) -> float:
+    """One panel is drawn narrow, unless the legend of its modes needs the room."""
+    return _NARROW if panel_count == 1 and sum(len(mode) + 8 for mode in modes) < 56 else WIDTH

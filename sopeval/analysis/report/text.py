@@ -1,0 +1,162 @@
+"""A report for a terminal, laid out so that nothing is cut off."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from rich.cells import cell_len, chop_cells
+
+from sopeval.analysis.report.cells import interval, notes, show
+from sopeval.analysis.tables.base import Column, Row, Table
+from sopeval.analysis.verdict import Verdict
+from sopeval.core.errors import printable
+
+_INDENT = "  "
+_FEWEST_COLUMNS = 40
+
+
+def verdict_text(verdict: Verdict, width: int) -> list[str]:
+    lines = ["Verdict", "======="]
+    for finding in verdict.findings:
+        lines += [*wrap(finding.model, width), *wrap(finding.headline, width, _INDENT, _INDENT)]
+        lines += [line for detail in finding.details for line in wrap(detail, width, "  - ", "    ")]
+        lines += [line for warning in finding.warnings for line in wrap(warning, width, "  ! ", "    ")]
+        lines.append("")
+    return [*lines, *warning_text(verdict.warnings, width)] if verdict.warnings else lines[:-1]
+
+
+def warning_text(warnings: Sequence[str], width: int) -> list[str]:
+    return [line for warning in warnings for line in wrap(warning, width, "! ", "  ")]
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """A column as it is printed. Each row has one line in it, or two where the interval goes below."""
+
+    heading: list[str]
+    cells: list[list[str]]
+    width: int
+    gap: int = 0
+
+
+def table_text(table: Table, width: int) -> list[str]:
+    """Names head the rows that share them, which leaves the width to the figures."""
+    width = max(width, _FEWEST_COLUMNS)
+    lines = [*(title := wrap(table.title, width)), "=" * cell_len(title[0])]
+    if table.rows:
+        heads, label = _names(table)
+        figures = [column for column in table.shown if column.unit not in ("name", "text")]
+        prose = [column for column in table.shown if column.unit == "text"]
+        indent = _INDENT * bool(heads)
+        labels = [wrap(_label(row, label), width // 2, indent, indent) for row in table.rows]
+        heading = [indent + column.heading for column in label]
+        names = _Strip(heading, labels, max(map(cell_len, chain(heading, *labels)), default=0))
+        titles = [_title(row, heads) for row in table.rows]
+        parts = _parts(figures, table.rows, width - names.width)
+        for part in parts:
+            below = prose if part is parts[-1] else []
+            lines += [
+                *_grid(names, part, titles, [_prose(row, below, width) for row in table.rows], width),
+                "",
+            ]
+    explained = [line for note in notes(table) for line in wrap(note, width, rest=_INDENT)]
+    return [*lines, *explained] if explained else lines[:-1]
+
+
+def _names(table: Table) -> tuple[list[Column], list[Column]]:
+    """The columns that head a run of rows, and those that label each row: the one that changes most often."""
+    names = [column for column in table.shown if column.unit == "name"]
+    neighbours = list(zip(table.rows, table.rows[1:], strict=False))
+    own = [column for column in names if column.name not in ("model", "baseline")]
+    if not own:
+        return names, []
+    # Of a single row, the mode is the label. Among equals, the last column changes fastest.
+    label = max(reversed(own), key=lambda c: sum(a[c.name] != b[c.name] for a, b in neighbours))
+    return [column for column in names if column is not label], [label]
+
+
+def _label(row: Row, columns: list[Column]) -> str:
+    return " ".join(show(row[column.name], "name") for column in columns)
+
+
+def _title(row: Row, heads: list[Column]) -> str:
+    names = {column.name: show(row[column.name], "name") for column in heads}
+    model = names.pop("model", "") + " (scripted)" * bool(row.get("scripted"))
+    against = f"against {names.pop('baseline')}" if "baseline" in names else ""
+    plain = ("domain", "mode")
+    rest = [
+        names[c.name] if c.name in plain else f"{c.heading} {names[c.name]}" for c in heads if c.name in names
+    ]
+    return ": ".join(filter(None, [model, f"{', '.join(rest)} {against}".strip()]))
+
+
+def _strip(column: Column, rows: list[Row], gap: int, *, stacked: bool) -> _Strip:
+    values = [show(row[column.name], column.unit) for row in rows]
+    bounds = [interval(row, column) for row in rows]
+    if stacked:
+        cells = [[value, bound] if bound else [value] for value, bound in zip(values, bounds, strict=True)]
+    else:
+        room = max(map(len, bounds))
+        cells = [[f"{v} {b:<{room}}" if room else v] for v, b in zip(values, bounds, strict=True)]
+    words = column.heading.split()
+    width = max(map(cell_len, [*words, *(line for lines in cells for line in lines)]))
+    return _Strip(wrap(column.heading, width), cells, width, gap)
+
+
+def _parts(figures: list[Column], rows: list[Row], room: int) -> list[list[_Strip]]:
+    """The first layout that needs the fewest grids. Intervals go beside their figures, or else below."""
+    crowded = sum(column.interval is not None for column in figures) > 1
+    layouts = []
+    for stacked, gap in [(False, 2), (False, 2 if crowded else 1), (True, 2), (True, 1)]:
+        strips = [_strip(column, rows, gap, stacked=stacked) for column in figures]
+        grids = len(_packed(strips, room))
+        # The least room that needs no more grids shares the columns out evenly.
+        layouts.append(next(p for r in range(room + 1) if len(p := _packed(strips, r)) == grids))
+    return min(layouts, key=len)
+
+
+def _packed(strips: list[_Strip], room: int) -> list[list[_Strip]]:
+    parts: list[list[_Strip]] = [[]]
+    for strip in strips:
+        if parts[-1] and sum(each.gap + each.width for each in [*parts[-1], strip]) > room:
+            parts.append([])
+        parts[-1].append(strip)
+    return parts
+
+
+def _prose(row: Row, columns: list[Column], width: int) -> list[str]:
+    texts = [row[column.name] for column in columns]
+    return [line for text in texts if text for line in wrap(str(text), width, _INDENT * 2, _INDENT * 2)]
+
+
+def _grid(
+    names: _Strip, strips: list[_Strip], titles: list[str], below: list[list[str]], width: int
+) -> Iterator[str]:
+    def joined(label: str, texts: Sequence[str]) -> str:
+        figures = (
+            " " * (s.gap + s.width - cell_len(text)) + text for s, text in zip(strips, texts, strict=True)
+        )
+        return (label + " " * (names.width - cell_len(label)) + "".join(figures)).rstrip()
+
+    if strips:
+        headings = zip_longest(*(reversed(strip.heading) for strip in (names, *strips)), fillvalue="")
+        yield from (joined(label, texts) for label, *texts in reversed(list(headings)))
+        yield joined("-" * names.width, ["-" * strip.width for strip in strips])
+    for number, title in enumerate(titles):
+        if number == 0 or title != titles[number - 1]:
+            yield from wrap(title, width)
+        for label, *texts in zip_longest(*(strip.cells[number] for strip in (names, *strips)), fillvalue=""):
+            yield joined(label, texts)
+        yield from below[number]
+
+
+def wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
+    """Lines of at most `width` terminal cells, the first after the prefix `first` and the others `rest`."""
+    room = max(1, width - max(len(first), len(rest)))
+    lines: list[str] = []
+    for piece in (piece for word in printable(text).split() for piece in chop_cells(word, room)):
+        if lines and cell_len(lines[-1]) + 1 + cell_len(piece) <= room:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(piece)
+    return [(rest if number else first) + line for number, line in enumerate(lines)]

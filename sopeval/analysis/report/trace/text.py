@@ -1,0 +1,74 @@
+"""Print one trial in a terminal."""
+
+import re
+
+from rich.console import Console
+from rich.rule import Rule
+from rich.text import Text
+
+from sopeval.analysis.report.trace.about import facts
+from sopeval.analysis.report.trace.events import Event
+from sopeval.analysis.report.trace.layout import trace
+from sopeval.analysis.trials import Record
+from sopeval.core.errors import printable
+from sopeval.core.records import Message
+
+_SIGNS = {"": " ", "good": "+", "odd": "?", "bad": "x"}
+_COLOURS = {"": "", "good": "green", "odd": "yellow", "bad": "red"}
+_QUIET = ("system", "user", "instruction", "missing", "outputs")  # what the model did not write
+_PROMPT_LINES = 12
+
+
+def print_trace(record: Record, conversations: list[list[Message]], *, full: bool) -> None:
+    # Everything goes through Text, which takes no markup.
+    console = Console(highlight=False)
+    name = "{model}, {mode}: task {task_id} of {domain}".format_map(record)
+    console.print(_text(name + (f", repeat {record['repeat']}" if record.get("repeat") else ""), "bold"))
+    for line in (_outcome(record), "; ".join(facts(record))):
+        if line:
+            console.print(_text(line))
+    if not conversations:
+        console.print(_text("No transcript is stored. This is what the trial's record holds.", "dim"))
+    for section in trace(record, conversations):
+        console.print()
+        console.print(Rule(_text(section.title, "bold"), align="left", style="dim"))
+        for event in section.events:
+            _print_event(console, event, full)
+
+
+def _outcome(record: Record) -> str:
+    parts = []
+    if record.get("status") == "error":
+        parts.append("An error of the infrastructure, which is in no rate.")
+    elif record.get("status") is None:  # only in an audit trail
+        parts.append("This run has not ended.")
+    elif record.get("correct") is not None:
+        parts.append("The answer is correct." if record["correct"] else "The answer is not correct.")
+    if expected := set(record.get("expected_tools") or []):
+        called = expected.intersection(call["name"] for call in record["tool_calls"])
+        parts.append(f"Expected tools called: {len(called)} of {len(expected)}.")
+    return " ".join(parts)
+
+
+def _print_event(console: Console, event: Event, full: bool) -> None:
+    colour = _COLOURS[event.mark]
+    quiet = "dim" if event.kind in _QUIET else ""
+    heading = _text(f"{_SIGNS[event.mark]} ", colour) + _text(event.title, "bold")
+    console.print(heading + _text(f"  [{event.note}]" if event.note else "", colour))
+    lines = _split(event.body)
+    if event.kind == "system" and not full and len(lines) > _PROMPT_LINES + 1:
+        lines[_PROMPT_LINES:] = [f"... {len(lines) - _PROMPT_LINES} more lines, which --full prints"]
+    for indent, part, style in (("    ", lines, quiet), ("    > ", _split(event.result), "cyan")):
+        for line in part:
+            for piece in _text(line, style).wrap(console, max(console.width - len(indent), 20)):
+                indented = _text(indent, style) + piece
+                indented.rstrip()
+                console.print(indented, soft_wrap=True)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text.assemble((printable(text, keep="\t"), style))
+
+
+def _split(text: str) -> list[str]:
+    return re.split(r"\r?\n", text) if text else []

@@ -1,0 +1,133 @@
+"""Score a stored trial again with today's reading of answers. No model is called."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from sopeval.analysis.trials import Record
+from sopeval.core.answers import (
+    GENERIC_NAMES,
+    Answer,
+    gather,
+    is_correct,
+    pick_fields,
+    read_answer,
+    without_thinking,
+)
+from sopeval.core.errors import UsageError
+from sopeval.core.records import SUBMIT_ANSWER, Message
+from sopeval.core.store.manifest import read_manifest
+from sopeval.core.store.reader import TRANSCRIPTS_FILE, read_transcript
+from sopeval.core.values import structure
+from sopeval.sop.model import Output
+from sopeval.sop.parser import parse_sop
+from sopeval.sop.step_report import as_declared, is_of_type, read_report
+
+
+class ProseReader:
+    """Goes by the answer types of the SOPs that a run folder recorded, and never by the right answer."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        self._declared = {
+            name: parse_sop(entry.sop, folder).answer_fields
+            for name, entry in (manifest.domains if manifest else {}).items()
+            if entry.sop
+        }
+
+    def answer(self, domain: str, names: Iterable[str], replies: Sequence[str]) -> Answer | None:
+        """What the latest of the replies that states a whole answer says."""
+        declared = self._declared.get(domain, {})
+        fields = [declared.get(name) or Output(name, "text", (), None, (), True, "", 0) for name in names]
+        return next(filter(None, (stated_answer(reply, fields) for reply in reversed(replies))), None)
+
+
+def stated_answer(reply: str, fields: Sequence[Output]) -> Answer | None:
+    """A reply is read as a step's report is. It needs a value of the right type for every field."""
+    text = without_thinking(reply).strip()
+    if len(fields) > 1:
+        return _whole(read_report(text, fields), fields)
+    (field,) = fields
+    for name in (field.name, *GENERIC_NAMES):
+        named = replace(field, name=name)
+        # Any reply would pass for the bare value of a field that has no type to fit.
+        sole = None if field.kind in ("text", "list") else named
+        if found := _whole(read_report(text, [named], sole), [named]):
+            return {field.name: found[name]}
+    return None
+
+
+def _whole(found: Answer, fields: Sequence[Output]) -> Answer | None:
+    if all(field.name in found and is_of_type(field, found[field.name]) for field in fields):
+        return {field.name: as_declared(field, found[field.name]) for field in fields}
+    return None
+
+
+def answer_and_truth(record: Record) -> tuple[Answer | None, Answer] | None:
+    """Both keyed by answer field, which another harness may not name. None if the record lacks them."""
+    answer, expected = record.get("answer"), record.get("expected")
+    if expected in (None, {}) or "answer" not in record:
+        return None
+    if not isinstance(expected, dict):
+        expected = {next(iter(answer), "") if isinstance(answer, dict) else "answer": expected}
+    return answer if answer is None or isinstance(answer, dict) else {next(iter(expected)): answer}, expected
+
+
+class Rescorer:
+    """For the records of one file. With `prose`, an answer that was only stated in words counts too."""
+
+    def __init__(self, source: Path, *, prose: bool = False) -> None:
+        self._folder = source.parent
+        self._flag = "--prose-answers" if prose else "--rescore"
+        self._prose = ProseReader(self._folder) if prose else None
+
+    def scores(self, record: Record) -> Record | None:
+        """The fields that scoring decides, or None if the record does not hold enough to score it."""
+        if record["status"] not in ("ok", "no_answer"):
+            return {}
+        if (both := answer_and_truth(record)) is None:
+            return None
+        answer, expected = both
+        # A verifying mode may have turned down the answer that a transcript ends with.
+        if "transcript_at" in record and (record["status"] == "ok" or not record.get("verified")):
+            fields, replies = list({**expected, **(answer or {})}), self._replies(record)
+            answer = _final_answer(replies[-1] if replies else {}, fields) or answer
+            if self._prose and answer is None:
+                answer = self._prose.answer(record["domain"], fields, _closing_words(replies))
+        elif self._prose and answer is None and "transcript_at" not in record:
+            raise self._lacking(record)
+        status = record["status"] if answer is None else "ok"
+        return {"answer": answer, "correct": is_correct(answer, expected), "status": status}
+
+    def _replies(self, record: Record) -> list[Message]:
+        try:
+            transcript = read_transcript(self._folder, record["transcript_at"])
+        except (OSError, ValueError):
+            transcript = None
+        names = ("model", "domain", "task_id", "mode")
+        if transcript is None or any(getattr(transcript, name) != record[name] for name in names):
+            raise self._lacking(record)
+        messages = [message for conversation in transcript.conversations[-1:] for message in conversation]
+        return [message for message in messages if message.get("role") == "assistant"]
+
+    def _lacking(self, record: Record) -> UsageError:
+        return UsageError(
+            f"{self._flag}: {self._folder / TRANSCRIPTS_FILE} has no transcript of task {record['task_id']} "
+            f"under {record['mode']}. Restore that file, or leave out {self._flag}."
+        )
+
+
+def _closing_words(replies: list[Message]) -> list[str]:
+    """The replies after the last tool call. What came before it was said with work still to do."""
+    last = max((n for n, reply in enumerate(replies, 1) if reply.get("tool_calls")), default=0)
+    return [reply.get("content") or "" for reply in replies[last:]]
+
+
+def _final_answer(reply: Message, fields: list[str]) -> Answer | None:
+    calls = [call["function"] for call in reply.get("tool_calls") or []]
+    if not calls:
+        return read_answer(reply.get("content") or "", fields)
+    submitted = [structure(call["arguments"]) for call in calls if call["name"] == SUBMIT_ANSWER]
+    parts = [pick_fields(given, fields) for given in submitted if isinstance(given, dict)]
+    answer = gather(pair for part in parts for pair in part.items())
+    return answer if len(answer) == len(fields) else None

@@ -1,0 +1,89 @@
+"""A table of results, before it is given a format."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import pandas as pd
+
+from sopeval.analysis.stats import wilson
+from sopeval.core.values import Json
+
+Row = dict[str, Json]
+Unit = Literal["name", "count", "rate", "points", "p", "number", "ratio", "usd", "text"]
+
+# What `domain` holds in a row that pools the tasks of all domains, and in one that averages the domains.
+POOLED, DOMAIN_MEAN = "ALL", "MEAN"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    heading: str
+    """Short, for formats that people read."""
+    unit: Unit
+    """A `name` labels the row. `text` is a value in words, such as a path."""
+    interval: tuple[str, str] | None = None
+    """The columns that hold this figure's 95% interval, which people see beside it."""
+    detail: bool = False
+    """Whether it is left out of the formats that people read. CSV and JSON hold every column."""
+    undefined: str = ""
+    """Why a row may have no value here. It becomes a note when one has none."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    rows: list[Row]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def shown(self) -> list[Column]:
+        return [column for column in self.columns if not column.detail]
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.rows, columns=[column.name for column in self.columns])
+
+
+MODEL = Column("model", "model", "name")
+DOMAIN = Column("domain", "domain", "name")
+MODE = Column("mode", "mode", "name")
+BASELINE = Column("baseline", "against", "name")
+TRIALS = Column("trials", "trials", "count")
+ERRORS = Column("errors", "errors", "count")
+
+
+def with_interval(
+    name: str, heading: str, unit: Unit, bounds: tuple[str, str] | None = None, undefined: str = ""
+) -> list[Column]:
+    """A figure's column and those of its bounds, which are `<name>_low` and `<name>_high` by default."""
+    low, high = bounds or (f"{name}_low", f"{name}_high")
+    return [
+        Column(name, heading, unit, interval=(low, high), undefined=undefined),
+        Column(low, f"{heading} low", unit, detail=True),
+        Column(high, f"{heading} high", unit, detail=True),
+    ]
+
+
+def rate_columns(name: str, heading: str, undefined: str = "") -> list[Column]:
+    return with_interval(name, heading, "rate", undefined=undefined)
+
+
+def rate_cells(name: str, hits: float, total: float) -> Row:
+    """The values of `rate_columns`: a share with Wilson's interval, undefined if `hits` is NaN."""
+    values = (hits / total, *wilson(hits, total)) if total and not math.isnan(hits) else (None,) * 3
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+
+
+def details(*columns: Column) -> list[Column]:
+    return [replace(column, detail=True) for column in columns]
+
+
+def mean(values: "pd.Series[float]") -> float | None:
+    """The mean, which is undefined if there are no values or any is unknown."""
+    return None if values.empty or values.isna().any() else math.fsum(values) / len(values)
+
+
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None

@@ -1,0 +1,78 @@
+"""Every table, by the name that `--table` takes. A module that declares one is listed here."""
+
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from sopeval.analysis.tables.base import Table
+from sopeval.analysis.trials import Options, Record, Trials
+
+_MODULES = (
+    "analysis.tables.consistency",
+    "analysis.tables.cost",
+    "analysis.tables.decomposition",
+    "analysis.tables.delivery",
+    "analysis.tables.failures",
+    "analysis.tables.faults",
+    "analysis.tables.lift",
+    "analysis.tables.measures",
+    "analysis.tables.rates",
+    "analysis.tables.repeats",
+    "analysis.tables.sop_bench",
+    "analysis.tables.verdict",
+    "experiments.horizon.tables",
+    "experiments.horizon.tables_conditioning",
+    "experiments.horizon.tables_selection",
+    "experiments.horizon.tables_single_turn",
+    "experiments.horizon.tables_sop",
+    "experiments.knowing.report",
+)
+
+T = TypeVar("T")
+Build = Callable[[Trials, Options], Table]
+Derive = Callable[[Record], object]
+
+
+@dataclass(frozen=True)
+class TableKind:
+    name: str
+    build: Build
+    applies: Callable[[Trials], bool]
+    derive: Mapping[str, Derive]
+    main: bool
+    order: int
+
+
+def has_sop_trials(trials: Trials) -> bool:
+    return not trials.frame.empty
+
+
+def table(
+    name: str,
+    *,
+    applies: Callable[[Trials], bool] = has_sop_trials,
+    derive: Mapping[str, Derive] | None = None,
+    main: bool = False,
+    order: int = 100,
+) -> Callable[[Build], TableKind]:
+    """Make a function a table.
+
+    `applies` says whether a report includes it unasked; asked for by name, it is built regardless.
+    `derive` adds columns to `Trials.frame`, each computed from a trial's record as that is read.
+    A `main` table is in the default report, and `order` is its place in any.
+    """
+    return lambda build: TableKind(name, build, applies, derive or {}, main, order)
+
+
+@cache
+def table_kinds() -> Mapping[str, TableKind]:
+    kinds = sorted(declared(TableKind, _MODULES), key=lambda kind: (kind.order, kind.name))
+    return {kind.name: kind for kind in kinds}
+
+
+def declared(kind: type[T], modules: Iterable[str]) -> list[T]:
+    """Import these modules of sopeval, and return each top-level value of the type `kind`."""
+    loaded = (importlib.import_module(f"sopeval.{name}") for name in modules)
+    return [value for module in loaded for value in vars(module).values() if isinstance(value, kind)]

@@ -1,0 +1,209 @@
+"""Flags and value types that several commands share, so that they mean the same everywhere."""
+
+import argparse
+import math
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sopeval.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from sopeval.domain.tasks import Selection
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < (value := _number(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return value
+
+
+def fraction(text: str) -> float:
+    if not 0 <= (value := _number(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
+    return value
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def add_threshold(add: Callable[..., object]) -> None:
+    """`add` is the `add_argument` of the parser or group that the flag belongs in."""
+    add(
+        "--threshold",
+        type=fraction,
+        default=0.5,
+        metavar="X",
+        help="coverage that is adherent (default: 0.5)",
+    )
+
+
+def add_format(add: Callable[..., object], others: Sequence[str] = ("json",)) -> None:
+    add("--format", choices=["text", *others], default="text", help="default: text")
+
+
+def add_trial_flags(parser: argparse.ArgumentParser, modes: str) -> Callable[..., object]:
+    """`modes` ends the help of `--mode`. Returns the group's `add_argument`, for the command's own flags."""
+    add = parser.add_argument_group("trials").add_argument
+    add("--mode", action="append", dest="modes", metavar="MODE", help=f"how the SOP is delivered{modes}")
+    add("--repeats", type=count, metavar="N", help="trials of each task in each mode (default: 1)")
+    add(
+        "--winnable", action="store_true", default=None, help="only tasks that a faithful executor gets right"
+    )
+    add("--max-turns", type=count, metavar="N", help="model turns in a trial (default: grows with the SOP)")
+    add("--timeout", type=positive, metavar="S", help="working seconds in a trial (default: no limit)")
+    add("--no-lint", action="store_false", dest="lint", default=None, help="use an SOP that has lint errors")
+    return add
+
+
+def add_task_flags(
+    parser: argparse.ArgumentParser, default_domain: str, generated: int = 30, split: bool = True
+) -> None:
+    group = parser.add_argument_group("tasks")
+    add = group.add_argument
+    add(
+        "--domain",
+        action="append",
+        dest="domains",
+        metavar="NAME|all|PATH",
+        help=f"may be repeated; a folder's Python is run (default: {default_domain})",
+    )
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="SOP-Bench's data or checkout (default: $SOPEVAL_DATA, or what `fetch` cached)",
+    )
+    add("--tasks", choices=["official", "generated"], help="default: official where there is data")
+    add(
+        "--tools",
+        choices=["repaired", "upstream"],
+        help="upstream keeps SOP-Bench's defects (default: repaired)",
+    )
+    if split:
+        add("--split", choices=["dev", "test", "all"], help="default: all")
+    add(
+        "--limit",
+        type=count,
+        metavar="N",
+        help=f"tasks from each domain (default: all in its file, or {generated} generated)",
+    )
+    add("--seed", type=int, metavar="N", help="draws and generates the tasks (default: 0)")
+
+
+def selection(args: argparse.Namespace) -> "Selection":
+    """What the flags of `add_task_flags` ask for."""
+    from sopeval.domain.tasks import Selection
+
+    given = {name: getattr(args, name, None) for name in ("data", "tools", "split", "limit", "seed")}
+    return Selection(source=args.tasks, **{name: value for name, value in given.items() if value is not None})
+
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from sopeval.models.base import ModelSettings
+
+M = TypeVar("M", bound="BaseModel")
+_FLAG_NAMES = {"name": "model", "prices": "price", "faults": "fault"}
+
+
+def add_model_flags(parser: argparse.ArgumentParser, temperature: float = 0, max_tokens: int = 4096) -> None:
+    """`temperature` and `max_tokens` are for the help. Pass the same to `model_settings`."""
+    add = parser.add_argument_group("models").add_argument
+    add(
+        "--model",
+        action="append",
+        dest="model_names",
+        metavar="M",
+        help="provider/name, local/<hub id or folder>, reference, or a name at --base-url; "
+        "may be repeated (default: a small local model)",
+    )
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint")
+    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: the usual one)")
+    add("--temperature", metavar="T", help=f"a number, or `unset` to send none (default: {temperature})")
+    add("--max-tokens", type=count, metavar="N", help=f"output tokens in a turn (default: {max_tokens})")
+    add(
+        "--price",
+        type=prices,
+        dest="prices",
+        metavar="IN,OUT[,CACHED]",
+        help="USD for a million tokens (default: what the provider or litellm says)",
+    )
+    add(
+        "--request-timeout",
+        type=positive,
+        metavar="S",
+        help="seconds before a stalled request is sent again (default: 300)",
+    )
+
+
+def add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("batch").add_argument
+    add("--out", type=Path, metavar="DIR", help="the run folder; reuse it to resume (default: runs/<time>)")
+    add("--concurrency", type=count, metavar="N", help="trials at once for each model (default: 8)")
+    add("--max-cost", type=positive, metavar="USD", help="stop before the folder's total passes this")
+    add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
+    add("--workers", type=count, metavar="N", help="run them on N Dask processes on this machine")
+
+
+def add_dry_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only count the trials, and estimate tokens and cost"
+    )
+
+
+def prices(text: str) -> dict[str, str]:
+    if len(parts := text.split(",")) not in (2, 3):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two or three prices, as in 0.15,0.60")
+    return dict(zip(("input", "output", "cached_input"), parts, strict=False))
+
+
+def given(args: argparse.Namespace, kind: "type[BaseModel]") -> dict[str, Any]:
+    """The flags that were typed and that are fields of `kind`."""
+    return {name: value for name in kind.model_fields if (value := getattr(args, name, None)) is not None}
+
+
+def checked(kind: type[M], values: Mapping[str, Any]) -> M:
+    from pydantic import ValidationError
+
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        flag = _FLAG_NAMES.get(name, name).replace("_", "-")
+        raise UsageError(f"--{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def model_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The typed flags that are settings of a model."""
+    from sopeval.models.base import ModelSettings
+
+    return {k: value for k, value in given(args, ModelSettings).items() if k not in ("concurrency", "name")}
+
+
+def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSettings]":
+    """The models that the flags name. `defaults` are the command's own, for settings that were not typed."""
+    from sopeval.models.base import DEFAULT_MODEL, ModelSettings
+
+    if args.base_url is not None and not args.model_names:
+        raise UsageError("--base-url needs --model: the name that the endpoint knows the model by.")
+    shared = defaults | model_flags(args)
+    names = dict.fromkeys(args.model_names or [DEFAULT_MODEL])
+    return [checked(ModelSettings, shared | {"name": name}) for name in names]
+
+
+def run_folder(args: argparse.Namespace) -> Path:
+    return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S")

@@ -1,0 +1,177 @@
+"""What is stored of a trial. docs/run-folder.md describes each field for users."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+from pydantic import BaseModel, Field
+
+from sopeval.core.values import Json
+
+FORMAT = 1
+DEFAULT_THRESHOLD = 0.5
+"""The share of its expected tools that an adherent trial calls."""
+
+RUN_SOP = "run_sop"
+REPORT_STEP = "report_step"
+SUBMIT_ANSWER = "submit_answer"
+# These deliver the SOP and take the answer. They are in no path, coverage or `tool_calls` list.
+HARNESS_TOOLS = frozenset({RUN_SOP, REPORT_STEP, SUBMIT_ANSWER})
+
+Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow", "timeout", "error"]
+Split = Literal["dev", "test"]
+FaultKind = Literal["timeout", "rate_limit", "renamed", "empty"]
+FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
+# A chat message in the OpenAI wire format, which every model adapter speaks.
+Message = dict[str, Json]
+
+
+class TrialKey(NamedTuple):
+    model: str
+    domain: str
+    task_id: str
+    mode: str
+    repeat: int
+
+
+class Usage(BaseModel, frozen=True):
+    """Token counts; None is unknown. Cached tokens are part of the input, reasoning of the output."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+    @classmethod
+    def total(cls, parts: Sequence["Usage"]) -> "Usage":
+        """The sum over requests. A count that is unknown for one of them is unknown for all."""
+        columns = {name: [getattr(part, name) for part in parts] for name in cls.model_fields}
+        return cls(**{name: None if None in c or not c else sum(c) for name, c in columns.items()})
+
+
+class ToolCall(BaseModel, frozen=True):
+    """A call to a domain tool."""
+
+    name: str
+    arguments: dict[str, Json] = {}
+    ok: bool = True
+    error: str | None = None
+    turn: int | None = None
+    step: int | None = None
+    fault: str | None = None
+    """The kind of fault that was injected into this call, if any."""
+    result_hash: str | None = None
+    """Of a successful call's result, so that a report can tell whether two calls got the same facts."""
+    result: str | None = Field(default=None, exclude=True)
+    """A successful call's result as the model was shown it. It is stored with the transcript."""
+    bad_call: bool = Field(default=False, exclude=True)
+    """Whether the caller could have mended the failure."""
+
+
+class DeliveredStep(BaseModel):
+    """A step that the server released, and what the model did while it was open."""
+
+    step: int
+    instruction: str
+    tool_calls: list[str] = []
+    step_output: str | None = None
+    refusals: list[str] = []
+    """The reason for each report, call or answer that a verifying server turned down in this step."""
+
+
+class ExpectedStep(BaseModel, frozen=True):
+    """What a faithful executor does in one step of a task."""
+
+    step: int
+    tool_calls: list[ToolCall]
+    outputs: dict[str, Json]
+
+
+class Trajectory(BaseModel, frozen=True):
+    """What an agent did on one task, whoever ran it. `grade` makes a record of one."""
+
+    inputs: dict[str, Json] = {}
+    calls: list[ToolCall] = []
+    """The calls to domain tools, in order, with their results."""
+    steps: list[DeliveredStep] = []
+    answer: dict[str, Json] | None = None
+    status: Status = "ok"
+    error: str | None = None
+
+
+class ScoredTurn(BaseModel, frozen=True):
+    tokens: int | None
+    """The request's input and output together."""
+    logprob: float | None
+    """The mean log-probability of the reply's tokens."""
+
+
+class Trial(BaseModel):
+    """One line of `trials.jsonl`."""
+
+    format: int = FORMAT
+    model: str
+    domain: str
+    task_id: str
+    mode: str
+    repeat: int
+    status: Status
+    expected: dict[str, Json]
+    answer: dict[str, Json] | None
+    correct: bool
+    expected_tools: list[str] | None
+    pa_coverage: float | None
+    tool_calls: list[ToolCall]
+    usage: Usage
+    cost_usd: float | None
+    latency_s: float
+    error: str | None = None
+    scripted: bool = False
+    verified: bool = False
+    """Whether the mode checked each step, so that a finished trial called every tool on its branch."""
+    split: Split | None = None
+    winnable: bool | None = None
+    turns: int = 0
+    reminded: bool = False
+    longest_reply_tokens: int | None = None
+    max_tokens: int | None = None
+    oddities: dict[str, int] = {}
+    scored_turns: list[ScoredTurn] | None = None
+    steps: list[DeliveredStep] = []
+    expected_steps: list[ExpectedStep] | None = None
+    experiment: str | None = None
+    """The experiment that the trial belongs to, where that is not an SOP run."""
+    measures: dict[str, Json] = {}
+    """That experiment's own figures."""
+    transcript_at: int | None = None
+
+    @property
+    def key(self) -> TrialKey:
+        return TrialKey(self.model, self.domain, self.task_id, self.mode, self.repeat)
+
+
+class Transcript(BaseModel):
+    """One line of `transcripts.jsonl`: every message of a trial, one list for each context that it had."""
+
+    model: str
+    domain: str
+    task_id: str
+    mode: str
+    repeat: int
+    conversations: list[list[Message]]
+    inputs: dict[str, Json] | None = None
+    """The task's inputs. 0.2.0 and earlier stored neither these nor `results`."""
+    results: list[str | None] | None = None
+    """The result of each of the record's `tool_calls`, or None where it failed."""
+
+
+def result_hash(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def coverage(expected_tools: Iterable[str] | None, called: Iterable[str]) -> float | None:
+    """The share of the expected tools that were called, by name. None where none are known."""
+    if expected_tools is None:
+        return None
+    expected = set(expected_tools) - HARNESS_TOOLS
+    return len(expected.intersection(called)) / len(expected) if expected else 1.0

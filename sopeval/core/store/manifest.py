@@ -1,0 +1,103 @@
+"""`run.json`: what is needed to repeat a run, and to tell whether another may continue it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from sopeval.core.errors import UsageError
+from sopeval.core.files import MEGABYTE, first_problem, read_text
+from sopeval.core.records import FORMAT
+from sopeval.core.values import Json
+from sopeval.version import __version__
+
+MANIFEST_FILE = "run.json"
+
+
+class DomainEntry(BaseModel):
+    source: str
+    sop_hash: str
+    tools_hash: str
+    tasks_hash: str
+    task_hashes: dict[str, str]
+    informal_sop_hash: str | None = None
+    sop: str | None = None
+    """The step SOP as the model saw it, for `diagnose`."""
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    version: str = __version__
+    created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    settings: dict[str, Json]
+    """Everything that the latest command asked for."""
+    conditions: dict[str, Json]
+    """The settings that change what a trial is, which every command on the folder must share."""
+    models: dict[str, dict[str, Json]]
+    prices: dict[str, dict[str, Json]] = {}
+    """Those that the latest command went by, for each model that has any."""
+    modes: list[str]
+    domains: dict[str, DomainEntry]
+
+    def differences(self, new: "Manifest") -> Iterator[str]:
+        """Why the new run's trials could not be set beside this one's. Additions are no difference."""
+        yield from _changed("", self.conditions, new.conditions)
+        for name in self.models.keys() & new.models.keys():
+            yield from _changed(f" of {name}", self.models[name], new.models[name])
+        for name in sorted(self.domains.keys() & new.domains.keys()):
+            was, now = self.domains[name], new.domains[name]
+            if was.source != now.source:
+                yield f"the tasks of {name} were {was.source}, and are now {now.source}"
+            elif was.sop_hash != now.sop_hash:
+                yield f"the SOP of {name} has changed"
+            elif len({was.informal_sop_hash, now.informal_sop_hash} - {None}) > 1:
+                yield f"the sop.txt of {name} has changed"
+            elif was.tools_hash != now.tools_hash:
+                yield f"the tools of {name} have changed"
+            elif edited := [t for t, h in now.task_hashes.items() if was.task_hashes.get(t, h) != h]:
+                yield f"task {edited[0]} of {name} has changed"
+
+    def extended_by(self, new: "Manifest") -> "Manifest":
+        domains = self.domains | new.domains
+        for name in self.domains.keys() & new.domains.keys():
+            hashes = self.domains[name].task_hashes | new.domains[name].task_hashes
+            informal = new.domains[name].informal_sop_hash or self.domains[name].informal_sop_hash
+            domains[name] = domains[name].model_copy(
+                update={"task_hashes": hashes, "tasks_hash": digest(hashes), "informal_sop_hash": informal}
+            )
+        kept = {
+            "created": self.created,
+            "conditions": self.conditions | new.conditions,
+            "models": self.models | new.models,
+            "prices": self.prices,
+            "modes": list(dict.fromkeys([*self.modes, *new.modes])),
+            "domains": domains,
+        }
+        return new.model_copy(update=kept)
+
+
+def digest(value: Json) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        return None
+    try:
+        manifest = Manifest.model_validate_json(read_text(path, 256 * MEGABYTE))
+    except ValidationError as error:
+        raise UsageError(f"{path} is damaged ({first_problem(error)}). Restore it from a copy.") from None
+    if manifest.format > FORMAT:
+        raise UsageError(f"{path} has format {manifest.format}, from a later sopeval. Upgrade to read it.")
+    return manifest
+
+
+def _changed(owner: str, was: Mapping[str, Json], now: Mapping[str, Json]) -> Iterator[str]:
+    # A setting that only one of the two has, such as that of an added mode, is no difference.
+    for name in sorted(was.keys() & now.keys()):
+        if was[name] != now[name]:
+            yield f"{name}{owner} was {json.dumps(was[name])}, and is now {json.dumps(now[name])}"

@@ -1,0 +1,195 @@
+"""Write a run folder so that a crash at any moment loses no finished trial."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+from pydantic_core import from_json, to_json
+
+from sopeval.core.errors import UsageError
+from sopeval.core.records import DEFAULT_THRESHOLD, Transcript, Trial, TrialKey
+from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
+from sopeval.core.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
+from sopeval.core.store.spend import SPEND_FILE, Event, Spend, read_spend
+from sopeval.core.values import Json
+
+_BLOCK = 1 << 16
+_RESERVE_BYTES = 8 << 20  # the records of about a thousand trials
+
+
+class RunWriter(ExitStack):
+    """Entering reads what the folder holds and checks the manifest against it. Only `begin` changes it."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        super().__init__()
+        self.finished: dict[TrialKey, bool | None] = {}
+        """Each trial that needs no further try, and whether it was a grounded success."""
+        self.dearest: dict[str, float] = {}
+        """The highest cost of a trial, by model."""
+        self.spend: defaultdict[str, Spend] = defaultdict(Spend)
+        self.failure: OSError | None = None
+        """Why the folder can take no more. Trials in progress may still end, but no other should start."""
+        self.remarks: list[str] = []
+        self._folder = folder
+        self._manifest = manifest
+        self._locked = False
+
+    def __enter__(self) -> Self:
+        if self._folder.exists():
+            with self._refusing():
+                self._lock()
+                self._read()
+        return self
+
+    def begin(self, prices: Mapping[str, dict[str, Json]]) -> None:
+        self._manifest.prices = {**self._manifest.prices, **prices}
+        with self._refusing():
+            if not self._locked:
+                self._lock()
+                if (self._folder / MANIFEST_FILE).exists():  # another began while our models started
+                    raise Timeout(str(self._folder))
+            draft = self._folder / f"{MANIFEST_FILE}.new"
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(self._manifest.model_dump_json(indent=2) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._folder / MANIFEST_FILE)
+            self._transcripts, self._trials, self._spend = (
+                _Lines(self._folder / name, self) for name in (TRANSCRIPTS_FILE, TRIALS_FILE, SPEND_FILE)
+            )
+            # Space to give back when the disk fills, so that trials already paid for can be written.
+            self._reserve = self.enter_context(tempfile.TemporaryFile(dir=self._folder, buffering=0))  # noqa: SIM115
+            with suppress(OSError):
+                self._reserve.write(bytes(min(_RESERVE_BYTES, shutil.disk_usage(self._folder).free // 2)))
+
+    def append(self, trial: Trial, transcript: Transcript) -> None:
+        # The transcript goes first, so that a trial's line never points at nothing.
+        if self.failure is None:
+            trial.transcript_at = self._write(self._transcripts, to_json(transcript))
+        self._write(self._trials, to_json(trial))
+
+    def note(self, event: Event) -> None:
+        self.spend[event["model"]].add(event)
+        self._write(self._spend, to_json(event))
+
+    def sync(self) -> None:
+        """Put what is written on the disk itself. A crash of this process alone needs no such step."""
+        for lines in (self._transcripts, self._trials, self._spend):
+            try:
+                lines.sync()
+            except OSError as error:
+                self.failure = self.failure or error
+
+    def _write(self, lines: "_Lines", record: bytes) -> int | None:
+        for _ in range(2):
+            try:
+                return lines.append(record)
+            except OSError as error:
+                self.failure = self.failure or error
+                self._reserve.close()
+        return None
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Timeout):
+                raise UsageError(
+                    f"Another sopeval is writing to {self._folder}. Wait for it, or use another --out."
+                ) from None
+            if isinstance(error, OSError):
+                raise UsageError(
+                    f"Cannot write to {self._folder}: {error.strerror}. Mend that, or use another --out."
+                ) from None
+            raise
+
+    def _lock(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self.enter_context(FileLock(self._folder / ".lock", timeout=0))
+        self._locked = True
+
+    def _read(self) -> None:
+        folder, path = self._folder, self._folder / TRIALS_FILE
+        self.spend = read_spend(folder)
+        if not path.is_file() or path.stat().st_size == 0:
+            return
+        old = read_manifest(folder)
+        if old is None:
+            raise UsageError(
+                f"{folder} has trials but no {MANIFEST_FILE}, so it cannot be resumed. Use another --out."
+            )
+        if differences := list(old.differences(self._manifest)):
+            raise UsageError(
+                f"Cannot resume {folder}: {'; '.join(differences)}. Undo that, or use another --out."
+            )
+        if old.version != self._manifest.version:
+            self.remarks.append(f"Earlier trials ran under sopeval {old.version}, whose prompts may differ.")
+        self._manifest = old.extended_by(self._manifest)
+        for number, record in read_lines(path):
+            try:
+                model, domain, task, mode = (sys.intern(record[name]) for name in TrialKey._fields[:4])
+                key = TrialKey(model, domain, task, mode, record["repeat"])
+                self.finished[key] = is_grounded(record["correct"], record.get("pa_coverage"))
+                if record["status"] == "error":
+                    del self.finished[key]
+                elif record.get("cost_usd") is not None:
+                    self.dearest[model] = max(self.dearest.get(model, 0.0), record["cost_usd"])
+            except (KeyError, TypeError) as error:
+                problem = f"{error} is missing" if isinstance(error, KeyError) else "not a trial"
+                raise UsageError(f"{path}, line {number}: {problem}. Mend or remove that line.") from None
+
+
+def is_grounded(correct: bool, coverage: float | None) -> bool | None:
+    """At the default threshold, for the live view. None where the expected tools are unknown."""
+    return None if coverage is None else correct and coverage >= DEFAULT_THRESHOLD
+
+
+class _Lines:
+    """An append-only file of JSON lines, with no buffer that a crash could lose."""
+
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self._file = stack.enter_context(path.open("a+b", buffering=0))
+        self._mend_last_line()
+        self._size = self._synced = self._file.seek(0, os.SEEK_END)
+
+    def append(self, record: bytes) -> int:
+        """Write the whole line or none of it, and return where it starts."""
+        start, line, written = self._size, record + b"\n", 0
+        try:
+            while written < len(line):
+                written += self._file.write(line[written:])
+        except BaseException:
+            self._file.truncate(start)
+            raise
+        self._size += written
+        return start
+
+    def sync(self) -> None:
+        if self._synced != self._size:
+            self._synced = self._size
+            os.fsync(self._file.fileno())
+
+    def _mend_last_line(self) -> None:
+        """End a last line that is whole, or drop one that is torn."""
+        file = self._file
+        start, tail = file.seek(0, os.SEEK_END), b""
+        while start and b"\n" not in tail:
+            size = min(_BLOCK, start)
+            start = file.seek(start - size)
+            tail = file.read(size) + tail
+        before, newline, last = tail.rpartition(b"\n")
+        if last:
+            try:
+                from_json(last.removeprefix(b"\xef\xbb\xbf"))
+                file.write(b"\n")
+            except ValueError:
+                file.truncate(start + len(before + newline))

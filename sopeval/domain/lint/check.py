@@ -1,0 +1,107 @@
+"""Run the rules on a domain, a file or a text."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from sopeval.core.errors import UsageError, printable
+from sopeval.core.files import read_text
+from sopeval.domain.lint import branches, data, flow, informal, specs, tools, wording
+from sopeval.domain.lint.finding import Finding, Source, Subject
+from sopeval.domain.loader import is_domain, load_domain
+from sopeval.domain.model import Domain
+from sopeval.domain.tasks import TaskSet, read_tasks
+from sopeval.sop.parser import LARGEST_SOP, UnreadableSop, parse_sop
+
+_STEP_RULES: tuple[Callable[[Subject], Iterable[Finding]], ...] = (
+    tools.check,
+    flow.check,
+    branches.check,
+    wording.check,
+)
+
+
+def lint_path(path: Path) -> list[Finding]:
+    """Lint a domain's folder, or an SOP file. A file is linted with its folder if it is that domain's SOP."""
+    if not path.is_dir():
+        if is_domain(path.parent) and (list(path.parent.glob("*.sop.md")) or [path.with_name("sop.txt")]) == [
+            path
+        ]:
+            return lint_path(path.parent)
+        source = Source(path, read_text(path, LARGEST_SOP))
+        return (
+            list(wording.unstated_thresholds(source))
+            if path.suffix == ".txt"
+            else lint_text(source.text, path)
+        )
+    try:
+        return lint_domain(load_domain(path))
+    except UnreadableSop as error:
+        return [_syntax(error)]
+
+
+def lint_domain(domain: Domain) -> list[Finding]:
+    return sorted(set(_domain_findings(domain, warnings=True)))
+
+
+def lint_text(text: str, path: Path, domain: Domain | None = None) -> list[Finding]:
+    """Lint an SOP's text, as if it were the domain's SOP. No task is read, so no finding can quote one."""
+    try:
+        subject = Subject(path, text, parse_sop(text, path), domain)
+    except UnreadableSop as error:
+        return [_syntax(error)]
+    return sorted({finding for rule in _STEP_RULES for finding in rule(subject)})
+
+
+def refuse_errors(task_set: TaskSet) -> None:
+    """Stop a run that lint has errors for."""
+    domain = task_set.domain
+    if errors := sorted({f for f in _domain_findings(domain, warnings=False) if f.severity == "error"}):
+        first, more = errors[0], f" ({len(errors)} errors in all)" if len(errors) > 1 else ""
+        raise UsageError(
+            f"{first.place}: {first.rule}: {first.message} {first.fix} "
+            f"See `sopeval lint {domain.folder}`{more}, or run anyway with --no-lint."
+        )
+
+
+def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
+    """Without `warnings`, the slow rules that can only warn are left out."""
+    path = domain.sop_file
+    text = read_text(path, LARGEST_SOP) if path else domain.sop.text
+    subject = Subject(path or domain.folder, text, domain.sop, domain)
+    rows = read_tasks(domain, domain.task_file) if domain.task_file else []
+    if domain.sop.steps:
+        yield from (finding for rule in _STEP_RULES for finding in rule(subject))
+    else:
+        yield from informal.check(subject, domain, rows)
+    yield from specs.check(domain)
+    yield from data.unknown_answers(domain, rows)
+    if warnings:
+        yield from data.unknown_facts(domain, rows)
+        yield from data.refused_values(domain, rows)
+
+
+def _syntax(error: UnreadableSop) -> Finding:
+    problem, _, fix = error.problem.partition(". ")
+    message = f"{problem[:1].upper()}{problem[1:]}." if problem else f"{fix}."
+    return Finding(
+        error.path, error.line, "error", "syntax", message, f"{fix}." if problem else "Mend that line."
+    )
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    total = ", ".join(f"{n} {severity}{'s' * (n != 1)}" for severity, n in sorted(counts.items()))
+    return f"{listing(findings)}{total or 'No findings'}.\n"
+
+
+def listing(findings: Sequence[Finding]) -> str:
+    """Each starts `file:line:`, which editors can jump to."""
+    lines = ((f"{f.place}: {f.severity}: {f.rule}: {f.message}", f"  fix: {f.fix}") for f in findings)
+    return "".join(f"{printable(line)}\n" for pair in lines for line in pair)
+
+
+def as_json(findings: Sequence[Finding]) -> str:
+    return json.dumps([asdict(finding) for finding in findings], indent=2, default=str) + "\n"

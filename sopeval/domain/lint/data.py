@@ -1,0 +1,119 @@
+"""Rules on a folder's own task table."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from sopeval.core.tabular import TableRow
+from sopeval.core.values import Json, normalize_name, values_equal
+from sopeval.domain.lint.finding import Finding, Source, instead, quoted
+from sopeval.domain.model import Domain
+from sopeval.sop.engine import typed
+from sopeval.sop.model import Output
+
+
+def _by_value(rows: Sequence[TableRow], column: str) -> dict[str, list[int]]:
+    lines: dict[str, list[int]] = {}
+    for row in rows:
+        lines.setdefault(row.cells[column], []).append(row.line)
+    return lines
+
+
+def _table(domain: Domain) -> Source:
+    return Source(domain.task_file or domain.folder, "")
+
+
+def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
+    fields = domain.sop.answer_fields
+    if unanswered := [row.line for row in rows if not any(row.cells[name] for name in fields)]:
+        yield _table(domain).error(
+            unanswered[0],
+            "unknown-label",
+            f"{len(unanswered)} of {len(rows)} rows have no answer, and would be run as tasks.",
+            "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer.",
+        )
+    for name, output in fields.items():
+        labels = _labels(output)
+        for value, lines in _by_value(rows, name).items():
+            share = f"{len(lines)} of {len(rows)} tasks"
+            if value and labels and not any(values_equal(value, label) for label in labels):
+                yield _table(domain).error(
+                    lines[0],
+                    "unknown-label",
+                    f"`{name}` is `{value}` in {share}, an answer that the SOP does not offer.",
+                    instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP."),
+                )
+            elif not value and lines != unanswered and not any(values_equal(label, None) for label in labels):
+                message = f"`{name}` is blank in {share}, so only an answer of null is right there."
+                yield _table(domain).warning(
+                    lines[0], "unknown-label", message, "Fill it in, or drop the row."
+                )
+
+
+def unknown_facts(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
+    """Cells that a lookup returns as an output with labels. A Next line passes over a misspelt one."""
+    columns = {normalize_name(name): name for name in rows[0].cells} if rows else {}
+    for output in (output for step in domain.sop.steps for output in step.outputs):
+        column = columns.get(normalize_name((output.name, *output.result_path)[-1]))
+        if column is None or output.is_answer or output.tool not in domain.config.lookups:
+            continue
+        labels = _labels(output)
+        for value, lines in _by_value(rows, column).items():
+            if value and labels and not any(values_equal(value, label) for label in labels):
+                yield _table(domain).warning(
+                    lines[0],
+                    "unknown-label",
+                    f"`{output.name}` is `{value}` in {len(lines)} of {len(rows)} tasks, "
+                    "which is not one of its labels.",
+                    instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP."),
+                )
+
+
+def _labels(output: Output) -> tuple[str, ...]:
+    return ("yes", "no") if output.kind == "yes/no" else output.labels
+
+
+def refused_values(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
+    """Each column against the schema of every argument that has its name. Like faults are one finding."""
+    columns = {normalize_name(name): name for name in rows[0].cells} if rows else {}
+    faults: dict[tuple[str, tuple[int, ...]], list[tuple[str, str]]] = {}
+    for tool in domain.tools.values():
+        required = tool.spec.required
+        for argument, schema in tool.spec.arguments.items():
+            if (column := columns.get(normalize_name(argument))) is None:
+                continue
+            values = _by_value(rows, column)
+            blank = values.pop("", [])
+            refused = _refusals(schema, list(values))
+            lines = tuple(sorted(line for value in refused for line in values[value]))
+            if refused:
+                faults.setdefault((column, lines), []).append((tool.spec.name, next(iter(refused.values()))))
+            if blank and argument in required and column in domain.config.inputs and not domain.config.blank:
+                faults.setdefault((column, tuple(blank)), []).append((tool.spec.name, "blank, but required"))
+    for (column, lines), refusals in faults.items():
+        yield _table(domain).warning(
+            lines[0],
+            "argument-conflict",
+            f"In {len(lines)} of {len(rows)} tasks, `{column}` breaks the schema of "
+            f"{quoted(name for name, _ in refusals)}: {refusals[0][1]}.",
+            "Mend the schema or the data.",
+        )
+
+
+def _refusals(schema: Json, cells: list[str]) -> dict[str, str]:
+    from jsonschema import Draft202012Validator, SchemaError
+
+    # A reference could name a URL, and lint fetches nothing.
+    if "$ref" in str(schema) or "$dynamicRef" in str(schema):
+        return {}
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError:
+        return {}
+    validator, refused = Draft202012Validator(schema), {}
+    for cell in cells:
+        value = typed(cell, schema)
+        if isinstance(value, str) and schema.get("type") == "array":
+            value = [typed(item, schema.get("items", {})) for item in re.split(r"\s*,\s*", cell)]
+        if error := next(validator.iter_errors(value), None):
+            refused[cell] = error.message[:200]
+    return refused

@@ -1,0 +1,83 @@
+"""A finding, and what the rules look at."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from sopeval.core.values import normalize_name
+from sopeval.domain.model import Domain
+from sopeval.sop.model import Sop
+
+Severity = Literal["error", "warning"]
+_PARAMETERS = re.compile(r"^#+ *Parameters *$(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL | re.IGNORECASE)
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    file: Path
+    line: int
+    severity: Severity
+    """An error would make a run's figures wrong, so it stops `run`."""
+    rule: str
+    message: str
+    fix: str
+
+    @property
+    def place(self) -> str:
+        """The file and line, with the file as the user would type it."""
+        inside = self.file.is_relative_to(Path.cwd())
+        return f"{self.file.relative_to(Path.cwd()) if inside else self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file that findings point into."""
+
+    path: Path
+    text: str
+
+    def error(self, line: int, rule: str, message: str, fix: str) -> Finding:
+        return Finding(self.path, line, "error", rule, message, fix)
+
+    def warning(self, line: int, rule: str, message: str, fix: str) -> Finding:
+        return Finding(self.path, line, "warning", rule, message, fix)
+
+    def line_of(self, *trail: str) -> int:
+        """The line of the last text in `trail`, each being sought after the one before."""
+        position = 0
+        for text in trail:
+            position = max(position, self.text.find(text, position))
+        return self.text.count("\n", 0, position) + 1
+
+
+@dataclass(frozen=True)
+class Subject(Source):
+    sop: Sop
+    domain: Domain | None
+    """None for a file on its own, whose tools and tasks are unknown."""
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        """The names in bold that start the bullets under Parameters."""
+        section = _PARAMETERS.search(self.sop.preamble)
+        heads = re.findall(r"^[-*+] +([^(:\n]*)", section[1] if section else "", re.MULTILINE)
+        return [name for head in heads for name in re.findall(r"\*\*([^*]+)\*\*", head)]
+
+    @cached_property
+    def inputs(self) -> set[str]:
+        return set(map(normalize_name, self.domain.config.inputs if self.domain else self.parameters))
+
+
+def instead(name: str, known: Iterable[str], otherwise: str) -> str:
+    """A fix that offers the nearest known name, if one is near."""
+    by_key = {normalize_name(other): other for other in known}
+    nearest = get_close_matches(normalize_name(name), by_key, n=1, cutoff=0.75)
+    return f"Write `{by_key[nearest[0]]}`." if nearest else otherwise
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)

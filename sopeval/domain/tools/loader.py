@@ -1,0 +1,125 @@
+"""Gather a folder's tools: typed functions, lookups in the task table, and an MCP server's."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+
+from sopeval.core.errors import UsageError
+from sopeval.core.files import read_text
+from sopeval.core.records import HARNESS_TOOLS
+from sopeval.core.store.manifest import digest
+from sopeval.core.values import Json, normalize_name, structure
+from sopeval.domain import sop_bench
+from sopeval.domain.model import DomainConfig, LookupConfig, SpecFile
+from sopeval.domain.python_file import LARGEST_MODULE, import_file, import_module, loading
+from sopeval.domain.tools.lookup import lookup
+from sopeval.domain.tools.tool import Tool, make_tool, tool
+
+_PORTABLE_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_OUR_MOCKS = "sopeval_mock_tools."
+# Built-in tools that act as they did in 0.2.0, though their source differs: today's hash, and that release's.
+# After an edit that changes no result, put the new hash here, or released runs will not resume.
+_RELEASED_HASHES = {
+    "886a103f414c92f9": "afc37dfd981d108c",  # aircraft_inspection
+    "7172bfcda8269303": "846b747262ebcd1d",  # content_flagging
+    "8ed6b0792ed050e2": "718729657c49d5c4",  # customer_service
+    "83297a3fbeddcbcb": "8995fe14da5417bd",  # dangerous_goods
+    "7fcb7784d389ffaf": "026d3f51642ed339",  # email_intent
+    "ef027e7e6ec043c1": "1a7046ba87599ce8",  # know_your_business
+    "008f22105d368bf1": "e7a630ac7132a75f",  # order_fulfillment
+    "6bf25fa8a28b88ed": "6f323497771a531c",  # patient_intake
+    "61fed9ab91f726a7": "837e7addf0d418f6",  # referral_abuse_detection_v1
+    "0f5471a7dc030613": "b44ced296c150575",  # referral_abuse_detection_v2
+    "ee7a4d7b1ee9011b": "4db6c6cfc3695a05",  # traffic_spoofing_detection
+    "6abe48b2c5e2f65b": "6b3a037327f05689",  # video_annotation
+    "56a1260f7e894376": "d3dc10bfec4b200a",  # video_classification
+    "a7ff151175d67b98": "3949b4ddf09f9e58",  # warehouse_package_inspection
+}
+
+
+@dataclass(frozen=True)
+class Toolset:
+    tools: dict[str, Tool]
+    source: str
+    """What the tools are made from, by which a run notices that they have changed."""
+    spec_file: SpecFile | None
+
+
+def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
+    """Return the hash by which a run folder notices that a domain's tools have changed."""
+    current = digest([source, [one.spec.wire for one in tools.values()]])
+    return _RELEASED_HASHES.get(current, current)
+
+
+def load_tools(folder: Path, config: DomainConfig) -> Toolset:
+    module, source = _module(folder, config)
+    coded, spec_file = list(_marked_tools(module)), None
+    if not coded and (folder / sop_bench.SPECS_FILE).is_file():
+        coded, spec_file = sop_bench.specified_tools(folder / sop_bench.SPECS_FILE, module)
+    elif not coded and module is not None:
+        with loading(module.__file__ or config.tools):
+            coded = [tool(function) for function in sop_bench.public_functions(module).values()]
+    if not config.tools.startswith(_OUR_MOCKS):
+        coded = [replace(one, timeout=config.tool_timeout) for one in coded]
+    found = [*coded, *(_lookup(name, one, config) for name, one in config.lookups.items())]
+    if config.mcp is not None:
+        from sopeval.domain.tools.mcp_client import server_tools
+
+        found += server_tools(config.mcp.command, config.mcp.url, folder, config.tool_timeout).values()
+    source += "".join(one.model_dump_json() for one in config.lookups.values())
+    return Toolset(_by_name(found, folder), source, spec_file)
+
+
+def _module(folder: Path, config: DomainConfig) -> tuple[ModuleType | None, str]:
+    if not config.tools.endswith(".py"):
+        module = import_module(config.tools)
+        with loading(config.tools):
+            return module, inspect.getsource(module)
+    path = folder / config.tools
+    if "tools" not in config.model_fields_set and not path.exists():
+        return None, ""
+    return import_file(path), read_text(path, LARGEST_MODULE)
+
+
+def _marked_tools(module: ModuleType | None) -> Iterator[Tool]:
+    """Every tool at the top level of a module, on its own or in a list, once, in the order written."""
+    values = vars(module).values() if module else ()
+    items = (item for value in values for item in (value if type(value) is list else [value]))
+    return iter({item.spec.name: item for item in items if isinstance(item, Tool)}.values())
+
+
+def _lookup(name: str, declared: LookupConfig, config: DomainConfig) -> Tool:
+    column = declared.key or config.id_column
+    description = declared.description or f"Look up {', '.join(declared.returns)} by {column}."
+    returns = dict.fromkeys(declared.returns, _cell)
+    # Providers refuse an argument with a space in its name, and a column's name may have one.
+    argument = column if _PORTABLE_TOOL_NAME.fullmatch(column) else normalize_name(column)
+    inner = lookup(name, description, key=column, returns=returns)
+    if argument == column:
+        return inner
+    return make_tool(
+        name, description, {argument: str}, lambda data, given: inner.run(data, {column: given[argument]})
+    )
+
+
+def _cell(text: str) -> Json:
+    """Text stays as it is written, so a code keeps its zeros. A blank is null."""
+    nested = structure(text) if text.startswith(("[", "{")) else None
+    return (text or None) if nested is None else nested
+
+
+def _by_name(found: list[Tool], folder: Path) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for one in found:
+        name = one.spec.name
+        if name in HARNESS_TOOLS or not _PORTABLE_TOOL_NAME.fullmatch(name):
+            raise UsageError(
+                f"{folder}: rename the tool {name!r}. Use 1 to 64 letters, digits, `_` or `-`, "
+                f"and not {' or '.join(sorted(HARNESS_TOOLS))}."
+            )
+        if tools.setdefault(name, one) is not one:
+            raise UsageError(f"{folder} has two tools named {name!r}. Rename one.")
+    return tools

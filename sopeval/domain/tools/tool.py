@@ -1,0 +1,152 @@
+"""A tool: a schema for the model, and a function that gets checked arguments."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
+
+from sopeval.core.errors import BadCall
+from sopeval.core.tools import ToolSpec, as_json
+from sopeval.core.values import Json, structure
+
+Row = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A domain's task rows, without the columns that would give the answer away.
+
+    A tool gets it by declaring a parameter of this type, which the model does not see.
+    """
+
+    rows: Sequence[Row]
+    upstream: bool = False
+    """Whether to keep the defects of SOP-Bench's own tools."""
+    current: Row | None = None
+    """The row of the task in hand, if there is one."""
+    _indexes: dict[str, dict[str, Row]] = field(default_factory=dict, repr=False, compare=False)
+
+    def for_task(self, row: Row) -> "Dataset":
+        return replace(self, current=row)
+
+    def find(self, column: str, value: str) -> Row | None:
+        """The row with this value. Where several have it, the task's own row, or else the first."""
+        if self.current is not None and self.current.get(column) == value:
+            return self.current
+        if column not in self._indexes:
+            self._indexes[column] = {row[column]: row for row in reversed(self.rows) if column in row}
+        return self._indexes[column].get(value)
+
+
+# Models write 2 for "2" and "2" for 2. SOP-Bench's tools take both, so strictness would move scores.
+_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+_REQUIRED = inspect.Parameter.empty
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+DEFAULT_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class Tool:
+    spec: ToolSpec
+    run: Callable[[Dataset, Mapping[str, Json]], Json]
+    """Takes a call's raw arguments. Raises ToolError for anything that the model should be told."""
+    timeout: float | None = None
+    """Set for a user's tool, whose calls are isolated. None for our own, whose bugs must show as errors."""
+
+
+def tool(function: Callable[..., Json]) -> Tool:
+    """Make a tool of a typed function. Its docstring is the description that the model sees."""
+    hints = get_type_hints(function, include_extras=True)
+    parameters = inspect.signature(function).parameters
+    injected = [name for name in parameters if hints.get(name) is Dataset]
+    visible = {name: p for name, p in parameters.items() if name not in injected and p.kind not in _STARRED}
+
+    def body(data: Dataset, arguments: dict[str, Json]) -> Json:
+        result = function(**dict.fromkeys(injected, data), **arguments)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+    return make_tool(
+        function.__name__,
+        " ".join((function.__doc__ or "").split()),
+        {name: hints.get(name, str) for name in visible},
+        body,
+        defaults={name: p.default for name, p in visible.items() if p.default is not _REQUIRED},
+    )
+
+
+def make_tool(
+    name: str,
+    description: str,
+    types: Mapping[str, Any],
+    body: Callable[[Dataset, dict[str, Json]], Json],
+    defaults: Mapping[str, Json] | None = None,
+) -> Tool:
+    """Make a tool whose `body` gets every argument in `types`, converted to its type."""
+    optional = dict(defaults or {})
+    adapters = {argument: _adapter(kind) for argument, kind in types.items()}
+    schemas = {argument: flat_schema(adapter.json_schema()) for argument, adapter in adapters.items()}
+    required = [argument for argument in types if argument not in optional]
+
+    def convert(argument: str, value: Json) -> Json:
+        if isinstance(value, str) and schemas[argument].get("type") in ("array", "object"):
+            decoded = structure(value)
+            value = value if decoded is None else decoded
+        try:
+            return adapters[argument].validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, (argument, *problem["loc"])))
+            raise BadCall(f"Argument {place}: {problem['msg']}.") from None
+
+    def run(data: Dataset, arguments: Mapping[str, Json]) -> Json:
+        if extra := [argument for argument in arguments if argument not in types]:
+            raise BadCall(
+                f"{name} has no argument {extra[0]}. Its arguments are: {', '.join(types) or 'none'}."
+            )
+        given = {argument: value for argument, value in arguments.items() if value is not None}
+        if missing := [argument for argument in required if argument not in given]:
+            raise BadCall(f"{name} needs a value for: {', '.join(missing)}.")
+        checked = optional | {argument: convert(argument, value) for argument, value in given.items()}
+        return as_json(body(data, checked))
+
+    parameters = {"type": "object", "properties": schemas, "required": required}
+    return Tool(ToolSpec(name=name, description=description, parameters=parameters), run)
+
+
+def suggesting(*labels: str) -> Any:
+    """Metadata for `Annotated[str, ...]` that lists the usual values without refusing others."""
+    return Field(json_schema_extra={"enum": list(labels)})
+
+
+def _adapter(kind: Any) -> TypeAdapter[Json]:
+    try:
+        return TypeAdapter(kind, config=_LENIENT)
+    except PydanticUserError:  # a model or dataclass brings its own config
+        return TypeAdapter(kind)
+
+
+def flat_schema(schema: Json, definitions: Mapping[str, Json] | None = None) -> Json:
+    """Rewrite a JSON schema with no references, titles or nullable unions, which some providers refuse."""
+    if not isinstance(schema, dict):
+        return {}
+    definitions = schema.get("$defs", {}) if definitions is None else definitions
+    if "$ref" in schema:
+        target = schema["$ref"].rpartition("/")[2]
+        others = {name: value for name, value in definitions.items() if name != target}  # ends recursion
+        rest = {name: value for name, value in schema.items() if name != "$ref"}
+        return flat_schema(definitions.get(target, {"type": "object"}) | rest, others)
+    flat = {
+        name: value for name, value in schema.items() if name not in ("$defs", "title", "anyOf", "pattern")
+    }
+    if choices := [choice for choice in schema.get("anyOf", []) if choice.get("type") != "null"]:
+        return flat_schema(choices[0] | flat, definitions)
+    if "items" in flat:
+        flat["items"] = flat_schema(flat["items"], definitions)
+    if "properties" in flat:
+        flat["properties"] = {
+            name: flat_schema(item, definitions) for name, item in flat["properties"].items()
+        }
+    return flat

@@ -1,0 +1,1 @@
+"""Studies built on the runner. Each is whole in one place, with its tables and figures."""

@@ -1,0 +1,1 @@
+"""How long a procedure a model can execute: docs/horizon.md."""

@@ -1,0 +1,211 @@
+"""The three kinds of running-sum trial: a whole rollout, a turn after a made-up history, a single turn."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+from typing import Protocol
+
+from sopeval.core.answers import without_thinking
+from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
+from sopeval.experiments.horizon.dataset import Rollouts
+from sopeval.experiments.horizon.prompts import Wording, tagged
+from sopeval.experiments.horizon.reading import read_total
+from sopeval.experiments.measures import Continuation, Measures, Rollout, SingleTurn
+from sopeval.models.base import (
+    ContextOverflow,
+    Model,
+    ModelError,
+    ModelSettings,
+    ModelUnusable,
+    Reply,
+    Sampling,
+    total_cost,
+)
+
+VOTING_TEMPERATURE = 0.6  # where the model's is 0, at which every vote would be the same
+_SHIFTS = [shift for shift in range(-10, 11) if shift]
+_EMPTY = "(no answer)"  # providers refuse an empty assistant message
+
+
+@dataclass
+class Dialogue:
+    """A trial in progress. A failed request ends it, and what it had done by then is kept."""
+
+    key: TrialKey
+    model: Model
+    settings: ModelSettings
+    messages: list[Message] = field(default_factory=list)
+    status: Status = "ok"
+    _error: str | None = None
+    _replies: list[Reply] = field(default_factory=list)
+    _oddities: Counter[str] = field(default_factory=Counter)
+    _began: float = field(default_factory=time.perf_counter)
+
+    async def answer(self, window: int | None = None, votes: int = 1) -> int | None:
+        """Have the last message answered, and add the answer to the history. Check `status` afterwards."""
+        shown = self.messages
+        if window is not None:
+            shown = [shown[0], *shown[max(1, len(shown) - 2 * window - 1) :]]
+        sampling = Sampling(VOTING_TEMPERATURE) if votes > 1 and self.settings.temperature == 0 else None
+        try:
+            ballots = [await self._ask(shown, sampling) for _ in range(votes)]
+        except ModelUnusable:
+            raise
+        except Exception as problem:  # one broken trial must not end a batch
+            self.status = "context_overflow" if isinstance(problem, ContextOverflow) else "error"
+            self._error = (
+                str(problem) if isinstance(problem, ModelError) else f"{type(problem).__name__}: {problem}"
+            )
+            return None
+        total, text = ballots[0], without_thinking(self._replies[-1].text).strip()
+        if votes > 1 and (tally := Counter(ballot for ballot in ballots if ballot is not None)):
+            leaders = [ballot for ballot, count in tally.items() if count == max(tally.values())]
+            total = Random(f"{self.key.task_id}/{len(self.messages)}").choice(leaders)
+            text = tagged(total)
+        self.messages.append({"role": "assistant", "content": text or _EMPTY})
+        return total
+
+    async def _ask(self, shown: list[Message], sampling: Sampling | None) -> int | None:
+        reply = await self.model.complete(shown, [], sampling)
+        self._replies.append(reply)
+        reading, written = read_total(reply.text), reply.usage.output_tokens
+        # Some servers fill the window in the middle of a reply, and report only that they cut it off.
+        # Others stop a few tokens short of the cap, hence the margin.
+        cut_early = reply.truncated and written is not None and written < 0.9 * self.settings.output_cap
+        if cut_early and reading.total is None:
+            raise ContextOverflow(f"The reply was cut off after {written} tokens, short of --max-tokens.")
+        self._oddities.update(
+            filter(None, [*reply.oddities, reading.oddity, "truncated" if reply.truncated else None])
+        )
+        return reading.total
+
+    def record(
+        self, measures: Measures, right: int, given: int | None, correct: bool
+    ) -> tuple[Trial, Transcript]:
+        waited = sum(reply.waited_s for reply in self._replies)
+        trial = Trial(
+            **self.key._asdict(),
+            status=self.status,
+            expected={"total": right},
+            answer=None if given is None else {"total": given},
+            correct=correct,
+            expected_tools=[],
+            pa_coverage=1.0,
+            tool_calls=[],
+            usage=Usage.total([reply.usage for reply in self._replies]),
+            cost_usd=total_cost(self._replies),
+            latency_s=round(time.perf_counter() - self._began - waited, 6),
+            error=self._error,
+            scripted=self.model.scripted,
+            turns=len(self._replies),
+            oddities=self._oddities,
+            experiment=measures.experiment,
+            measures=measures.model_dump(),
+        )
+        return trial, Transcript(**self.key._asdict(), conversations=[self.messages])
+
+
+class Condition(Protocol):
+    @property
+    def name(self) -> str:
+        """The `mode` of its trials."""
+
+    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]: ...
+
+
+@dataclass(frozen=True)
+class ManyTurns:
+    wording: Wording
+    turns: int
+    window: int | None = None
+    votes: int = 1
+
+    @property
+    def name(self) -> str:
+        window = f"-window{self.window}" if self.window else ""
+        return f"{self.wording.name}{window}" + (f"-votes{self.votes}" if self.votes > 1 else "")
+
+    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
+        turns = rollouts.turns(sample, self.turns, self.wording.keys_per_turn)
+        dialogue.messages.append(self.wording.system(rollouts.dictionary))
+        answers: list[int | None] = []
+        for turn in turns:
+            dialogue.messages.append(self.wording.question(turn))
+            answer = await dialogue.answer(self.window, self.votes)
+            if dialogue.status != "ok":
+                break
+            answers.append(answer)
+        added = [sum(turn.values) for turn in turns]
+        measures = Rollout(
+            keys_per_turn=self.wording.keys_per_turn,
+            prompt=self.wording.prompt,
+            window=self.window,
+            votes=self.votes,
+            steps=sum(len(turn.keys) for turn in turns),
+            added=added,
+            answers=answers,
+        )
+        last = answers[-1] if len(answers) == len(turns) else None
+        return dialogue.record(measures, sum(added), last, answers == list(accumulate(added)))
+
+
+@dataclass(frozen=True)
+class AfterErrors:
+    wording: Wording
+    turn: int
+    error_rate: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.wording.name}-turn{self.turn}-errors{self.error_rate:g}"
+
+    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
+        *history, last = rollouts.turns(sample, self.turn, self.wording.keys_per_turn)
+        # The draws do not depend on the rate, so a higher rate keeps the errors of a lower one.
+        rng = Random(f"errors/{rollouts.seed}/{sample}")
+        dialogue.messages.append(self.wording.system(rollouts.dictionary))
+        true = shown = errors = 0
+        for turn in history:
+            wrong, shift = rng.random() < self.error_rate, rng.choice(_SHIFTS)
+            true += sum(turn.values)
+            before, shown, errors = shown, true + shift * wrong, errors + wrong
+            dialogue.messages += [self.wording.question(turn), self.wording.answer(turn, before, shown)]
+        dialogue.messages.append(self.wording.question(last))
+        answer = await dialogue.answer()
+        measures = Continuation(
+            keys_per_turn=self.wording.keys_per_turn,
+            prompt=self.wording.prompt,
+            turn=self.turn,
+            error_rate=self.error_rate,
+            errors_shown=errors,
+            shown_total=shown,
+            true_total=true,
+            added=sum(last.values),
+            answer=answer,
+        )
+        right = shown + measures.added
+        return dialogue.record(measures, right, answer, answer == right)
+
+
+@dataclass(frozen=True)
+class AllAtOnce:
+    wording: Wording
+
+    @property
+    def name(self) -> str:
+        return f"{self.wording.name}-single"
+
+    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
+        (turn,) = rollouts.turns(sample, 1, self.wording.keys_per_turn)
+        dialogue.messages += [self.wording.system(rollouts.dictionary), self.wording.question(turn)]
+        answer, total = await dialogue.answer(), sum(turn.values)
+        measures = SingleTurn(
+            keys=len(turn.keys),
+            most_keys=rollouts.most_steps,
+            prompt=self.wording.prompt,
+            total=total,
+            answer=answer,
+        )
+        return dialogue.record(measures, total, answer, answer == total)

@@ -1,0 +1,93 @@
+"""Turn accuracy, task accuracy and the horizon of a set of rollouts."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sopeval.analysis.stats import Floats
+from sopeval.experiments.measures import Rollout
+
+Bools = NDArray[np.bool_]
+Bounds = tuple[int | None, int | None]
+_RESAMPLES = 1000
+_FEWEST_FOR_AN_INTERVAL = 6  # with fewer, not even their whole range holds the median 95% of the time
+_TIE = 1e-9  # 5/10 reached as a product of fractions is not below a half
+
+
+def turns_right(rollout: Rollout) -> Bools:
+    """Each turn is judged from the model's own last readable total, so one slip costs one turn."""
+    right, base = [], 0
+    for added, answer in zip(rollout.added, rollout.answers, strict=False):
+        right.append(answer == base + added)
+        base = base if answer is None else answer
+    return np.array(right, dtype=bool)
+
+
+def turns_held(rollout: Rollout) -> int:
+    """The turns before the first wrong total. Recovery earns nothing."""
+    pairs = zip(accumulate(rollout.added), rollout.answers, strict=False)
+    return next((n for n, (total, answer) in enumerate(pairs) if answer != total), len(rollout.answers))
+
+
+def closed_form(accuracy: float, level: float) -> int | None:
+    """The first t at which accuracy ** t is below `level`. None if it never is."""
+    if accuracy <= 0:
+        return 1
+    return None if accuracy >= 1 else math.floor(math.log(level) / math.log(accuracy) + _TIE) + 1
+
+
+class Survival:
+    """Task accuracy by Kaplan and Meier's estimate: a censored rollout counts for as long as it ran.
+
+    With none censored, that is the plain share of rollouts that are still right.
+    """
+
+    def __init__(self, rollouts: Sequence[Rollout]) -> None:
+        held = np.array([turns_held(rollout) for rollout in rollouts])
+        self._failed = held < np.array([len(rollout.answers) for rollout in rollouts])
+        self._last = held + self._failed  # the last turn at which a rollout was seen and could fail
+        self.longest = int(self._last.max())
+
+    def curve(self, turns: int) -> tuple[Floats, Floats]:
+        """Task accuracy at each turn, NaN where it is unknown, and the sample size that it rests on."""
+        accuracy, at_risk, failures = self._estimate(np.ones(len(self._last)))
+        size = np.divide(at_risk, np.concatenate([[1], accuracy[:-1]]))
+        beyond = 0.0 if len(failures) and failures[-1] == at_risk[-1] else np.nan
+        padding = (0, turns - len(accuracy))
+        last_size = size[-1] if len(size) else 0
+        return np.pad(accuracy, padding, constant_values=beyond), np.pad(
+            size, padding, constant_values=last_size
+        )
+
+    def horizon(self, level: float) -> int | None:
+        """The first turn at which task accuracy is below `level`. None if it never is."""
+        return self._first_below(level, np.ones(len(self._last)))
+
+    def interval(self, level: float) -> Bounds:
+        """A 95% percentile bootstrap over rollouts. A bound is None where it lies past the last turn."""
+        if len(self._last) < _FEWEST_FOR_AN_INTERVAL:
+            return None, None
+        turns = sorted(
+            self._first_below(level, weights) or math.inf for weights in _resamples(len(self._last))
+        )
+        low, high = turns[_RESAMPLES // 40], turns[-1 - _RESAMPLES // 40]
+        return None if low == math.inf else int(low), None if high == math.inf else int(high)
+
+    def _first_below(self, level: float, weights: Floats) -> int | None:
+        below = np.flatnonzero(self._estimate(weights)[0] < level - _TIE)
+        return int(below[0]) + 1 if len(below) else None
+
+    def _estimate(self, weights: Floats) -> tuple[Floats, Floats, Floats]:
+        failures = np.bincount(self._last, weights * self._failed)[1:].astype(float)
+        at_risk = np.cumsum(np.bincount(self._last, weights)[::-1])[::-1][1:].astype(float)
+        return np.cumprod(1 - failures / np.maximum(at_risk, 1)), at_risk, failures
+
+
+def _resamples(size: int) -> Iterator[Floats]:
+    """How often each sample is drawn, in each round of a seeded bootstrap."""
+    rng = np.random.default_rng(0)
+    for _ in range(_RESAMPLES):
+        yield np.bincount(rng.integers(size, size=size), minlength=size).astype(float)

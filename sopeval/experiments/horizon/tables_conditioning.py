@@ -1,0 +1,121 @@
+"""Self-conditioning: whether a model errs more when its history shows errors."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from sopeval.analysis.stats import ALPHA, lift_interval, paired_p_value
+from sopeval.analysis.tables.base import ERRORS, MODEL, Column, Row, Table, rate_cells, ratio, with_interval
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials
+from sopeval.experiments.measures import (
+    CENSORED,
+    FORMAT_FAILURES,
+    KEYS_PER_TURN,
+    PROMPT,
+    SAMPLES,
+    Continuation,
+    Sample,
+    counted,
+    grouped,
+    has,
+    samples_of,
+)
+
+_NAMES = [MODEL, KEYS_PER_TURN, PROMPT, Column("turn", "turn", "name")]
+
+
+def _setting(sample: Sample[Continuation]) -> tuple[str, int, str, int]:
+    return sample.model, sample.measures.keys_per_turn, sample.measures.prompt, sample.measures.turn
+
+
+def _names(sample: Sample[Continuation]) -> Row:
+    return dict(zip((column.name for column in _NAMES), _setting(sample), strict=True))
+
+
+def _scored(samples: list[Sample[Continuation]]) -> list[Sample[Continuation]]:
+    return [sample for sample in counted(samples) if not sample.censored]
+
+
+def _continued(turn: Continuation) -> bool:
+    return turn.answer == turn.shown_total + turn.added
+
+
+def _repaired(turn: Continuation) -> bool:
+    return turn.answer == turn.true_total + turn.added and not _continued(turn)
+
+
+@table("self_conditioning", applies=has(Continuation), main=True, order=210)
+def self_conditioning(trials: Trials, options: Options) -> Table:
+    rows = []
+    samples = samples_of(trials, Continuation)
+    for (*_, turn, rate), group in grouped(samples, lambda s: (*_setting(s), s.measures.error_rate)).items():
+        turns = [sample.measures for sample in _scored(group)]
+        rows.append(
+            {
+                **_names(group[0]),
+                "error_rate": rate,
+                "samples": len(turns),
+                "errors": len(group) - len(counted(group)),
+                "censored": sum(sample.censored for sample in group),
+                "realised_rate": ratio(sum(t.errors_shown for t in turns), len(turns) * (turn - 1)),
+                **rate_cells("turn_accuracy", sum(map(_continued, turns)), len(turns)),
+                "repaired": ratio(sum(map(_repaired, turns)), len(turns)),
+                "format_failures": ratio(sum(t.answer is None for t in turns), len(turns)),
+            }
+        )
+    columns = [
+        *_NAMES,
+        Column("error_rate", "error rate", "name"),
+        Column("realised_rate", "realised", "rate"),
+        SAMPLES,
+        ERRORS,
+        CENSORED,
+        *with_interval("turn_accuracy", "turn accuracy", "rate"),
+        Column("repaired", "repaired", "rate"),
+        FORMAT_FAILURES,
+    ]
+    note = (
+        "A right turn adds to the last total shown; a repaired one gives the true sum instead. "
+        "Turn 1 has no history, so its gap to the clean history is the cost of a long context alone."
+    )
+    return Table("Accuracy after a history with errors", columns, rows, [note])
+
+
+@table("self_conditioning_trend", applies=has(Continuation), main=True, order=211)
+def self_conditioning_trend(trials: Trials, options: Options) -> Table:
+    groups = grouped(samples_of(trials, Continuation), _setting)
+    rows = [_names(group[0]) | _trend(group) for (*_, turn), group in groups.items() if turn > 1]
+    columns = [
+        *_NAMES,
+        SAMPLES,
+        *with_interval("slope", "slope", "points"),
+        Column("p_value", "p", "p"),
+        Column("finding", "finding", "text"),
+    ]
+    note = (
+        "Slope: the change in accuracy from a clean history to a wholly wrong one, fitted within each "
+        "sample. A repair counts as right here, so that mending the history is not taken for erring."
+    )
+    return Table("Self-conditioning", columns, rows, [note])
+
+
+def _trend(samples: list[Sample[Continuation]]) -> Row:
+    outcomes = defaultdict(list)
+    for sample in _scored(samples):
+        turn = sample.measures
+        outcomes[sample.task].append((turn.error_rate, _continued(turn) or _repaired(turn)))
+    fits = [np.array(points, dtype=float).T for points in outcomes.values() if len(points) > 1]
+    weights = [(x - x.mean()) / ((x - x.mean()) ** 2).sum() for x, _ in fits]
+    slopes = np.array([weight @ (y - y.mean()) for weight, (_, y) in zip(weights, fits, strict=True)])
+    if len(slopes) < 2:
+        unknown = dict.fromkeys(["slope", "slope_low", "slope_high", "p_value"])
+        return unknown | {"samples": len(slopes), "finding": "too few samples or rates"}
+    steepest = max(float(np.abs(weight).sum()) / 2 for weight in weights)
+    low, high = (steepest * bound for bound in lift_interval([slopes / steepest]))
+    slope, p_value = float(slopes.mean()), paired_p_value(slopes)
+    finding = "self-conditioning" if slope < 0 and p_value < ALPHA else "no self-conditioning shown"
+    if not any(y.any() for _, y in fits):
+        finding = "cannot tell: never right"
+    figures = {"slope": slope, "slope_low": low, "slope_high": high, "p_value": p_value}
+    return figures | {"samples": len(slopes), "finding": finding}

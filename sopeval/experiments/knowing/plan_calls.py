@@ -1,0 +1,152 @@
+"""Ask for a whole plan of tool calls, and run it without its author."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sopeval.core.answers import without_thinking
+from sopeval.core.errors import BadCall
+from sopeval.core.records import HARNESS_TOOLS, ExpectedStep, ToolCall, result_hash
+from sopeval.core.tools import ToolResult
+from sopeval.core.values import Json, structure
+from sopeval.experiments.measures import PlanRun
+from sopeval.models.base import Reply
+from sopeval.runner.agent import Episode, Outcome, take_turn, tell
+from sopeval.sop.model import Sop
+from sopeval.sop.rules import Facts
+
+ORDER = (
+    'Reply with the plan alone, as a JSON list: [{"tool": "<name>", "arguments": {"<argument>": <value>}}]. '
+    'Where an argument is the result of an earlier call, write "$" and that result\'s name, as in "$status". '
+    "The outputs of earlier steps can be named in the same way. Include the calls of every branch: those "
+    "that this task turns out not to take are skipped."
+)
+_MOST_CALLS = 2000
+_REFERENCE = re.compile(r"\$\{?([^\W\d][\w.-]*)\}?")
+_OBJECT = re.compile(r'\{\s*"(?:tool|name|arguments)"')
+
+PlannedCall = tuple[str, Json]
+
+
+@dataclass
+class PlanCallsProbe:
+    """Called as a mode is. The plan's calls become the trial's.
+
+    Its author sees no result, so what rests on one is done for it, as a faithful executor would: the
+    branches are taken, and a step's outputs can be named once the plan has made the calls up to there.
+    """
+
+    sop_text: str
+    faithful: Sequence[ExpectedStep]
+    _first_failure: int | None = None
+
+    @property
+    def measures(self) -> PlanRun:
+        return PlanRun(first_failure=self._first_failure)
+
+    async def __call__(self, episode: Episode) -> Outcome:
+        sop = episode.domain.sop
+        role = (
+            f'You plan the tool calls that the SOP named "{sop.name}" (a standard operating procedure) '
+            "requires for a task. The plan will be run in order without you, so you will see no result."
+        )
+        tools = "\n".join(["The tools:", *(spec.model_dump_json() for spec in episode.tools.specs)])
+        messages = episode.open("\n\n".join([role, self.sop_text, tools]), ORDER)
+        while True:
+            reply = await take_turn(episode, messages, [])
+            if isinstance(reply, Outcome):
+                return reply
+            if plan := read_plan(reply):
+                await self._run(episode, plan[:_MOST_CALLS])
+                return Outcome("ok")
+            if episode.reminded:
+                return Outcome("no_answer")
+            episode.reminded = True
+            tell(messages, f"That reply held no plan. {ORDER}")
+
+    async def _run(self, episode: Episode, plan: Sequence[PlannedCall]) -> None:
+        known = Facts(episode.inputs)
+        judged = {each.name for step in episode.domain.sop.steps for each in step.outputs if not each.tool}
+        excused = {
+            (call.name, call.error) for step in self.faithful for call in step.tool_calls if not call.ok
+        }
+        off_path, steps_ahead = _off_path(episode.domain.sop, self.faithful), deque(self.faithful)
+        for position, (name, written) in enumerate(plan, 1):
+            if name in off_path:
+                continue
+            made = {call.name for call in episode.tool_calls}
+            while steps_ahead and made.issuperset(call.name for call in steps_ahead[0].tool_calls):
+                for output, value in steps_ahead.popleft().outputs.items():
+                    if output in judged:
+                        known.add(output, value)
+            arguments = written if isinstance(written, dict) else {}
+            try:
+                if not isinstance(written, dict):
+                    raise BadCall("The arguments are not a JSON object.")
+                arguments = _resolved(written, known)
+                result = await episode.tools.call(name, arguments)
+                _learn(known, episode.domain.sop, name, result)
+            except BadCall as problem:
+                result = ToolResult.failure(problem)
+            if not result.ok and (name, result.error) not in excused:
+                self._first_failure = self._first_failure or position
+            digest = result_hash(result.text) if result.ok else None
+            episode.tool_calls.append(
+                ToolCall(name=name, arguments=arguments, ok=result.ok, error=result.error, result_hash=digest)
+            )
+
+
+def _off_path(sop: Sop, faithful: Sequence[ExpectedStep]) -> set[str]:
+    """The SOP's tools that a faithful executor has no use for in this task, where its path is known."""
+    named = {use.name for step in sop.steps for use in step.tools} if faithful else set()
+    return named - {call.name for step in faithful for call in step.tool_calls}
+
+
+def read_plan(reply: Reply) -> list[PlannedCall]:
+    """Each object with a tool's name, in order, whatever prose, fence or list surrounds it."""
+    calls = [(call.name, call.arguments) for call in reply.calls] or _calls_in(without_thinking(reply.text))
+    return [(name, arguments) for name, arguments in calls if name not in HARNESS_TOOLS]
+
+
+def _calls_in(text: str) -> Iterator[PlannedCall]:
+    position = 0
+    while found := _OBJECT.search(text, position):
+        try:
+            value, position = json.JSONDecoder(parse_constant=str).raw_decode(text, found.start())
+        except (ValueError, RecursionError):
+            position = found.end()
+            continue
+        if isinstance(name := value.get("tool", value.get("name")), str):
+            arguments = value.get("arguments") or {}
+            yield name, structure(arguments) if isinstance(arguments, str) else arguments
+
+
+def _resolved(value: Json, known: Facts) -> Json:
+    if isinstance(value, dict):
+        return {name: _resolved(item, known) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_resolved(item, known) for item in value]
+    if not (isinstance(value, str) and (reference := _REFERENCE.fullmatch(value))):
+        return value
+    for name in (reference[1], reference[1].rpartition(".")[2]):
+        if name in known:
+            return known[name]
+    raise BadCall(f"No input or earlier result is named {reference[1]}.")
+
+
+def _learn(known: Facts, sop: Sop, tool: str, result: ToolResult) -> None:
+    """A result goes by its tool's name, by its fields' names, and by what the SOP calls it."""
+    decoded = structure(result.text)
+    value = result.text if decoded is None else decoded
+    if result.ok:
+        known.add(tool, value)
+        for name, item in value.items() if isinstance(value, dict) else ():
+            known.add(name, item)
+            known.add(f"{tool}.{name}", item)
+    for output in (output for step in sop.steps for output in step.outputs if output.tool == tool):
+        try:
+            known.add(output.name, output.find_in(value) if result.ok else None)
+        except KeyError:
+            known.add(output.name, None)

@@ -1,0 +1,94 @@
+"""What an optimization found, as files and in words."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sopeval.analysis.report.cells import show
+from sopeval.analysis.stats import ALPHA
+from sopeval.analysis.tables.base import Row
+from sopeval.core.errors import UsageError, printable
+
+SOP_FILE = "revised.sop.md"
+DIFF_FILE = "revised.diff"
+_METRICS = {"grounded_tsr": "grounded TSR", "raw_tsr": "raw TSR, as expected tools are unknown"}
+
+
+@dataclass(frozen=True)
+class Round:
+    round: int
+    step: int
+    result: Literal["won", "lost", "refused"]
+    best_tsr: float | None = None
+    """On `dev`, of the version that it had to beat."""
+    revised_tsr: float | None = None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    domain: str
+    model: str
+    mode: str
+    scripted: bool
+    metric: str
+    rounds: list[Round]
+    stopped: str | None
+    """Why there were fewer rounds than were asked for."""
+    winner: int | None
+    """The last round that won."""
+    dev: Row
+    """The best version against the original, in the columns of the `lift` table."""
+    test: Row | None
+    sop: str | None
+    diff: str | None
+    cost_usd: float | None
+
+
+def save_winner(folder: Path, name: str, original: str, revised: str) -> tuple[str, str]:
+    old, new = ([f"{line}\n" for line in text.removesuffix("\n").split("\n")] for text in (original, revised))
+    diff = "".join(difflib.unified_diff(old, new, name, SOP_FILE))
+    try:
+        (folder / SOP_FILE).write_text(revised, encoding="utf-8")
+        (folder / DIFF_FILE).write_text(diff, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Mend that, and run again.") from None
+    return str(folder / SOP_FILE), str(folder / DIFF_FILE)
+
+
+def as_text(outcome: Outcome) -> str:
+    return "".join(f"{printable(line)}\n" for line in _lines(outcome))
+
+
+def _lines(outcome: Outcome) -> Iterator[str]:
+    dev, test = outcome.dev, outcome.test
+    model = f"{outcome.model} (scripted, not a model)" if outcome.scripted else outcome.model
+    yield f"{outcome.domain}, {model}, {outcome.mode}: {_METRICS[outcome.metric]}"
+    yield ""
+    yield f"Original: {show(dev['baseline_tsr'], 'rate')} on {dev['pairs']} dev tasks"
+    for each in outcome.rounds:
+        score = f"{show(each.revised_tsr, 'rate')} against {show(each.best_tsr, 'rate')}"
+        yield f"Round {each.round}, step {each.step}: {each.result}. {each.refusal or score}"
+    if outcome.stopped:
+        yield f"Stopped early: {outcome.stopped}."
+    yield ""
+    if test is None:
+        yield "No revision won on dev, so there is no new SOP, and test was not used."
+    else:
+        yield (
+            f"On {test['pairs']} test tasks: {show(test['baseline_tsr'], 'rate')} for the original, "
+            f"{show(test['mode_tsr'], 'rate')} for round {outcome.winner}."
+        )
+        lift, low, high = (show(test[name], "points") for name in ("lift", "ci_low", "ci_high"))
+        yield f"Test lift: {lift} points, 95% interval [{low}, {high}], p {show(test['p_value'], 'p')}"
+        if test["p_value"] >= ALPHA:
+            yield "That could be chance: test does not show that the revision is better."
+        else:
+            verdict = "better" if test["lift"] > 0 else "worse"
+            yield f"The revision is {verdict} on tasks that the reviser never saw."
+        yield f"Revised SOP: {outcome.sop}"
+        yield f"Diff: {outcome.diff}"
+    if outcome.cost_usd is not None:
+        yield f"Spent: {show(outcome.cost_usd, 'usd')}"

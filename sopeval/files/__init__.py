@@ -1,1 +1,0 @@
-"""Read files as people really save them. Every file from a user comes in through here."""

@@ -1,0 +1,69 @@
+"""Price each reply, and tell the run of every request."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from sopeval.core.records import Message, Usage
+from sopeval.core.store.spend import Event
+from sopeval.core.tools import ToolSpec
+from sopeval.models.base import Model, ModelSettings, Prices, Reply, Sampling
+
+
+def cost_of(usage: Usage, prices: Prices, cache_writes: int = 0) -> float | None:
+    """Cached and cache-written tokens are part of the input, and reasoning is part of the output."""
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return None
+    cached = usage.cached_tokens or 0
+    return (
+        max(0, usage.input_tokens - cached - cache_writes) * prices.input
+        + cached * (prices.input if prices.cached_input is None else prices.cached_input)
+        + cache_writes * (prices.input if prices.cache_write is None else prices.cache_write)
+        + usage.output_tokens * prices.output
+    ) / 1e6
+
+
+@dataclass(frozen=True)
+class Meter:
+    settings: ModelSettings
+    note: Callable[[Event], None] = lambda _: None
+    list_prices: Prices | None = None
+
+    def sent(self) -> None:
+        self.note({"model": self.settings.label, "event": "sent"})
+
+    def failed(self, status: int | None) -> None:
+        self.note({"model": self.settings.label, "event": "refused" if status else "lost", "status": status})
+
+    def replied(self, usage: Usage, reported: float | None, cache_writes: int = 0) -> float | None:
+        """The reply's cost: by the user's prices, or else as it was reported, or else by list prices."""
+        prices = self.settings.prices or (self.list_prices if reported is None else None)
+        priced = cost_of(usage, prices, cache_writes) if prices else None
+        cost = reported if priced is None else priced
+        self.note({"model": self.settings.label, "event": "reply", **vars(usage), "cost_usd": cost})
+        return cost
+
+
+class Metered(Model):
+    """A model that runs in this process, metered like one behind an API."""
+
+    def __init__(self, model: Model, meter: Meter) -> None:
+        self.scripted, self.most_at_once = model.scripted, model.most_at_once
+        self._model = model
+        self._meter = meter
+
+    def for_domain(self, name: str) -> Model:
+        return Metered(self._model.for_domain(name), self._meter)
+
+    async def start(self) -> None:
+        await self._model.start()
+
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
+    ) -> Reply:
+        reply = await self._model.complete(messages, tools, sampling)
+        self._meter.sent()
+        cost = self._meter.replied(reply.usage, reply.cost_usd)
+        return reply if cost is None else replace(reply, cost_usd=cost)
+
+    async def close(self) -> None:
+        await self._model.close()

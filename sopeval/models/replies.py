@@ -1,0 +1,141 @@
+"""Read an assistant message, whichever library or server it came from. docs/models.md lists the repairs."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+
+from pydantic_core import from_json, to_json
+
+from sopeval.core.records import Message, Usage
+from sopeval.core.values import Json
+from sopeval.models.base import Reply, RequestedCall
+from sopeval.models.text_calls import holds_call, split_calls
+
+# On a repaired message, what the provider really sent. It is in the transcript, and is never sent back.
+AS_RECEIVED = "as_received"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+_SIGNATURE_FIELDS = ("extra_content", "provider_specific_fields")  # Gemini wants these of a call back
+_UNPARSED = "[a tool call written as text]"
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def read_reply(
+    message: Mapping[str, Json], usage: Usage, *, truncated: bool = False, text_calls: str = "flag"
+) -> Reply:
+    """`text_calls` says what to do with a call written as text: `flag`, `recover` or `ignore` it."""
+    oddities: list[str] = []
+    content = text = _text_of(message.get("content"), oddities)
+    raw_calls = message.get("tool_calls") or []
+    reasoning = {name: message[name] for name in REASONING_FIELDS if message.get(name) is not None}
+    if not raw_calls and text_calls != "ignore":
+        thoughts = str(reasoning.get("reasoning_content") or reasoning.get("reasoning") or "")
+        if holds_call(text, thoughts) and text_calls == "recover":
+            content, raw_calls = split_calls(text)
+            text, raw_calls = content, raw_calls or split_calls(thoughts)[1]
+            oddities.append("recovered_tool_call")
+        elif holds_call(text, thoughts):
+            text = _UNPARSED  # so that nothing in it can be taken for an answer
+            content = content or _UNPARSED
+            oddities.append("unparsed_tool_call")
+    calls = [_read_call(raw, oddities) for raw in raw_calls]
+    replay: Message = {"role": "assistant", "content": content or None}
+    if calls:
+        replay["tool_calls"] = [_replayed(call, raw) for call, raw in zip(calls, raw_calls, strict=True)]
+        replay |= reasoning  # Kimi and DeepSeek refuse a call that comes back without it
+    if oddities or (reasoning and not calls):
+        replay[AS_RECEIVED] = {name: value for name, value in message.items() if value is not None}
+    return Reply(replay, text, calls, usage, truncated=truncated, oddities=oddities)
+
+
+def read_usage(usage: Json) -> tuple[Usage, int]:
+    """The usage, and how much of the input was written to a prompt cache."""
+    if not _count(usage, "prompt_tokens"):  # litellm reports 0 for unknown
+        return Usage(), 0
+    details = usage.get("prompt_tokens_details")
+    cached = _count(details, "cached_tokens")
+    counts = Usage(
+        input_tokens=_count(usage, "prompt_tokens"),
+        output_tokens=_count(usage, "completion_tokens"),
+        cached_tokens=_count(usage, "prompt_cache_hit_tokens") if cached is None else cached,
+        reasoning_tokens=_count(usage.get("completion_tokens_details"), "reasoning_tokens"),
+    )
+    return counts, _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens") or 0
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, as Mistral demands."""
+    return secrets.token_hex(5)[:9]
+
+
+def decode(body: str) -> Json:
+    """Parse a reply's body, or raise ValueError."""
+    try:
+        return from_json(body)
+    except ValueError:
+        try:  # half an emoji is legal in JSON, but cannot be written as UTF-8
+            return from_json(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+
+
+def _count(holder: Json, name: str) -> int | None:
+    value = holder.get(name) if isinstance(holder, dict) else None
+    return int(value) if isinstance(value, int | float) and 0 <= value < 1e12 else None
+
+
+def _text_of(content: Json, oddities: list[str]) -> str:
+    if isinstance(content, list):
+        oddities.append("content_parts")
+        content = "".join(part.get("text") or "" for part in content if part.get("type") == "text")
+    text = str(content or "")
+    return text if text.strip() else ""  # Bedrock refuses blank text
+
+
+def _read_call(raw: Mapping[str, Json], oddities: list[str]) -> RequestedCall:
+    function = raw.get("function") or {}
+    name = str(function.get("name") or "")
+    if not raw.get("id"):
+        oddities.append("missing_call_id")
+    if name != _portable(name):
+        oddities.append("invalid_tool_name")
+    return RequestedCall(
+        id=str(raw.get("id") or new_call_id()),
+        name=name,
+        arguments=_read_arguments(function.get("arguments"), oddities),
+    )
+
+
+def _read_arguments(arguments: Json, oddities: list[str]) -> dict[str, Json] | None:
+    if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
+        oddities.append("empty_arguments")
+        return {}
+    if not isinstance(arguments, str):
+        oddities.append("object_arguments")
+        arguments = json.dumps(arguments)
+    try:
+        value = from_json(arguments, allow_inf_nan=False)
+        if isinstance(value, str):
+            oddities.append("double_encoded_arguments")
+            value = from_json(value, allow_inf_nan=False)
+    except ValueError:
+        value = None
+    if isinstance(value, dict):
+        return value
+    oddities.append("malformed_arguments")
+    return None
+
+
+def _replayed(call: RequestedCall, raw: Mapping[str, Json]) -> Json:
+    """Broken JSON or a bad name is not sent back: some servers would refuse every later request."""
+    arguments = to_json(call.arguments or {}, inf_nan_mode="null").decode()
+    replay = {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": _portable(call.name), "arguments": arguments},
+    }
+    return replay | {name: raw[name] for name in _SIGNATURE_FIELDS if raw.get(name)}
+
+
+def _portable(name: str) -> str:
+    return _NOT_IN_A_NAME.sub("_", name)[:64] or "unnamed"

@@ -1,0 +1,67 @@
+"""Read API keys, and keep them out of everything that is written. Providers echo them."""
+
+import json
+import os
+import re
+from urllib.parse import quote
+
+from sopeval.core.errors import UsageError
+
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_SHORTEST = 6
+_MASK = "[redacted]"
+
+
+def read_key(variable: str, required: bool) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if required and not key:
+        named = variable if variable.isupper() else "a variable"  # it may be the key itself, given by mistake
+        raise UsageError(f"--api-key-env names {named}, which is not set. Export the key in it.")
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{variable} holds a character that no key has. Export the key again.")
+    return key or None
+
+
+class Redactor:
+    def __init__(self, variable: str | None) -> None:
+        values = {
+            name: value.strip() for name, value in os.environ.items() if len(value.strip()) >= _SHORTEST
+        }
+        self._secrets = _spellings(
+            [v for name, v in values.items() if name == variable or _SECRET_NAME.search(name)]
+        )
+        # A reply is changed only for what surely is a key, and not for a stand-in such as "anything".
+        self._keys = _spellings(
+            [
+                value
+                for name, value in values.items()
+                if (name == variable or name.endswith("_API_KEY"))
+                and (len(value) >= 16 or (len(value) >= 8 and not value.isalpha() and not value.isdigit()))
+            ]
+        )
+
+    def error(self, text: str) -> str:
+        return _without(self._secrets, text)
+
+    def reply(self, text: str) -> str:
+        return _without(self._keys, text)
+
+
+def _spellings(values: list[str]) -> list[str]:
+    found = {
+        spelling
+        for value in values
+        for spelling in (
+            value,
+            quote(value, safe="", errors="replace"),
+            json.dumps(value)[1:-1],
+            value.replace("/", "\\/"),
+        )
+    }
+    return sorted(found, key=len, reverse=True)
+
+
+def _without(secrets: list[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, _MASK)
+    return text

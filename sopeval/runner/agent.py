@@ -1,0 +1,239 @@
+"""Let a model call tools until it answers or a limit is reached."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sopeval.core.answers import Answer, gather, pick_fields, read_answer
+from sopeval.core.errors import BadCall
+from sopeval.core.records import (
+    HARNESS_TOOLS,
+    SUBMIT_ANSWER,
+    DeliveredStep,
+    Message,
+    Status,
+    ToolCall,
+    result_hash,
+)
+from sopeval.core.task_message import write_task
+from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
+from sopeval.core.values import Json
+from sopeval.domain.model import Domain
+from sopeval.models.base import ContextOverflow, Model, Reply, RequestedCall
+from sopeval.runner.step_server.specs import submit_spec
+from sopeval.sop.model import Sop
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    answer: Answer | None = None
+    error: str | None = None
+
+
+@dataclass
+class Episode:
+    """It holds a task's inputs but not the task, so that no mode can reach the ground truth."""
+
+    model: Model
+    domain: Domain
+    inputs: dict[str, str]
+    tools: Toolbox
+    max_turns: int
+    timeout_s: float | None = None
+    executor: Model | None = None
+    """The model that carries out a plan, where that is not the one that writes it."""
+    informal_sop: Path | None = None
+    verified: bool = False
+    """Set by a mode that checks each step."""
+    conversations: list[list[Message]] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    steps: list[DeliveredStep] = field(default_factory=list)
+    reminded: bool = False
+    waited_s: float = 0.0
+    """Time lost to queues and failed requests."""
+    _began: float = field(default_factory=time.perf_counter)
+
+    def open(self, system: str, after_task: str) -> list[Message]:
+        """Start a conversation with a system prompt and the task."""
+        messages = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": f"{write_task(self.inputs)}\n\n{after_task}"},
+        ]
+        self.conversations.append(messages)
+        return messages
+
+    async def ask(self, messages: list[Message], tools: Sequence[ToolSpec]) -> Reply:
+        """Take one model turn, and add it to the conversation."""
+        reply = await self.model.complete(messages, tools)
+        self.replies.append(reply)
+        self.waited_s += reply.waited_s
+        if reply.text or reply.calls:  # providers refuse an empty assistant message
+            messages.append(reply.message)
+        return reply
+
+    @property
+    def latency_s(self) -> float:
+        return time.perf_counter() - self._began - self.waited_s
+
+    @property
+    def open_step(self) -> int | None:
+        return self.steps[-1].step if self.steps and self.steps[-1].step_output is None else None
+
+    def limit_reached(self) -> Status | None:
+        """Limits are for the whole trial, so a fresh context earns no extra turns."""
+        if len(self.replies) >= self.max_turns:
+            return "max_turns"
+        if self.timeout_s is not None and self.latency_s > self.timeout_s:
+            return "timeout"
+        return None
+
+
+@dataclass(frozen=True)
+class AnyAnswer:
+    """Adds a `submit_answer` that takes any answer at any time, where no server has a say."""
+
+    tools: Toolbox
+    sop: Sop
+
+    @property
+    def specs(self) -> list[ToolSpec]:
+        return [*self.tools.specs, submit_spec(self.sop)]
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        return ToolResult("Accepted.") if name == SUBMIT_ANSWER else await self.tools.call(name, arguments)
+
+
+def submitted_answer(sop: Sop, calls: Sequence[RequestedCall]) -> Answer:
+    """The answer that a turn submits. As with tags, a value outside the labels, or two values, is wrong."""
+    fields = list(sop.answer_fields)
+    given = [pick_fields(call.arguments or {}, fields) for call in calls if call.name == SUBMIT_ANSWER]
+    answer = gather(pair for part in given for pair in part.items())
+    if missing := [name for name in fields if name not in answer]:
+        hint = " For a blank, give null." if any("" in part.values() for part in given) else ""
+        raise BadCall(f"{SUBMIT_ANSWER} needs a value for: {', '.join(missing)}.{hint}")
+    return answer
+
+
+REMINDER = (
+    "That reply had neither a tool call nor an answer. If the SOP has steps left, continue with them. "
+    f"Otherwise call {SUBMIT_ANSWER}."
+)
+UNSEEN = "This was written before the results of the calls beside it. Read them, then send it again."
+
+
+class Guide:
+    """A mode's say in the loop, between turns. This one has none."""
+
+    async def on_prose(self, text: str, messages: list[Message]) -> bool:
+        """Deal with a reply that has neither a call nor an answer. False leaves it to the reminder."""
+        return False
+
+    async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
+        """The conversation to go on with, which may be a fresh one, or else how the trial ends."""
+        return messages
+
+
+async def converse(
+    episode: Episode, messages: list[Message], tools: Toolbox | None = None, guide: Guide | None = None
+) -> Outcome:
+    """Run a trial to its end. `tools` replaces the domain's tools and `submit_answer`, and may refuse it."""
+    tools = tools or AnyAnswer(episode.tools, episode.domain.sop)
+    guide = guide or Guide()
+    while True:
+        reply = await take_turn(episode, messages, tools.specs)
+        if isinstance(reply, Outcome):
+            return reply
+        if reply.calls:
+            outcome = await _make_calls(episode, messages, tools, reply)
+        else:
+            outcome = await _read_prose(episode, messages, tools, guide, reply.text)
+        following = outcome or await guide.after_turn(messages)
+        if isinstance(following, Outcome):
+            return following
+        messages = following
+
+
+async def take_turn(episode: Episode, messages: list[Message], specs: Sequence[ToolSpec]) -> Reply | Outcome:
+    """The model's next reply, or the limit that ends the trial."""
+    if limit := episode.limit_reached():
+        return Outcome(limit)
+    try:
+        reply = await episode.ask(messages, specs)
+    except ContextOverflow as overflow:
+        episode.waited_s += overflow.waited_s
+        return Outcome("context_overflow", error=str(overflow))
+    return Outcome("truncated") if reply.truncated else reply
+
+
+def tell(messages: list[Message], text: str) -> None:
+    """Say something to the model between turns."""
+    if messages[-1]["role"] == "assistant":
+        messages.append({"role": "user", "content": text})
+    else:  # some providers take a user message only after an assistant's
+        messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{text}"}
+
+
+async def _make_calls(
+    episode: Episode, messages: list[Message], tools: Toolbox, reply: Reply
+) -> Outcome | None:
+    if len(names := {call.name for call in reply.calls}) > 1 and SUBMIT_ANSWER in names:
+        reply.oddities.append("answer_beside_calls")  # it was written before their results were seen
+    unseen = False  # whether this turn has had a result, which the rest of it cannot rest on
+    for call in reply.calls:  # in the order given: the order is the measured path
+        if episode.verified and unseen and call.name in HARNESS_TOOLS:
+            result = ToolResult.failure(UNSEEN)
+        elif call.name == SUBMIT_ANSWER and call.arguments is not None:
+            try:
+                answer = submitted_answer(episode.domain.sop, reply.calls)
+            except BadCall as problem:
+                result = ToolResult.failure(problem)
+            else:
+                result = await tools.call(SUBMIT_ANSWER, call.arguments | answer)
+                if result.ok:
+                    return Outcome("ok", answer)
+        else:
+            result = await _run(episode, tools, call)
+            unseen |= call.name not in HARNESS_TOOLS
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
+    return None
+
+
+async def _read_prose(
+    episode: Episode, messages: list[Message], tools: Toolbox, guide: Guide, text: str
+) -> Outcome | None:
+    if answer := read_answer(text, list(episode.domain.sop.answer_fields)):
+        result = await tools.call(SUBMIT_ANSWER, answer)
+        if result.ok:
+            return Outcome("ok", answer)
+        tell(messages, result.error or "")
+    elif not await guide.on_prose(text, messages):
+        if episode.reminded:
+            return Outcome("no_answer")
+        episode.reminded = True
+        tell(messages, REMINDER)
+    return None
+
+
+async def _run(episode: Episode, tools: Toolbox, call: RequestedCall) -> ToolResult:
+    step = episode.open_step
+    if call.arguments is None:
+        result = ToolResult.failure("The arguments are not a valid JSON object. Call the tool again.")
+    else:
+        result = await tools.call(call.name, call.arguments)
+    if call.name not in HARNESS_TOOLS:
+        episode.tool_calls.append(
+            ToolCall(
+                name=call.name,
+                arguments=call.arguments or {},
+                ok=result.ok,
+                error=result.error,
+                turn=len(episode.replies),
+                step=step,
+                fault=result.fault,
+                result_hash=result_hash(result.text) if result.ok else None,
+            )
+        )
+    return result

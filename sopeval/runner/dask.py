@@ -1,0 +1,185 @@
+"""Run trials on Dask workers. The records and the spend come back here, to be written by one process."""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import distributed
+
+from sopeval.core.errors import UsageError
+from sopeval.core.records import Transcript, Trial, TrialKey
+from sopeval.core.store.manifest import digest
+from sopeval.core.store.spend import Event
+from sopeval.models.base import ModelUnusable
+from sopeval.runner.backends import LocalBackend, ModelInfo, start_local
+from sopeval.runner.plan import Plan
+from sopeval.runner.settings import BatchOptions
+
+_CONNECT_SECONDS = 10
+_WORKER_SECONDS = 60
+_LOOPBACK = "127.0.0.1"
+# A terminal sends it to the workers too, but they are ours to close.
+_IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
+
+
+@dataclass
+class Cluster:
+    client: Any
+    name: str
+    traits: Mapping[str, ModelInfo] = field(default_factory=dict)
+
+    async def run(self, key: TrialKey) -> tuple[Trial, Transcript]:
+        result: tuple[Trial, Transcript] = await self._call(lambda site: site.run(key))
+        return result
+
+    async def preflight(self, label: str) -> str | None:
+        warning: str | None = await self._call(lambda site: site.preflight(label))
+        return warning
+
+    async def learn_traits(self, workers: list[str]) -> None:
+        """Start the models on every worker, so that one that cannot run them is found before any trial."""
+
+        async def traits(site: LocalBackend) -> Mapping[str, ModelInfo]:
+            return site.traits
+
+        calls = (self._call(traits, workers=[worker], allow_other_workers=True) for worker in workers)
+        for result in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise UsageError(str(result)) if isinstance(result, ModelUnusable) else result
+            self.traits = {
+                label: replace(each, most_at_once=each.most_at_once and each.most_at_once * len(workers))
+                for label, each in result.items()
+            }
+
+    async def _call(self, action: Callable[[LocalBackend], Any], **where: Any) -> Any:
+        try:
+            result = await self.client.submit(_on_worker, self.name, action, pure=False, **where)
+        except Exception as error:  # Dask has run the task again for each worker that died under it
+            raise ModelUnusable(
+                f"The Dask cluster failed ({type(error).__name__}: {str(error)[:200]}). "
+                "Mend it, then run again to resume."
+            ) from None
+        if isinstance(result, ModelUnusable):
+            raise result
+        return result
+
+
+@asynccontextmanager
+async def start_cluster(
+    work: Plan, labels: Collection[str], note: Callable[[Event], None], options: BatchOptions
+) -> AsyncIterator[Cluster]:
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # what matters comes back as an exception
+    async with AsyncExitStack() as stack:
+        target = options.scheduler or await stack.enter_async_context(_local_cluster(options.workers or 1))
+        try:
+            client = distributed.Client(
+                target, asynchronous=True, timeout=_CONNECT_SECONDS, set_as_default=False
+            )
+            stack.push_async_callback(client.close)
+            await client
+            await client.wait_for_workers(options.workers or 1, timeout=_WORKER_SECONDS)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"--scheduler: no cluster with a worker answers at {options.scheduler} "
+                f"({type(error).__name__}). Start one, or use --workers N."
+            ) from None
+        workers = list(await client.nthreads())
+        name = f"sopeval-{secrets.token_hex(8)}"
+        client.subscribe_topic(name, lambda event: note(event[1]))
+        plugin = _Plugin(name, pickle.dumps(work), _fingerprint(work), list(labels), len(workers))
+        try:
+            await client.register_plugin(plugin, name=name)
+        except Exception as error:  # whatever a worker raised on loading us
+            raise UsageError(
+                f"A Dask worker cannot load sopeval ({type(error).__name__}: {error}). Install it there."
+            ) from None
+        stack.push_async_callback(_unregister, client, name)
+        cluster = Cluster(client, name)
+        await cluster.learn_traits(workers)
+        yield cluster
+
+
+def _local_cluster(workers: int) -> Any:
+    return distributed.LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host=_LOOPBACK,
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},  # its health route, which has no off switch
+        memory_limit=0,
+        preload=[_IGNORE_CTRL_C],
+        silence_logs=logging.CRITICAL,
+        asynchronous=True,
+    )
+
+
+async def _unregister(client: Any, name: str) -> None:
+    with contextlib.suppress(Exception):  # the cluster may be gone, and the trials are safe
+        await asyncio.wait_for(client.unregister_worker_plugin(name), _CONNECT_SECONDS)
+
+
+def _fingerprint(work: Plan) -> str:
+    return digest(work.manifest().model_dump(mode="json", exclude={"created", "settings"}))
+
+
+@dataclass
+class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
+    """One run's models on one worker, in a thread of their own. Dask gives it to workers that join later."""
+
+    topic: str
+    pickled_work: bytes
+    fingerprint: str
+    labels: list[str]
+    sites: int
+
+    def setup(self, worker: Any) -> None:
+        self._worker = worker
+        self._stack = AsyncExitStack()
+        self._site: asyncio.Future[LocalBackend] | None = None
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    async def teardown(self, worker: Any) -> None:
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._close(), self._loop))
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def call(self, action: Callable[[LocalBackend], Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(self._call(action), self._loop).result()
+
+    async def _call(self, action: Callable[[LocalBackend], Any]) -> Any:
+        self._site = self._site or asyncio.ensure_future(self._start())
+        try:
+            return await action(await self._site)
+        except UsageError as problem:
+            return ModelUnusable(f"On the Dask worker {self._worker.address}: {problem}")
+        except ModelUnusable as problem:
+            return problem  # Dask would log one that was raised
+
+    async def _start(self) -> LocalBackend:
+        work = pickle.loads(self.pickled_work)
+        if _fingerprint(work) != self.fingerprint:
+            raise UsageError("its sopeval, SOPs, tools or tasks differ from these. Give it the same files.")
+        return await self._stack.enter_async_context(
+            start_local(
+                work, self.labels, lambda event: self._worker.log_event(self.topic, event), self.sites
+            )
+        )
+
+    async def _close(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._stack.aclose()
+
+
+def _on_worker(name: str, action: Callable[[LocalBackend], Any]) -> Any:
+    distributed.secede()  # a trial mostly waits, so it should not hold one of the worker's threads
+    return distributed.get_worker().plugins[name].call(action)

@@ -1,0 +1,134 @@
+"""Modes in which the model fetches each step from an MCP server, in one growing conversation."""
+
+import json
+from collections.abc import Mapping
+
+from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message
+from sopeval.core.task_message import write_facts
+from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
+from sopeval.core.values import Json, to_text
+from sopeval.runner.agent import Episode, Guide, Outcome, converse, tell
+from sopeval.runner.modes import prompts
+from sopeval.runner.step_server.mcp import connect, make_server
+from sopeval.runner.step_server.session import LookaheadRun, ScopedRun, SopRun, VerifiedRun
+from sopeval.runner.step_server.specs import report_spec, submit_spec
+
+
+async def mcp(episode: Episode) -> Outcome:
+    return await _fetch_steps(episode, SopRun(episode.domain.sop, episode.tools))
+
+
+async def mcp_lookahead(episode: Episode) -> Outcome:
+    return await _fetch_steps(episode, LookaheadRun(episode.domain.sop, episode.tools))
+
+
+async def mcp_verified(episode: Episode) -> Outcome:
+    domain, episode.verified = episode.domain, True
+    run = VerifiedRun(domain.sop, episode.tools, episode.inputs, domain.config.id_column)
+    return await _fetch_steps(episode, run)
+
+
+async def _fetch_steps(episode: Episode, run: SopRun) -> Outcome:
+    episode.steps = run.steps
+    system = "\n\n".join([prompts.role(run.sop), prompts.FETCH_STEPS, prompts.CONDUCT])
+    messages = episode.open(system, prompts.start_with_run_sop(run.sop))
+    async with connect(make_server(run)) as tools:
+        return await converse(episode, messages, tools, _UntilRefused(run))
+
+
+class _UntilRefused(Guide):
+    def __init__(self, run: SopRun) -> None:
+        self._run = run
+
+    async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
+        return Outcome("no_answer", error=self._run.failure) if self._run.failure else messages
+
+
+async def mcp_scoped(episode: Episode) -> Outcome:
+    domain, episode.verified = episode.domain, True
+    run = ScopedRun(domain.sop, episode.tools, episode.inputs, domain.config.id_column)
+    episode.steps = run.steps
+    async with connect(make_server(run)) as server:
+        scope = _Scope(episode, run, server)
+        await scope.report("")
+        return await converse(episode, scope.fresh_context(), scope, scope)
+
+
+class _Scope(Guide):
+    """The Toolbox and the Guide of one trial: it shows the model only what the open step needs."""
+
+    def __init__(self, episode: Episode, run: ScopedRun, server: Toolbox) -> None:
+        self._episode = episode
+        self._run = run
+        self._server = server
+        self._by_name = {spec.name: spec for spec in server.specs}
+        self._shown: int | None = 0  # the step in the model's context
+        self._reply: dict[str, Json] = {}
+
+    @property
+    def specs(self) -> list[ToolSpec]:
+        """A step's tools first. The means to close it come once they have been called."""
+        run = self._run
+        if run.due is None:
+            return [submit_spec(run.sop)]
+        tools = [self._by_name[name] for name in run.offered]
+        if run.check.pending:
+            return tools
+        wanted = run.check.wanted
+        return [*tools, submit_spec(run.sop, wanted) if run.at_last_step else report_spec(wanted)]
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        if self._run.due not in (self._shown, None):  # the rest of a turn whose report was accepted
+            return ToolResult.failure(f"Step {self._shown} is closed, and the next has not been shown yet.")
+        if name == REPORT_STEP:
+            return await self.report(to_text(arguments.get("step_output") or dict(arguments)))
+        result = await self._server.call(name, arguments)
+        if name == RUN_SOP and result.ok:
+            self._reply = json.loads(result.text)
+        return result
+
+    async def report(self, step_output: str) -> ToolResult:
+        step = len(self._run.sop.steps) if self._shown is None else self._shown
+        return await self.call(
+            RUN_SOP, {"sop_name": self._run.sop.name, "current_step": step, "step_output": step_output}
+        )
+
+    def fresh_context(self) -> list[Message]:
+        run, self._shown = self._run, self._run.due
+        parts = [write_facts(self._reply["facts"]), self._reply["instruction"], self._order()]
+        system = f"{prompts.scoped_role(run.sop)}\n\n{run.sop.preamble}".strip()
+        return self._episode.open(system, "\n\n".join(filter(None, parts)))
+
+    def _order(self) -> str:
+        run = self._run
+        if run.due is None:
+            return prompts.call_now([SUBMIT_ANSWER])
+        if pending := run.check.pending:
+            return prompts.call_now(pending)
+        return prompts.call_when_done(self._closing) if run.offered else prompts.call_now([self._closing])
+
+    @property
+    def _closing(self) -> str:
+        return SUBMIT_ANSWER if self._run.at_last_step else REPORT_STEP
+
+    async def on_prose(self, text: str, messages: list[Message]) -> bool:
+        """Words that hold the step's outputs are as good as a call to report them."""
+        run = self._run
+        if not run.due or run.at_last_step or not run.check.reads_as_report(text):
+            return False
+        if not (result := await self.report(text)).ok:
+            tell(messages, result.error or "")
+        return True
+
+    async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
+        run = self._run
+        if run.due == self._shown and run.can_close:
+            await self.report("{}")
+        if run.failure:
+            return Outcome("no_answer", error=run.failure)
+        if run.due != self._shown:
+            return self.fresh_context()
+        if run.due and messages[-1]["role"] == "tool":  # left unprompted, a small model retells the result
+            pending = run.check.pending
+            tell(messages, prompts.call_now(pending) if pending else prompts.call_unless_more(self._closing))
+        return messages

@@ -1,0 +1,79 @@
+"""Modes by name: the built-in ones, and those that installed packages add."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import EntryPoint, entry_points
+
+from sopeval.core.errors import UsageError, notice, unknown
+from sopeval.core.files import read_text
+from sopeval.domain.tasks import TaskSet
+from sopeval.models.base import REFERENCE, ModelSettings
+from sopeval.runner.agent import Episode, Outcome
+from sopeval.runner.modes import chunked, mcp, whole_prompt
+from sopeval.sop.parser import LARGEST_SOP
+
+Mode = Callable[[Episode], Awaitable[Outcome]]
+
+ENTRY_POINTS = "sopeval.modes"
+MODES: dict[str, Mode] = {
+    "prompt": whole_prompt.prompt,
+    "mcp": mcp.mcp,
+    "plain": whole_prompt.plain,
+    "plain-tools": whole_prompt.plain_tools,
+    "prompt-meta": whole_prompt.prompt_meta,
+    "chunked": chunked.chunked,
+    "mcp-lookahead": mcp.mcp_lookahead,
+    "mcp-verified": mcp.mcp_verified,
+    "mcp-scoped": mcp.mcp_scoped,
+    "planner": chunked.planner,
+}
+INFORMAL = ("plain", "plain-tools")
+"""The modes that give `sop.txt` in place of the step SOP."""
+
+
+def find_modes(
+    names: Sequence[str], task_sets: Sequence[TaskSet], models: Sequence[ModelSettings] = ()
+) -> dict[str, Mode]:
+    """The named modes. Raises UsageError for one that is unknown or cannot run on these tasks."""
+    modes = {name: MODES.get(name) or _installed(name) for name in names}
+    for task_set in task_sets:
+        for name in modes:
+            _check_text(name, task_set)
+    scripted = any(model.is_reference for model in models)
+    if scripted and (informal := [name for name in modes if name in INFORMAL]):
+        notice(
+            f"{REFERENCE} cannot follow informal text, so it gives no answer under {' or '.join(informal)}."
+        )
+    return modes
+
+
+def _check_text(mode: str, task_set: TaskSet) -> None:
+    domain = task_set.domain
+    if mode not in INFORMAL:
+        if not domain.sop.steps:
+            raise UsageError(
+                f"{domain.name} has only an informal sop.txt, so it runs under --mode plain or plain-tools. "
+                f"For {mode}, draft a step SOP: sopeval init --from {domain.folder} --model M"
+            )
+    elif task_set.informal_sop is None:
+        raise UsageError(
+            f"--mode {mode} needs the informal sop.txt of {domain.name}. For SOP-Bench's, run "
+            "`sopeval fetch` or pass --data DIR. For your own domain, put one in its folder."
+        )
+    elif not read_text(task_set.informal_sop, LARGEST_SOP).strip():
+        raise UsageError(
+            f"{task_set.informal_sop} is empty. Write the procedure in it, or drop --mode {mode}."
+        )
+
+
+def _installed(name: str) -> Mode:
+    points: dict[str, EntryPoint] = {point.name: point for point in entry_points(group=ENTRY_POINTS)}
+    if name not in points:
+        raise unknown("mode", name, [*MODES, *sorted(points.keys() - MODES.keys())])
+    source = f"--mode {name}: {points[name].value}"
+    try:
+        mode: Mode = points[name].load()
+    except Exception as error:  # a user's package can raise anything
+        raise UsageError(f"{source} failed to load: {type(error).__name__}: {error}. Mend it.") from error
+    if not callable(mode):
+        raise UsageError(f"{source} is not a function. Name an async function that takes an Episode.")
+    return mode

@@ -1,0 +1,32 @@
+"""Modes that put a whole SOP in the system prompt."""
+
+from sopeval.core.files import read_text
+from sopeval.runner.agent import Episode, Outcome, converse
+from sopeval.runner.modes import prompts
+from sopeval.sop.parser import LARGEST_SOP
+
+
+async def prompt(episode: Episode) -> Outcome:
+    return await _follow(episode, episode.domain.sop.text)
+
+
+async def prompt_meta(episode: Episode) -> Outcome:
+    return await _follow(episode, prompts.CONDUCT, episode.domain.sop.text)
+
+
+async def plain(episode: Episode) -> Outcome:
+    return await _follow(episode, _informal(episode))
+
+
+async def plain_tools(episode: Episode) -> Outcome:
+    return await _follow(episode, _informal(episode), prompts.tool_list(episode.tools.specs))
+
+
+async def _follow(episode: Episode, *parts: str) -> Outcome:
+    system = "\n\n".join([prompts.role(episode.domain.sop), *parts])
+    return await converse(episode, episode.open(system, prompts.CARRY_OUT))
+
+
+def _informal(episode: Episode) -> str:
+    assert episode.informal_sop is not None  # find_modes has seen to it
+    return read_text(episode.informal_sop, LARGEST_SOP).strip()

@@ -1,0 +1,213 @@
+"""A scripted executor that follows the SOP by rule. It is a test instrument, not a model.
+
+It keeps nothing between turns. Each time it reads the steps, the task and the tool results out of the
+conversation, goes over the SOP again from the start, and makes the first move that it has not yet made.
+So it can only follow steps that a mode has really delivered.
+"""
+
+import json
+import math
+import re
+from collections import deque
+from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import lru_cache
+from typing import Self
+
+from sopeval.core.answers import pick_fields
+from sopeval.core.errors import ToolError
+from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
+from sopeval.core.task_message import read_facts, read_task
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json, to_text
+from sopeval.domain.model import Domain
+from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
+from sopeval.models.replies import read_reply
+from sopeval.runner.step_server.session import COMPLETE
+from sopeval.sop.engine import CannotFollow, Executor
+from sopeval.sop.model import Step
+from sopeval.sop.parser import SopSyntaxError, steps_in
+from sopeval.sop.rules import Rules
+
+RETRIES = 2
+_SOP_NAME = re.compile(r'SOP named "([^"]+)"')
+_PLACE = re.compile(r"^Step ([0-9]+) of ([0-9]+)$", re.MULTILINE)
+_SCOPED = "Do only the step that you are given."
+# Under `mcp-scoped`, each message ends with a line that says what to call.
+_ORDER = re.compile(r"\n\n[^\n]*\Z")
+_INVITES_RETRY = re.compile(r"try again|repeat the call", re.IGNORECASE)
+
+
+class ReferenceModel(Model):
+    scripted = True
+
+    def __init__(self, domains: Sequence[Domain] = ()) -> None:
+        self._domains = {domain.name: domain for domain in domains}
+        self.domain = domains[0] if len(domains) == 1 else None
+        """The domain whose rules it judges by. Given several, it has none until `for_domain`."""
+
+    def for_domain(self, name: str) -> Self:
+        bound = copy(self)
+        bound.domain = self._domains.get(name)
+        return bound
+
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
+    ) -> Reply:
+        message = self.next_message(messages, tools)
+        sent = _tokens([messages, [tool.wire for tool in tools]])
+        return read_reply(message, Usage(input_tokens=sent, output_tokens=_tokens(message)))
+
+    def next_message(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
+        view = _View(messages, tools)
+        try:
+            name, arguments = SUBMIT_ANSWER, view.follow(self.domain.rules if self.domain else Rules())
+        except _Move as move:
+            name, arguments = move.name, move.arguments
+        except _Say as words:
+            return {"role": "assistant", "content": str(words)}
+        except CannotFollow as problem:
+            return {"role": "assistant", "content": f"I cannot follow the SOP: {problem}."}
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        call = {"id": f"call{len(messages):05d}", "type": "function", "function": function}
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+def sop_named(messages: Sequence[Message]) -> str:
+    """Return the name of the SOP that a conversation's system prompt speaks of."""
+    named = _SOP_NAME.search(messages[0]["content"])
+    return named[1] if named else ""
+
+
+def _tokens(value: Json) -> int:
+    return math.ceil(len(json.dumps(value, ensure_ascii=False, separators=(",", ":"))) / CHARACTERS_PER_TOKEN)
+
+
+class _Move(Exception):
+    """The SOP needs a call that the conversation does not hold yet."""
+
+    def __init__(self, name: str, arguments: dict[str, Json]) -> None:
+        self.name = name
+        self.arguments = arguments
+
+
+class _Say(Exception):
+    """The next move is a reply in words."""
+
+
+class _View:
+    """What the conversation so far tells a reader."""
+
+    def __init__(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> None:
+        self._specs = {tool.name: tool for tool in tools}
+        self._steps: dict[int, Step] = {}
+        self._results: deque[Json] = deque()
+        self._reported = -1  # the last step that `run_sop` accepted; 0 starts the SOP
+        self._total = 0
+        self.sop_name = sop_named(messages)
+        self._inputs, rest = read_task(messages[1]["content"])
+        self._facts, rest = read_facts(rest)
+        self._is_scoped = _SCOPED in messages[0]["content"].partition("\n")[0]
+        self._is_over = rest.startswith(COMPLETE)
+        self._read_steps(messages[0]["content"])
+        self._read_steps(self._without_order(rest))
+        called = ""
+        for message in messages[2:]:
+            if message.get("tool_calls"):
+                called = message["tool_calls"][0]["function"]["name"]
+            elif message["role"] == "tool":
+                self._read_result(called, _decoded(self._without_order(message["content"])))
+            elif message["role"] == "user":
+                self._read_steps(message["content"])
+
+    def follow(self, rules: Rules) -> dict[str, Json]:
+        """The answer, once every move that leads to it has been made."""
+        if not self._specs:  # asked for a plan, it gives the steps as they are written
+            raise _Say("\n\n".join(step.text for step in self._steps.values()))
+        executor = Executor(self._inputs | self._facts, rules, self._specs)
+        answer = self._follow_one(executor) if self._is_scoped else self._follow_all(executor)
+        if not answer:
+            raise CannotFollow("no step that I was given yields an answer")
+        return answer
+
+    def _follow_all(self, executor: Executor) -> dict[str, Json]:
+        self._report(0, "")
+        number = 1
+        while executor.next_step is not None and number <= self._total:
+            if number < executor.next_step:
+                output: Json = "skipped"
+            elif number in self._steps:
+                output = executor.perform(self._steps[number], self._call).outputs
+            else:
+                raise CannotFollow(f"I was not given step {number}")
+            self._report(number, output)
+            number += 1
+            if executor.next_step and number <= self._total and number not in self._steps:
+                raise _Say(to_text(output))  # the next step comes as a message
+        return executor.answer
+
+    def _follow_one(self, executor: Executor) -> dict[str, Json]:
+        outputs: dict[str, Json] = {}
+        for step in () if self._is_over else self._steps.values():
+            outputs = executor.perform(step, self._call).outputs
+        if REPORT_STEP in self._specs:
+            raise _Move(REPORT_STEP, self._asked(REPORT_STEP, outputs) or {"step_output": "done"})
+        if SUBMIT_ANSWER not in self._specs:
+            raise CannotFollow("I am done with this step, but have no means to say so")
+        return self._asked(SUBMIT_ANSWER, self._facts | outputs | executor.answer)
+
+    def _asked(self, tool: str, values: Mapping[str, Json]) -> dict[str, Json]:
+        return pick_fields(values, list(self._specs[tool].arguments))
+
+    def _call(self, name: str, arguments: dict[str, Json]) -> Json:
+        for retries_left in range(RETRIES, -1, -1):
+            if not self._results:
+                raise _Move(name, arguments)
+            result = self._results.popleft()
+            if not _is_error(result):
+                break
+            if not retries_left or not _INVITES_RETRY.search(str(result["error"])):
+                raise ToolError(result["error"])
+        return result
+
+    def _report(self, number: int, output: Json) -> None:
+        if RUN_SOP in self._specs and self._reported < number:
+            report = {"step_output": to_text(output)} if number else {}
+            raise _Move(RUN_SOP, {"sop_name": self.sop_name, "current_step": number} | report)
+
+    def _without_order(self, text: str) -> str:
+        return _ORDER.sub("", text) if self._is_scoped else text
+
+    def _read_steps(self, text: str) -> None:
+        steps, total = _parsed(text)
+        self._steps |= steps
+        self._total = max(self._total, total)
+
+    def _read_result(self, tool: str, result: Json) -> None:
+        if tool == RUN_SOP and not _is_error(result):
+            self._reported = result["current_step"]
+            self._read_steps(result["instruction"])
+        elif tool not in (RUN_SOP, REPORT_STEP, SUBMIT_ANSWER):
+            self._results.append(result)
+
+
+@lru_cache(maxsize=2048)
+def _parsed(text: str) -> tuple[dict[int, Step], int]:
+    """The steps that a text quotes, and how many it says there are."""
+    try:
+        steps = {step.number: step for step in steps_in(text)}
+    except SopSyntaxError:  # informal text, or another model's plan
+        steps = {}
+    place = _PLACE.search(text)
+    return steps, max([int(place[2]) if place else 0, *steps])
+
+
+def _decoded(content: str) -> Json:
+    try:
+        return json.loads(content)
+    except ValueError:
+        return content
+
+
+def _is_error(result: Json) -> bool:
+    return isinstance(result, dict) and set(result) == {"error"}

@@ -1,0 +1,121 @@
+"""Find the SOPs to serve, each with the tools that its runs may call."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sopeval.core.errors import UsageError, unknown
+from sopeval.core.records import HARNESS_TOOLS
+from sopeval.core.values import Json, normalize_name, to_text
+from sopeval.domain.loader import CONFIG_FILE, builtin_domains, load_domain
+from sopeval.domain.tasks import Selection, load_tasks
+from sopeval.domain.tools.environment import Environment
+from sopeval.domain.tools.mcp_client import server_tools
+from sopeval.domain.tools.tool import Dataset, Tool
+from sopeval.sop.model import Sop
+from sopeval.sop.parser import read_sop
+
+
+@dataclass(frozen=True)
+class Served:
+    sop: Sop
+    source: Path
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    data: Dataset = field(default_factory=lambda: Dataset([]))
+    id_name: str | None = None
+    sample: Mapping[str, str] | None = None
+    """The inputs of a task in the domain's data."""
+
+    def tools_for(self, inputs: Mapping[str, Json]) -> Environment:
+        """Mock tools prefer the task's own row, where the client says which task it has."""
+        given = self.id_name and inputs.get(self.id_name)
+        row = self.data.find(self.id_name, to_text(given)) if self.id_name and given else None
+        return Environment(self.tools, self.data if row is None else self.data.for_task(row))
+
+    @property
+    def tested_inputs(self) -> list[str]:
+        """What Next lines test although no step yields it."""
+        yielded = {normalize_name(output.name) for step in self.sop.steps for output in step.outputs}
+        tests = (test for step in self.sop.steps for branch in step.branches for test in branch.conditions)
+        return list(dict.fromkeys(test.name for test in tests if normalize_name(test.name) not in yielded))
+
+
+def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -> dict[str, Served]:
+    """By SOP name. With `proxy`, the user's own server stands in for every domain's tools."""
+    paths = list(dict.fromkeys(path for source in sources for path in _paths(source)))
+    proxied = None if proxy is None else _proxied(proxy)
+    catalog: dict[str, Served] = {}
+    for path in paths:
+        served = _domain(path, data, proxied is None) if path.is_dir() else Served(read_sop(path), path)
+        name = served.sop.name
+        if name in catalog:
+            raise UsageError(
+                f"{path} and {catalog[name].source} both hold an SOP named {name!r}. Rename one."
+            )
+        catalog[name] = served if proxied is None else replace(served, tools=proxied)
+    return catalog
+
+
+def require_tools(catalog: Mapping[str, Served], mode: str) -> None:
+    """A server can verify only the calls that pass through it."""
+    for served in catalog.values():
+        for step in served.sop.steps:
+            if lacking := [
+                use.name for use in step.tools if not use.optional and use.name not in served.tools
+            ]:
+                raise UsageError(
+                    f"{served.source}: step {step.number} needs the tool `{lacking[0]}`, which is not "
+                    f"served, so {mode} cannot check it. Name its server with --proxy, or use --mode mcp."
+                )
+
+
+def _paths(source: str) -> Iterator[Path]:
+    """Each domain folder and SOP file that a source stands for."""
+    builtin, path = builtin_domains(), Path(source).expanduser().resolve()
+    if source == "all" or source in builtin:
+        yield from builtin.values() if source == "all" else [builtin[source]]
+    elif not source or not path.exists():
+        raise unknown("domain, folder or SOP file", source, [*builtin, "all"])
+    elif path.is_file() or (path / CONFIG_FILE).is_file():
+        yield path
+    else:
+        files = [
+            file
+            for file in sorted(path.rglob("*.sop.md"))
+            if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+        if not files:
+            raise UsageError(
+                f"{path} has no file named *.sop.md. Name the SOP files themselves, or rename them."
+            )
+        yield from (file.parent if (file.parent / CONFIG_FILE).is_file() else file for file in files)
+
+
+def _domain(folder: Path, data: Path | None, with_data: bool) -> Served:
+    domain = load_domain(folder)
+    if not domain.sop.steps:
+        raise UsageError(f"{folder} has only an informal sop.txt. Draft steps with `sopeval init --from`.")
+    served = Served(domain.sop, folder, domain.tools, id_name=domain.config.id_column)
+    if not with_data or not (domain.task_file or domain.generator):
+        return served
+    # Only the rows are wanted. Given steps, loading would walk them, and call tools that may be real.
+    stepless = replace(domain.sop, steps=(), informal_answers=tuple(domain.sop.answer_fields.values()))
+    loaded = load_tasks(replace(domain, sop=stepless), Selection(data=data))
+    return replace(served, data=loaded.data, sample=loaded.tasks[0].inputs)
+
+
+def _proxied(proxy: str) -> dict[str, Tool]:
+    if proxy.startswith(("http://", "https://")):
+        tools = server_tools(url=proxy)
+    else:
+        try:
+            command = shlex.split(proxy)
+        except ValueError as error:
+            raise UsageError(f"--proxy: {error}. Quote the command as a shell would need it.") from None
+        if not command:
+            raise UsageError("--proxy is empty. Give the command that starts your MCP server, or its URL.")
+        tools = server_tools(command=command)
+    if taken := sorted(HARNESS_TOOLS & tools.keys()):
+        raise UsageError(f"--proxy: that server has a tool named {taken[0]}, as this one has. Rename it.")
+    return tools

@@ -1,0 +1,272 @@
+"""Many runs of many SOPs behind one set of tools. The protocol has no session id, so each run gets one."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from time import monotonic
+
+from pydantic_core import from_json
+
+from sopeval.core.errors import BadCall, ToolError, UsageError, notice
+from sopeval.core.records import FORMAT, HARNESS_TOOLS, RUN_SOP, SUBMIT_ANSWER, Status
+from sopeval.core.tools import ToolResult, ToolSpec
+from sopeval.core.values import Json, normalize_name, number, structure, to_text
+from sopeval.runner.step_server.audit_log import Trail
+from sopeval.runner.step_server.catalog import Served
+from sopeval.runner.step_server.mcp import Followed
+from sopeval.runner.step_server.session import LookaheadRun, ScopedRun, SopRun, VerifiedRun
+from sopeval.runner.step_server.specs import RUN_SOP_TOOL, submit_spec
+
+RUN_ID = "run_id"
+MOST_CALLS = 5_000
+LARGEST_RUN = 8 * 1024 * 1024  # characters of arguments and results
+# A record repeats all that went before. Past this many calls it is written less and less often, so that
+# the trail grows only in step with the run.
+_CALLS_RECORDED_AT_ONCE = 32
+
+
+class Session:
+    def __init__(self, run: SopRun, mode: str, inputs: Mapping[str, Json], trail: Trail) -> None:
+        self.id = secrets.token_hex(10)
+        self.run = run
+        self.used_at = monotonic()
+        self.turn = asyncio.Lock()
+        """Calls take turns, so that none sees a step close under it."""
+        self._mode = mode
+        self._inputs = dict(inputs)
+        self._trail = trail
+        self._tool_calls: list[dict[str, Json]] = []
+        self._calls = self._recorded = self._size = 0
+
+    @property
+    def status(self) -> Status | None:
+        """None while the run is open."""
+        run = self.run
+        if run.answer is not None or (run.due is None and not run.sop.answer_fields):
+            return "ok"
+        return "no_answer" if run.failure else None
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        """Raises OSError if the audit trail cannot be written."""
+        async with self.turn:
+            result = await self._logged(name, arguments)
+            run = self.run
+            if isinstance(run, ScopedRun) and name not in HARNESS_TOOLS and result.ok and run.can_close:
+                report = {"sop_name": run.sop.name, "current_step": run.due, "step_output": "{}"}
+                result = Followed(result.text, then=(await self._logged(RUN_SOP, report, "server")).text)
+            if self._calls >= MOST_CALLS or self._size > LARGEST_RUN:
+                run.failure = run.failure or f"It passed {MOST_CALLS:,} calls or {LARGEST_RUN >> 20} MB."
+            is_due = (
+                self.status or self._calls <= _CALLS_RECORDED_AT_ONCE or self._calls > 1.25 * self._recorded
+            )
+            if is_due and self._calls > self._recorded and run.steps:  # a refused start is no run
+                self.record()
+            self.used_at = monotonic()
+            return result
+
+    def record(self, status: Status | None = None, error: str | None = None) -> None:
+        run, self._recorded = self.run, self._calls
+        self._trail.add_run(
+            {
+                "format": FORMAT,
+                "model": "client",
+                "domain": run.sop.name,
+                "task_id": self.id,
+                "mode": self._mode,
+                "repeat": 0,
+                "sop_version": run.sop.version,
+                "status": self.status or status,
+                "error": run.failure or error,
+                "inputs": self._inputs,
+                "answer": run.answer,
+                "tool_calls": self._tool_calls,
+                "steps": run.steps,
+            }
+        )
+
+    async def _logged(self, name: str, arguments: Mapping[str, Json], by: str = "client") -> ToolResult:
+        step, was_open = self.run.due or None, self.status is None
+        try:
+            result = await self.run.call(name, arguments)
+        except UsageError as down:  # the tools cannot be reached; the details are for the operator
+            notice(str(down))
+            result = ToolResult.failure(f"{name} cannot be reached. Try again later.")
+        if name == RUN_SOP and isinstance(reply := structure(result.text), dict) and result.ok:
+            result = ToolResult(to_text(reply | {RUN_ID: self.id}))
+        outcome = {"result": result.text} if result.ok else {"error": result.error}
+        call = {"name": name, "arguments": dict(arguments), "ok": result.ok, "step": step} | outcome
+        self._trail.add_call({RUN_ID: self.id, "sop_name": self.run.sop.name, "by": by} | call)
+        if was_open:
+            self._calls += 1
+            self._size += len(to_text(call))
+            if name not in HARNESS_TOOLS:
+                self._tool_calls.append(call)
+        return result
+
+
+UNVERIFIED = {"mcp": SopRun, "mcp-lookahead": LookaheadRun}
+VERIFIED = {"mcp-verified": VerifiedRun, "mcp-scoped": ScopedRun}
+MOST_RUNS = 1_000
+LARGEST_CALL = 1024 * 1024
+_OTHER_RUN_ID = "sop_run_id"  # for a tool that has a `run_id` of its own
+_INPUTS = "inputs"
+_SPARE_DEPTH = 8  # for the record around the arguments
+
+
+class Service:
+    """A Toolbox that hands each call to the run that it names."""
+
+    def __init__(
+        self, catalog: Mapping[str, Served], mode: str, trail: Trail, idle_s: float, *, one_client: bool
+    ) -> None:
+        """With `one_client`, as over stdio, a call that names no run goes to the latest."""
+        self._catalog = catalog
+        self._mode = mode
+        self._trail = trail
+        self._idle_s = idle_s
+        self._one_client = one_client
+        self._sessions: dict[str, Session] = {}
+        self._broken = False
+
+    @cached_property
+    def specs(self) -> list[ToolSpec]:
+        entries = self._catalog.values()
+        tools = [tool.spec for served in entries for tool in served.tools.values()]
+        answers = [submit_spec(served.sop) for served in entries if served.sop.answer_fields]
+        by_name: dict[str, list[ToolSpec]] = {}
+        for spec in [*tools, *answers]:
+            by_name.setdefault(spec.name, []).append(spec)
+        return [self._run_sop_spec(), *(self._with_run_id(_merged(twins)) for twins in by_name.values())]
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        try:
+            if self._broken:
+                raise ToolError("The audit trail cannot be written, so this server takes no more calls.")
+            _refuse_unfit(arguments)
+            self.expire()
+            rest = dict(arguments)
+            run_id = rest.pop(_OTHER_RUN_ID if name in self._own_run_id else RUN_ID, None)
+            inputs = rest.pop(_INPUTS, None) if name == RUN_SOP else None
+            if name == RUN_SOP and not run_id and number(rest.get("current_step") or 0) == 0:
+                return await self._start(rest, inputs)
+            # A client that cancels cannot undo what the tool did, so the call must still reach the trail.
+            return await asyncio.shield(self._find(run_id).call(name, rest))
+        except ToolError as error:
+            return ToolResult.failure(error)
+        except OSError as error:
+            self._broken = True
+            notice(f"Cannot write the audit trail in {self._trail.folder}: {error}. Mend that, and restart.")
+            return ToolResult.failure("The call may have run, but the audit trail cannot be written.")
+
+    def expire(self) -> None:
+        cutoff = monotonic() - self._idle_s
+        for session in [s for s in self._sessions.values() if s.used_at < cutoff and not s.turn.locked()]:
+            del self._sessions[session.id]
+            if session.status is None:
+                session.record("timeout", f"No call came for {self._idle_s:g} seconds.")
+
+    def close(self) -> None:
+        with suppress(OSError):  # every call is in the trail already
+            self.expire()
+            for session in self._sessions.values():
+                if session.status is None:
+                    session.record("no_answer", "The server stopped first.")
+
+    async def _start(self, arguments: dict[str, Json], given: Json) -> ToolResult:
+        name = arguments.get("sop_name")
+        if not isinstance(name, str) or name not in self._catalog:
+            raise BadCall(f"There is no SOP named {name!r}. Available: {', '.join(self._catalog)}.")
+        inputs = structure(given) if isinstance(given, str) and given else given or {}
+        if not isinstance(inputs, dict):
+            raise BadCall(f"{_INPUTS} must be an object of the task's parameters, by name.")
+        session = Session(self._new_run(self._catalog[name], inputs), self._mode, inputs, self._trail)
+        self._make_room()
+        result = await session.call(RUN_SOP, arguments)
+        if result.ok:
+            self._sessions[session.id] = session
+        return result
+
+    def _new_run(self, served: Served, inputs: dict[str, Json]) -> SopRun:
+        tools = served.tools_for(inputs)
+        if self._mode in UNVERIFIED:
+            return UNVERIFIED[self._mode](served.sop, tools)
+        if lacking := [
+            name for name in served.tested_inputs if normalize_name(name) not in map(normalize_name, inputs)
+        ]:
+            raise BadCall(f"This SOP branches on {', '.join(lacking)}. Start again, with that in {_INPUTS}.")
+        return VERIFIED[self._mode](served.sop, tools, inputs, served.id_name)
+
+    def _make_room(self) -> None:
+        """A run that is over is kept only to answer a repeated call, so it gives way."""
+        if len(self._sessions) >= MOST_RUNS:
+            over = next((session for session in self._sessions.values() if session.status), None)
+            if over is None:
+                raise ToolError(f"This server has {MOST_RUNS:,} runs open, its limit. Try again later.")
+            del self._sessions[over.id]
+
+    def _find(self, run_id: Json) -> Session:
+        if not run_id:
+            if self._one_client and self._sessions:
+                return next(reversed(self._sessions.values()))
+            raise BadCall(f"Start with {RUN_SOP} and current_step 0, then pass its {RUN_ID} in every call.")
+        if not isinstance(run_id, str) or run_id not in self._sessions:
+            raise BadCall(
+                f"No run has that {RUN_ID}. A run ends after {self._idle_s:g} idle seconds. "
+                f"To start anew, call {RUN_SOP} with current_step 0 and no {RUN_ID}."
+            )
+        return self._sessions[run_id]
+
+    @cached_property
+    def _own_run_id(self) -> set[str]:
+        tools = (tool.spec for served in self._catalog.values() for tool in served.tools.values())
+        answers = any(RUN_ID in served.sop.answer_fields for served in self._catalog.values())
+        return {spec.name for spec in tools if RUN_ID in spec.arguments} | (
+            {SUBMIT_ANSWER} if answers else set()
+        )
+
+    def _with_run_id(self, spec: ToolSpec) -> ToolSpec:
+        name = _OTHER_RUN_ID if spec.name in self._own_run_id else RUN_ID
+        added = {name: {"type": "string", "description": f"The {RUN_ID} that {RUN_SOP} returned."}}
+        return _changed(spec, spec.arguments | added, [*spec.required, *([] if self._one_client else [name])])
+
+    def _run_sop_spec(self) -> ToolSpec:
+        spec = RUN_SOP_TOOL.spec
+        added = {
+            "sop_name": {"type": "string", "enum": list(self._catalog)},
+            RUN_ID: {
+                "type": "string",
+                "description": "Leave it out to start. Then pass the one that you got.",
+            },
+            _INPUTS: {"type": "object", "description": "When starting: the task's parameters, by name."},
+        }
+        return _changed(spec, spec.arguments | added, spec.required)
+
+
+def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
+    """What the audit trail could not hold must not run."""
+    try:
+        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+        if len(written) > LARGEST_CALL:
+            raise BadCall(f"The arguments are over {LARGEST_CALL:,} bytes. Shorten them.")
+        from_json(b"[" * _SPARE_DEPTH + written + b"]" * _SPARE_DEPTH)
+    except (ValueError, RecursionError):
+        raise BadCall("The arguments hold NaN or broken Unicode, or are nested too deeply.") from None
+
+
+def _merged(twins: list[ToolSpec]) -> ToolSpec:
+    """One listing for a name that SOPs share. It says what they agree on; each run's tool checks the rest."""
+    properties: dict[str, dict[str, Json]] = {}
+    for spec in twins:
+        for name, schema in spec.arguments.items():
+            so_far = properties.setdefault(name, schema)
+            properties[name] = {part: value for part, value in so_far.items() if schema.get(part) == value}
+    required = (name for name in twins[0].required if all(name in spec.required for spec in twins))
+    return _changed(twins[0], properties, required)
+
+
+def _changed(spec: ToolSpec, properties: dict[str, Json], required: Iterable[str]) -> ToolSpec:
+    parameters = spec.parameters | {"properties": properties, "required": list(required)}
+    return ToolSpec(name=spec.name, description=spec.description, parameters=parameters)

@@ -1,0 +1,49 @@
+"""The tools that deliver an SOP and take its outputs, as a model is told of them."""
+
+from collections.abc import Iterable
+
+from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json
+from sopeval.domain.tools.tool import make_tool
+from sopeval.sop.model import Output, Sop
+
+_SCHEMAS: dict[str, dict[str, Json]] = {
+    "number": {"type": "number"},
+    "yes/no": {"type": "boolean"},
+    "list": {"type": "array", "items": {"type": "string"}},
+}
+
+# Only checks and converts the arguments: the state that acts on them is in SopRun.
+RUN_SOP_TOOL = make_tool(
+    RUN_SOP,
+    "Get the next step of an SOP. Start with current_step 0. After each step, call again with that "
+    "step's number as current_step and its results as step_output.",
+    {"sop_name": str, "current_step": int, "step_output": str},
+    lambda _, arguments: arguments,
+    defaults={"current_step": 0, "step_output": ""},
+)
+
+
+def submit_spec(sop: Sop, working: Iterable[Output] = ()) -> ToolSpec:
+    """`working` outputs come first, so that a model writes them before it decides."""
+    outputs = [*(output for output in working if not output.is_answer), *sop.answer_fields.values()]
+    schemas = {output.name: output_schema(output) for output in outputs}
+    return _spec(SUBMIT_ANSWER, "Give the final answer. This ends the task.", schemas)
+
+
+def report_spec(outputs: Iterable[Output]) -> ToolSpec:
+    """`run_sop` cut down to one step's outputs. With none declared, the report is free text."""
+    schemas = {output.name: output_schema(output) for output in outputs}
+    return _spec(REPORT_STEP, "Give this step's outputs.", schemas or {"step_output": {"type": "string"}})
+
+
+def output_schema(output: Output) -> dict[str, Json]:
+    if output.labels:
+        return {"type": "string", "enum": list(output.labels)}
+    return _SCHEMAS.get(output.kind, {"type": "string"})
+
+
+def _spec(name: str, description: str, schemas: dict[str, Json]) -> ToolSpec:
+    parameters = {"type": "object", "properties": schemas, "required": list(schemas)}
+    return ToolSpec(name=name, description=description, parameters=parameters)

@@ -1,1 +1,0 @@
-"""`sopeval serve`: the step server of the evaluation, for real agents. docs/serving.md describes it."""

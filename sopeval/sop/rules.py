@@ -1,0 +1,71 @@
+"""What a faithful executor needs beyond the SOP's own markup: its judgements, as code."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+from sopeval.core.values import Json, as_object, normalize_name, values_equal
+
+
+class Facts(Mapping[str, Json]):
+    """What is known inside a step: the task's inputs, earlier outputs, and this step's tool results."""
+
+    def __init__(self, known: Mapping[str, Json]) -> None:
+        self._values = {normalize_name(name): value for name, value in known.items()}
+        self._results: dict[str, list[Json]] = {}
+
+    def __getitem__(self, name: str) -> Json:
+        return self._values[normalize_name(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def number(self, name: str) -> float:
+        return float(self[name])
+
+    def yes(self, name: str) -> bool:
+        return values_equal(self[name], True)
+
+    def results(self, tool: str) -> list[Json]:
+        """Every successful result of a tool in this step, in order."""
+        return self._results.get(tool, [])
+
+    def add(self, name: str, value: Json) -> None:
+        self._values[normalize_name(name)] = value
+
+    def add_result(self, tool: str, result: Json) -> None:
+        self._results.setdefault(tool, []).append(result)
+        for name, value in (as_object(result) or {}).items():
+            self.add(name, value)
+
+
+OutputRule = Callable[[Facts], Json]
+CallRule = Callable[[Facts], list[dict[str, Json]]]
+R = TypeVar("R", bound=OutputRule)
+
+
+class Rules:
+    """A domain's rules. Outputs marked `from` a tool, and arguments named like a fact, need none."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, OutputRule] = {}
+        self.tool_calls: dict[str, CallRule] = {}
+
+    def output(self, rule: R) -> R:
+        """Decorate a function that works out the step output of the same name."""
+        self.outputs[normalize_name(rule.__name__)] = rule
+        return rule
+
+    def calls(self, tool: str) -> Callable[[CallRule], CallRule]:
+        """Decorate a function that lists the calls to make to a tool, as their arguments.
+
+        A required argument that it leaves out is filled from the fact of the same name.
+        """
+
+        def register(rule: CallRule) -> CallRule:
+            self.tool_calls[tool] = rule
+            return rule
+
+        return register
