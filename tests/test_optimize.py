@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.experiments.optimize.plans import Scoring
+from sopeval.experiments.optimize.loop import Scoring
 from sopeval.experiments.optimize.splice import Refused, spliced
 from sopeval.runner.batch import run_batch
 from sopeval.runner.plan import make_plan

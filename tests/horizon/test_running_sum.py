@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.experiments.horizon.reading import read_total
+from sopeval.experiments.horizon.running_sum import read_total
 from tests.horizon.executors import Conversation, answer, erring, horizon
 from tests.support.endpoint import Http, completion, say, script
 from tests.support.runs import assert_refused, table, trials

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sopeval.domain.tasks import Selection, load_tasks
+from sopeval.experiments.horizon.plan import plan_sums
 from sopeval.experiments.horizon.settings import HorizonSettings
 from sopeval.experiments.horizon.sop_length import chain_domain, plan_chains
-from sopeval.experiments.horizon.sum_work import plan_sums
 from sopeval.experiments.knowing.plan import plan_knowing
 from sopeval.experiments.knowing.plan_calls import ORDER
 from sopeval.experiments.knowing.state_answer import TOOLS_FIELD

@@ -20,8 +20,7 @@ from mcp import Client, StdioServerParameters
 from sopeval.core.tools import ToolSpec
 from sopeval.domain import official
 from sopeval.domain.loader import load_domains
-from sopeval.experiments.horizon.adder import SumReference
-from sopeval.experiments.horizon.prompts import DICTIONARY_HEADING
+from sopeval.experiments.horizon.running_sum import DICTIONARY_HEADING, SumReference
 from sopeval.experiments.knowing.reference import KnowingReference
 from sopeval.models.remote import TOOL
 from tests.support.endpoint import faithful, say

@@ -23,11 +23,10 @@ _MODULES = (
     "analysis.tables.sop_bench",
     "analysis.tables.verdict",
     "experiments.horizon.tables",
-    "experiments.horizon.tables_conditioning",
+    "experiments.horizon.tables_one_turn",
     "experiments.horizon.tables_selection",
-    "experiments.horizon.tables_single_turn",
     "experiments.horizon.tables_sop",
-    "experiments.knowing.report",
+    "experiments.knowing.tables",
 )
 
 T = TypeVar("T")

@@ -73,9 +73,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     _refuse_idle_flags(args)
+    from sopeval.experiments.horizon.plan import plan_sums
     from sopeval.experiments.horizon.settings import HorizonSettings
     from sopeval.experiments.horizon.sop_length import plan_chains
-    from sopeval.experiments.horizon.sum_work import plan_sums
 
     values = options.given(args, HorizonSettings) | {"models": options.model_settings(args)}
     settings, folder = options.checked(HorizonSettings, values), options.run_folder(args)

@@ -1,18 +1,21 @@
-"""The three kinds of running-sum trial: a whole rollout, a turn after a made-up history, a single turn."""
+"""The running-sum task: its prompts, its answer parser, and its three kinds of trial."""
 
+import json
+import re
 import time
+import unicodedata
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from random import Random
 from typing import Protocol
 
 from sopeval.core.answers import without_thinking
 from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
-from sopeval.experiments.horizon.dataset import Rollouts
-from sopeval.experiments.horizon.prompts import Wording, tagged
-from sopeval.experiments.horizon.reading import read_total
-from sopeval.experiments.measures import Continuation, Measures, Rollout, SingleTurn
+from sopeval.core.tools import ToolSpec
+from sopeval.experiments.horizon.dataset import Rollouts, Turn
+from sopeval.experiments.measures import Continuation, Measures, Prompt, Rollout, SingleTurn
 from sopeval.models.base import (
     ContextOverflow,
     Model,
@@ -23,6 +26,115 @@ from sopeval.models.base import (
     Sampling,
     total_cost,
 )
+from sopeval.runner.reference_agent import ReferenceModel
+
+DICTIONARY_HEADING = "The dictionary for the real task:"
+_TOY = {"cat": 5, "dog": 2, "owl": -4, "fox": 17, "bee": -31, "elk": 8}
+_DIRECT = "Reply with nothing but the new total, as an integer between <answer> and </answer>."
+_WORKING = "Work step by step, then give the new total as an integer between <answer> and </answer>."
+
+
+@dataclass(frozen=True)
+class Wording:
+    keys_per_turn: int
+    cot: bool
+    """Whether the model is asked to show its working (chain of thought)."""
+
+    @property
+    def prompt(self) -> Prompt:
+        return "cot" if self.cot else "direct"
+
+    @property
+    def name(self) -> str:
+        return f"{self.prompt}-keys{self.keys_per_turn}"
+
+    def system(self, dictionary: Mapping[str, int]) -> Message:
+        toy = {_unused(word, dictionary): value for word, value in _TOY.items()}
+        brings = "one key" if self.keys_per_turn == 1 else f"{self.keys_per_turn} keys, separated by commas"
+        parts = [
+            f"You keep a running total, which starts at 0. Each user message brings {brings}. Look up each "
+            "key in the dictionary, add its value to the total, and give the new total.",
+            f"An example, with the dictionary {json.dumps(toy)}:\n{self._example(toy)}",
+            f"{DICTIONARY_HEADING}\n{json.dumps(dictionary, ensure_ascii=False)}",
+            f"The real task begins now, with a total of 0. {_WORKING if self.cot else _DIRECT}",
+        ]
+        return {"role": "system", "content": "\n\n".join(parts)}
+
+    def question(self, turn: Turn) -> Message:
+        return {"role": "user", "content": ", ".join(turn.keys) + (f"\n\n{_WORKING}" if self.cot else "")}
+
+    def answer(self, turn: Turn, before: int, total: int) -> Message:
+        """A reply as the model should write it. `total` may be wrong on purpose."""
+        working = ""
+        if self.cot:
+            found = ", ".join(f"{key} is {value}" for key, value in zip(turn.keys, turn.values, strict=True))
+            working = f"{found}. {_sum([before, *turn.values])} = {total}. "
+        return {"role": "assistant", "content": working + tagged(total)}
+
+    def _example(self, toy: Mapping[str, int]) -> str:
+        words, total, lines = cycle(toy), 0, []
+        for _ in range(4):
+            keys = list(islice(words, min(self.keys_per_turn, 3)))
+            turn = Turn(keys, [toy[key] for key in keys])
+            reply = self.answer(turn, total, total := total + sum(turn.values))
+            lines += [f"User: {', '.join(keys)}", f"You: {reply['content']}"]
+        return "\n".join(lines)
+
+
+def tagged(total: int) -> str:
+    return f"<answer>{total}</answer>"
+
+
+def _sum(terms: Sequence[int]) -> str:
+    return " ".join([str(terms[0]), *(f"{'-' if term < 0 else '+'} {abs(term)}" for term in terms[1:])])
+
+
+def _unused(word: str, dictionary: Mapping[str, int]) -> str:
+    """An example must not give a real key a second value."""
+    while word in dictionary:
+        word += "s"
+    return word
+
+
+_TAGGED = re.compile(r"<answer>([^<]*)</answer>", re.IGNORECASE)
+# Fifteen digits are far beyond any true sum, and still exact as a float.
+_INTEGER = re.compile(r"[-+]?(?:[0-9]{1,15}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,4})")
+_DASHES = str.maketrans(dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-"))
+
+
+@dataclass(frozen=True)
+class Reading:
+    total: int | None
+    """None is a format failure."""
+    oddity: str | None = None
+
+
+def read_total(reply: str) -> Reading:
+    """The first tagged answer counts, as in the study that set the task."""
+    totals = [_integer(body) for body in _TAGGED.findall(without_thinking(reply))]
+    if not totals:
+        return Reading(None, "no_answer_tag")
+    if totals[0] is None:
+        return Reading(None, "not_an_integer")
+    return Reading(totals[0], "several_answers" if len(set(totals)) > 1 else None)
+
+
+def _integer(body: str) -> int | None:
+    text = unicodedata.normalize("NFKC", body).translate(_DASHES).strip()
+    return int(text.replace(",", "")) if _INTEGER.fullmatch(text) else None
+
+
+class SumReference(ReferenceModel):
+    """It knows only what the conversation shows, so it also checks that the prompt is enough."""
+
+    def next_message(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
+        dictionary = json.loads(
+            messages[0]["content"].partition(f"{DICTIONARY_HEADING}\n")[2].partition("\n")[0]
+        )
+        keys = messages[-1]["content"].partition("\n")[0].split(", ")
+        before = read_total(messages[-2]["content"]).total if len(messages) > 2 else 0
+        return {"role": "assistant", "content": tagged((before or 0) + sum(dictionary[key] for key in keys))}
+
 
 VOTING_TEMPERATURE = 0.6  # where the model's is 0, at which every vote would be the same
 _SHIFTS = [shift for shift in range(-10, 11) if shift]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from sopeval.experiments.horizon import dataset, sop_length
+from sopeval.experiments.horizon import dataset
 from sopeval.models.base import ModelSettings
 from sopeval.runner.settings import BatchOptions
 
@@ -27,11 +27,6 @@ class HorizonSettings(BatchOptions, frozen=True):
     error_rate: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0, 0.25, 0.5, 0.75, 1)
     window: tuple[_Steps, ...] = (1, 25)
     votes: tuple[Annotated[int, Field(ge=2, le=1000)], ...] = (10,)
-    steps: tuple[Annotated[int, Field(ge=sop_length.FEWEST_STEPS, le=sop_length.MOST_STEPS)], ...] = (
-        5,
-        10,
-        20,
-        50,
-    )
+    steps: tuple[Annotated[int, Field(ge=5, le=500)], ...] = (5, 10, 20, 50)
     branching: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0,)
     mode: tuple[str, ...] = ("prompt", "mcp", "mcp-scoped")

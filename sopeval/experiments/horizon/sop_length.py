@@ -30,7 +30,6 @@ from sopeval.runner.settings import BatchOptions, RunSettings
 from sopeval.sop.parser import parse_sop
 from sopeval.sop.rules import Rules
 
-FEWEST_STEPS, MOST_STEPS = 5, 500
 _DESKS = ("audit", "billing", "customs", "legal", "safety", "storage")
 _COLOURS = ("red", "blue")
 _PREAMBLE = """\

@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 from sopeval.analysis.report.figures.base import COLOURS, NothingToDraw, label, panels
 from sopeval.analysis.report.figures.registry import figure_kind
 from sopeval.analysis.tables.base import POOLED, Table
-from sopeval.experiments.horizon.figure_lines import model_name
+from sopeval.experiments.horizon.figures import model_name
 
 _RATES = ("says", "plans", "does")
 

@@ -5,9 +5,11 @@ the runner skips each trial that is already there.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from sopeval.analysis.compare import compare, models
 from sopeval.analysis.diagnose.attempt import Attempt
@@ -16,21 +18,31 @@ from sopeval.analysis.load import load_trials
 from sopeval.analysis.tables.base import Row
 from sopeval.core.errors import UsageError, notice
 from sopeval.core.files import read_text
-from sopeval.core.records import Message
-from sopeval.core.store.manifest import digest, read_manifest
+from sopeval.core.records import Message, Transcript, Trial, TrialKey
+from sopeval.core.store.manifest import Manifest, digest, read_manifest
 from sopeval.core.store.spend import Spend, read_spend
 from sopeval.core.values import Json
 from sopeval.domain.tasks import split_of
 from sopeval.experiments.optimize.guards import TaskNames, checked
-from sopeval.experiments.optimize.plans import Revising, Scoring, round_id
 from sopeval.experiments.optimize.result import Outcome, Round, save_winner
-from sopeval.experiments.optimize.reviser import Evidence, briefing, check_priced, check_starts
+from sopeval.experiments.optimize.reviser import (
+    Evidence,
+    Revising,
+    briefing,
+    check_priced,
+    check_starts,
+    round_id,
+)
 from sopeval.experiments.optimize.splice import Refused, next_version, spliced
-from sopeval.models.base import ModelSettings
+from sopeval.models.base import (
+    Model,
+    ModelSettings,
+)
 from sopeval.runner.modes.registry import INFORMAL
-from sopeval.runner.plan import Plan, make_plan
+from sopeval.runner.plan import Plan, SopPlan, make_plan
 from sopeval.runner.progress import RunState
 from sopeval.runner.settings import BatchOptions, RunSettings
+from sopeval.runner.trial import default_max_turns
 from sopeval.sop.model import Sop
 from sopeval.sop.parser import LARGEST_SOP, parse_sop
 
@@ -57,6 +69,50 @@ class Version:
     """0 is the original."""
     text: str
     sop: Sop
+
+
+@dataclass(frozen=True)
+class Scoring(Plan):
+    """Versions of an SOP on one split. Each is recorded as a mode, so that lifts between them are paired.
+
+    Only the text that the model is given differs. Labels, expected tools and limits stay the original's.
+    """
+
+    plan: SopPlan
+    versions: Mapping[str, Sop]
+    conditions: Mapping[str, Json]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `_plans`, which would come back as the original."""
+        return Scoring, (self.plan, self.versions, self.conditions)
+
+    @property
+    def models(self) -> Sequence[ModelSettings]:
+        return self.plan.models
+
+    def keys(self, model: str) -> Iterator[TrialKey]:
+        return (key._replace(mode=name) for key in self.plan.keys(model) for name in self.versions)
+
+    async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
+        return await self._plans[key.mode].run(key, models)
+
+    def make_model(self, settings: ModelSettings) -> Model:
+        return self.plan.make_model(settings)
+
+    def manifest(self) -> Manifest:
+        manifest = self.plan.manifest()
+        conditions = manifest.conditions | dict(self.conditions)
+        return manifest.model_copy(update={"modes": list(self.versions), "conditions": conditions})
+
+    @cached_property
+    def _plans(self) -> dict[str, SopPlan]:
+        (tasks,), (mode,), settings = self.plan.task_sets, self.plan.modes.values(), self.plan.settings
+        turns = settings.max_turns or default_max_turns(tasks.domain)
+        settings = settings.model_copy(update={"max_turns": turns})
+        return {
+            name: SopPlan(settings, {name: mode}, [replace(tasks, domain=replace(tasks.domain, sop=sop))])
+            for name, sop in self.versions.items()
+        }
 
 
 class Cycle:

@@ -1,20 +1,34 @@
-"""The model that rewrites steps, where it is not the one under test."""
+"""The reviser: the model that rewrites a step, its prompt, and its conversation in one round."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sopeval.analysis.diagnose.attempt import Attempt, in_words
 from sopeval.analysis.diagnose.first_deviation import CAUSE_WORDS
 from sopeval.analysis.diagnose.ranking import Cause
 from sopeval.core.errors import UsageError
-from sopeval.core.records import Message
+from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
+from sopeval.core.store.manifest import Manifest
 from sopeval.core.store.spend import Spend
 from sopeval.core.values import to_text
 from sopeval.domain.model import Domain
 from sopeval.experiments.optimize.guards import TaskNames
-from sopeval.models.base import LOCAL_PREFIX, ModelSettings, ModelUnusable
+from sopeval.experiments.optimize.splice import Refused
+from sopeval.models.base import (
+    LOCAL_PREFIX,
+    ContextOverflow,
+    Model,
+    ModelError,
+    ModelSettings,
+    ModelUnusable,
+    Reply,
+    Sampling,
+    total_cost,
+)
 from sopeval.models.registry import make_model
+from sopeval.runner.plan import Plan
 from sopeval.sop.model import Sop, Step
 
 _OWN_FLAGS = {"--model": "--reviser", "--base-url": "--reviser-url", "--price": "--reviser-price"}
@@ -120,3 +134,87 @@ def _trace(number: int, attempt: Attempt) -> Iterator[str]:
         call, result = (text[:_LONGEST_VALUE] for text in (exchange.arguments, to_text(exchange.result)))
         yield f"- The agent called {exchange.tool} with {call}, and got {result}"
     yield f"- It answered {in_words(attempt.answer)}. The right answer is {in_words(attempt.label)}."
+
+
+REVISION = "revision"
+_TRIES = 3
+# At 0, a round that follows a refused one would get the same replies.
+_TEMPERATURE = 0.7
+
+
+def round_id(number: int) -> str:
+    return f"round-{number}"
+
+
+@dataclass(frozen=True)
+class Revising(Plan):
+    """One round's conversation with the reviser. It is recorded as a trial, so it is paid for only once."""
+
+    reviser: ModelSettings
+    domain: str
+    round: int
+    step: int
+    messages: Sequence[Message]
+    accept: Callable[[str], str]
+    """Turns a reply into the text of the revised file, or raises Refused."""
+    folder_manifest: Manifest
+
+    @property
+    def models(self) -> Sequence[ModelSettings]:
+        return [self.reviser]
+
+    def keys(self, model: str) -> Iterator[TrialKey]:
+        yield TrialKey(model, self.domain, round_id(self.round), REVISION, 0)
+
+    def manifest(self) -> Manifest:
+        models = {self.reviser.label: self.reviser.conditions}
+        return self.folder_manifest.model_copy(update={"models": models})
+
+    async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
+        messages, began = list(self.messages), time.perf_counter()
+        replies: list[Reply] = []
+        status: Status = "ok"
+        text = refusal = error = None
+        try:
+            text = await self._converse(models[key.model], messages, replies)
+        except Refused as problem:
+            refusal = str(problem)
+        except ContextOverflow:
+            status, refusal = "context_overflow", "The traces do not fit in the reviser's context."
+        except ModelUnusable:
+            raise
+        except ModelError as problem:
+            status, error = "error", str(problem)
+        trial = Trial(
+            **key._asdict(),
+            status=status,
+            error=error,
+            expected={},
+            answer=None,
+            correct=text is not None,
+            expected_tools=None,
+            pa_coverage=None,
+            tool_calls=[],
+            usage=Usage.total([reply.usage for reply in replies]),
+            cost_usd=total_cost(replies),
+            latency_s=round(time.perf_counter() - began - sum(reply.waited_s for reply in replies), 6),
+            turns=len(replies),
+            experiment=REVISION,
+            measures={"step": self.step, "sop": text, "refusal": refusal},
+        )
+        return trial, Transcript(**key._asdict(), conversations=[messages])
+
+    async def _converse(self, model: Model, messages: list[Message], replies: list[Reply]) -> str:
+        temperature = _TEMPERATURE if self.reviser.temperature == 0 else None
+        while True:
+            sampling = Sampling(temperature, seed=self.round * _TRIES + len(replies))
+            replies.append(reply := await model.complete(messages, [], sampling))
+            messages.append({"role": "assistant", "content": reply.text or "(nothing)"})
+            try:
+                if reply.truncated:
+                    raise Refused("The reply was cut off at the limit of tokens. Write less.")
+                return self.accept(reply.text)
+            except Refused as problem:
+                if len(replies) == _TRIES:
+                    raise
+                messages.append({"role": "user", "content": f"{problem} Write step {self.step} again."})

@@ -18,12 +18,6 @@ _MODULES = (
     "analysis.report.figures.lift_by_domain",
     "analysis.report.figures.outcomes",
     "analysis.report.figures.thresholds",
-    "experiments.horizon.figure_selection",
-    "experiments.horizon.figure_self_conditioning",
-    "experiments.horizon.figure_single_turn",
-    "experiments.horizon.figure_sop",
-    "experiments.horizon.figure_vote",
-    "experiments.horizon.figure_window",
     "experiments.horizon.figures",
     "experiments.knowing.figure",
 )

@@ -1,4 +1,4 @@
-"""Knowing against doing: what a model says, what it plans, and what it does, on the same tasks."""
+"""Tables of knowing against doing: what a model says, plans and does on the same tasks."""
 
 import numpy as np
 import pandas as pd

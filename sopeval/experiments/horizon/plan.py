@@ -5,15 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sopeval.analysis.load import load_trials
 from sopeval.core.errors import UsageError
 from sopeval.core.records import Transcript, Trial, TrialKey
 from sopeval.core.store.manifest import DomainEntry, Manifest, digest
-from sopeval.experiments.horizon.adder import SumReference
 from sopeval.experiments.horizon.dataset import MOST_STEPS, Rollouts, generate_rollouts, read_rollouts
-from sopeval.experiments.horizon.prompts import Wording
-from sopeval.experiments.horizon.running_sum import AfterErrors, AllAtOnce, Condition, Dialogue, ManyTurns
+from sopeval.experiments.horizon.running_sum import (
+    AfterErrors,
+    AllAtOnce,
+    Condition,
+    Dialogue,
+    ManyTurns,
+    SumReference,
+    Wording,
+)
 from sopeval.experiments.horizon.settings import HorizonSettings
-from sopeval.experiments.measures import SingleTurn
+from sopeval.experiments.horizon.tables_one_turn import bracket, next_probe, probes_of
+from sopeval.experiments.measures import SingleTurn, samples_of
 from sopeval.models.base import Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.runner.plan import Plan
@@ -91,11 +99,6 @@ class SumWork(Plan):
         """
         if self.settings.experiment != "single-turn" or not finished:
             return None
-        # These load pandas, which no other running-sum experiment needs before its report.
-        from sopeval.analysis.load import load_trials
-        from sopeval.experiments.horizon.search import bracket, next_probe, probes_of
-        from sopeval.experiments.measures import samples_of
-
         samples, conditions = samples_of(load_trials([folder]), SingleTurn), dict(self.conditions)
         wording = Wording(1, self.settings.cot)
         for model in finished:

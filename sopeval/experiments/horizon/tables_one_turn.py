@@ -1,6 +1,8 @@
-"""Self-conditioning: whether a model errs more when its history shows errors."""
+"""Tables of the one-turn experiments: the search for the longest sum, and self-conditioning."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,11 +18,109 @@ from sopeval.experiments.measures import (
     SAMPLES,
     Continuation,
     Sample,
+    SingleTurn,
     counted,
     grouped,
     has,
     samples_of,
 )
+
+PASS_MARK = 0.8
+
+
+@dataclass(frozen=True)
+class Probe:
+    keys: int
+    samples: list[Sample[SingleTurn]]
+
+    @property
+    def scored(self) -> list[Sample[SingleTurn]]:
+        return [sample for sample in counted(self.samples) if not sample.censored]
+
+    @property
+    def right(self) -> int:
+        return sum(sample.measures.answer == sample.measures.total for sample in self.scored)
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.scored) and self.right >= PASS_MARK * len(self.scored) - 1e-9
+
+
+def probes_of(samples: Sequence[Sample[SingleTurn]]) -> list[Probe]:
+    """One model's probes, shortest first."""
+    return [Probe(keys, group) for (keys,), group in grouped(samples, lambda s: (s.measures.keys,)).items()]
+
+
+def bracket(probes: Sequence[Probe]) -> tuple[int, Probe | None]:
+    """The most keys passed below the first probe that was not, and that probe."""
+    passed = 0
+    for probe in probes:
+        if probe.passed:
+            passed = probe.keys
+        elif counted(probe.samples):
+            return passed, probe
+    return passed, None
+
+
+def next_probe(passed: int, failed: int | None, most_keys: int) -> int | None:
+    """The number of keys to try next, or None when the search is over."""
+    keys = min(max(1, 2 * passed), most_keys) if failed is None else (passed + failed) // 2
+    return keys if keys > passed else None
+
+
+def _searches(trials: Trials) -> list[tuple[Row, list[Probe]]]:
+    groups = grouped(samples_of(trials, SingleTurn), lambda sample: (sample.model, sample.measures.prompt))
+    return [
+        ({"model": model, "prompt": prompt}, probes_of(group)) for (model, prompt), group in groups.items()
+    ]
+
+
+@table("single_turn", applies=has(SingleTurn), main=True, order=220)
+def single_turn(trials: Trials, options: Options) -> Table:
+    rows = []
+    for names, probes in _searches(trials):
+        passed, failed = bracket(probes)
+        if next_probe(passed, failed.keys if failed else None, probes[-1].samples[0].measures.most_keys):
+            limit = "the search is unfinished"
+        elif failed is None:
+            limit = "held at every length tried"
+        else:
+            limit = "accuracy fell" if failed.scored else "the context window filled"
+        longest = passed if passed or (failed and failed.scored) else None
+        rows.append(names | {"longest": longest, "limit": limit, "probes": len(probes)})
+    columns = [
+        MODEL,
+        PROMPT,
+        Column("longest", "most keys", "count"),
+        Column("limit", "ended by", "text"),
+        Column("probes", "probes", "count"),
+    ]
+    note = (
+        f"The most keys summed with at least {PASS_MARK:.0%} accuracy. "
+        "It is only a lower bound unless accuracy fell."
+    )
+    return Table("Longest task in a single turn", columns, rows, [note])
+
+
+@table("single_turn_probes", applies=has(SingleTurn), main=True, order=221)
+def single_turn_probes(trials: Trials, options: Options) -> Table:
+    rows = [names | _probe_row(probe) for names, probes in _searches(trials) for probe in probes]
+    accuracy = with_interval("accuracy", "accuracy", "rate")
+    columns = [MODEL, PROMPT, Column("keys", "keys", "name"), SAMPLES, ERRORS, CENSORED, *accuracy]
+    return Table("Probes of the single-turn search", [*columns, FORMAT_FAILURES], rows)
+
+
+def _probe_row(probe: Probe) -> Row:
+    scored = probe.scored
+    return {
+        "keys": probe.keys,
+        "samples": len(scored),
+        "errors": len(probe.samples) - len(counted(probe.samples)),
+        "censored": sum(sample.censored for sample in probe.samples),
+        **rate_cells("accuracy", probe.right, len(scored)),
+        "format_failures": ratio(sum(sample.measures.answer is None for sample in scored), len(scored)),
+    }
+
 
 _NAMES = [MODEL, KEYS_PER_TURN, PROMPT, Column("turn", "turn", "name")]
 
