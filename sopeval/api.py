@@ -16,7 +16,7 @@ from sopeval.analysis.trials import Trials
 from sopeval.core.files import check
 from sopeval.runner.batch import run_batch
 from sopeval.runner.plan import make_plan
-from sopeval.runner.progress import Progress, closing_lines
+from sopeval.runner.progress import ProgressView, closing_lines
 from sopeval.runner.settings import RunSettings, Study, read_study
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def run(
     study = check(values, Study, "sopeval.run")
     plan = make_plan(RunSettings(**{name: getattr(study, name) for name in values}))
     # In Jupyter, rich would otherwise draw each line as a widget of its own.
-    progress = Progress(Console(stderr=True, force_jupyter=False))
+    progress = ProgressView(Console(stderr=True, force_jupyter=False))
     state = _on_its_own_loop(run_batch(plan, folder, plan.settings, None if quiet else progress))
     for line in closing_lines(state, folder):
         progress.say(line)
@@ -50,12 +50,12 @@ def run(
     return load_trials(folder)
 
 
-def _on_its_own_loop(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for `work` on another thread. An interrupt cancels it, and lets it close its files first."""
+def _on_its_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Wait for `coroutine` on another thread. An interrupt cancels it, and lets it close its files first."""
     interrupted = threading.Event()
 
     async def watched() -> T:
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(coroutine)
         while not (task.done() or interrupted.is_set()):
             await asyncio.wait([task], timeout=0.1)
         task.cancel()

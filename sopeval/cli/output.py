@@ -51,17 +51,17 @@ def dry_run(plan: "Plan", folder: Path, size_flag: str = "--limit") -> int:
     return 0
 
 
-def run_watched(work: "Plan", folder: Path, options: "BatchOptions") -> "RunState":
+def run_watched(plan: "Plan", folder: Path, options: "BatchOptions") -> "RunState":
     """Run a batch with the live view. SIGTERM stops it as Ctrl-C does."""
     import asyncio
 
     from rich.console import Console
 
     from sopeval.runner.batch import run_batch
-    from sopeval.runner.progress import Progress
+    from sopeval.runner.progress import ProgressView
 
     async def run() -> "RunState":
-        batch = asyncio.ensure_future(run_batch(work, folder, options, Progress(Console(stderr=True))))
+        batch = asyncio.ensure_future(run_batch(plan, folder, options, ProgressView(Console(stderr=True))))
         with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, batch.cancel)
         return await batch
@@ -79,7 +79,7 @@ def conclude(state: "RunState", folder: Path) -> int:
     """Print the results if there are any, say what was spent and what is left, and return the exit status."""
     from sopeval.runner.progress import closing_lines
 
-    if any(lane.done or (lane.errors and not lane.stopped) for lane in state.lanes.values()):
+    if any(queue.done or (queue.errors and not queue.stopped) for queue in state.queues.values()):
         from sopeval.analysis.load import load_trials
         from sopeval.analysis.report.build import build_report
         from sopeval.analysis.report.formats import as_text

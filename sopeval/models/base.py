@@ -136,10 +136,15 @@ class Reply:
     cost_usd: float | None = None
     waited_s: float = 0.0
     """Time lost to queues and failed attempts, which is no part of a trial's latency."""
-    oddities: list[str] = field(default_factory=list)
+    anomalies: list[str] = field(default_factory=list)
     """Names of what was unusual in the reply, counted in the trial's record."""
     logprobs: list[float] | None = None
     """One for each token of the reply, where they were asked for and the model gives them."""
+
+    @property
+    def oddities(self) -> list[str]:
+        """The name that `anomalies` has in records, and that users' modes may read."""
+        return self.anomalies
 
 
 def total_cost(replies: Sequence[Reply]) -> float | None:

@@ -132,7 +132,7 @@ def read_choice(body: Json, usage: Usage, settings: ModelSettings, offered_tools
         text_calls=text_calls if offered_tools else "ignore",
     )
     if ending == "content_filter":
-        reply.oddities.append("content_filter")
+        reply.anomalies.append("content_filter")
     if host := body.get("provider"):
         reply.message.setdefault(AS_RECEIVED, {})["provider"] = host
     return replace(reply, logprobs=logprobs) if (logprobs := _logprobs(choice.get("logprobs"))) else reply

@@ -41,7 +41,7 @@ class ProviderModel(RemoteModel):
         self.list_prices = list_prices(settings.name)
 
     async def send(self, request: Request) -> Response:
-        seen = _Exchange()
+        seen = _WireLog()
         try:
             response = await self._litellm.acompletion(
                 # A copy, as some routes edit messages and schemas in place.
@@ -63,7 +63,7 @@ class ProviderModel(RemoteModel):
         )
 
 
-class _Exchange:
+class _WireLog:
     """What really crossed the wire. litellm's own reading of a reply hides what went wrong in it."""
 
     def __init__(self) -> None:

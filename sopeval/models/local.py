@@ -22,8 +22,7 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
-from sopeval.models.replies import new_call_id, read_reply
-from sopeval.models.text_calls import split_calls
+from sopeval.models.replies import new_call_id, read_reply, split_calls
 
 _CACHES = 3  # modes alternate, and each has its own opening to reuse
 

@@ -1,8 +1,10 @@
 """What models behind an HTTP API share: metering each request, and trying it again."""
 
 import asyncio
+import math
 import random
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,13 +29,15 @@ from sopeval.models.cost import Meter
 from sopeval.models.errors import RequestFailed, fatal_error
 from sopeval.models.replies import decode, read_usage
 from sopeval.models.secrets import Redactor
-from sopeval.models.throttle import Throttle
 
+TOOL = "check_connection"
 FIRST_WAIT_S = 0.25
 _LONGEST_BACKOFF_S = 20
 _ATTEMPTS = 8
 _ATTEMPTS_BEFORE_ANY_REPLY = 4
 _ATTEMPTS_WHEN_TOLD_TO_WAIT = 40
+_THROTTLE_CUT = 0.7
+_THROTTLE_GROWTH = 0.1  # for each reply, so a tenth for each round trip
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,80 @@ class Response:
     body: str
     """In the chat-completions format."""
     cost_usd: float | None = None
-    oddities: list[str] = field(default_factory=list)
+    anomalies: list[str] = field(default_factory=list)
 
 
-class _Turn(dict[str, Json]):
+class _SizedMessage(dict[str, Json]):
     """An assistant message that remembers its request, so that the next can be seen to have shrunk."""
 
     __slots__ = ("input_tokens", "place")
     input_tokens: int
     place: int
+
+
+class Throttle:
+    """The limit falls when the endpoint says it is overloaded, and climbs back as replies come."""
+
+    def __init__(
+        self, requests_per_minute: float | None = None, tokens_per_minute: float | None = None
+    ) -> None:
+        self.limit = math.inf
+        self._open = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._cut_at = 0.0
+        self._replied_since_cut = True
+        self._request_gap = 60 / requests_per_minute if requests_per_minute else 0.0
+        self._token_gap = 60 / tokens_per_minute if tokens_per_minute else 0.0
+        self._next_request = self._next_token = 0.0
+        self._pacing = asyncio.Lock()
+
+    async def enter(self, tokens: int) -> None:
+        """Wait for a turn. `tokens` is an estimate, which `replied` corrects."""
+        if self._waiting or self._open + 1 > self.limit:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            self._admit()
+            try:
+                await turn
+            except asyncio.CancelledError:
+                if not turn.cancelled():
+                    self.leave()
+                raise
+        else:
+            self._open += 1
+        if self._request_gap or self._token_gap:
+            try:
+                await self._pace(tokens)
+            except asyncio.CancelledError:
+                self.leave()
+                raise
+
+    def leave(self) -> None:
+        self._open -= 1
+        self._admit()
+
+    def replied(self, tokens_over_estimate: int) -> None:
+        self.limit += max(_THROTTLE_GROWTH, 1 / self.limit)
+        self._replied_since_cut = True
+        self._next_token += tokens_over_estimate * self._token_gap
+
+    def overloaded(self, sent_at: float) -> None:
+        # One cut answers every request that was open at the time. An outage is no sign of too many.
+        if sent_at > self._cut_at and self._replied_since_cut:
+            self.limit = max(1.0, min(self.limit, self._open) * _THROTTLE_CUT)
+            self._cut_at, self._replied_since_cut = time.monotonic(), False
+
+    def _admit(self) -> None:
+        while self._waiting and self._open + 1 <= self.limit:
+            if not (turn := self._waiting.popleft()).cancelled():
+                self._open += 1
+                turn.set_result(None)
+
+    async def _pace(self, tokens: int) -> None:
+        async with self._pacing:
+            while (wait := max(self._next_request, self._next_token) - (now := time.monotonic())) > 0:
+                await asyncio.sleep(wait)
+            self._next_request = now + self._request_gap
+            self._next_token = now + tokens * self._token_gap
 
 
 class RemoteModel(Model):
@@ -88,7 +157,7 @@ class RemoteModel(Model):
                 failures += 1
                 await self._wait_or_raise(failure, failures, sent_at - began)
             else:
-                reply.oddities.extend(rewrites)
+                reply.anomalies.extend(rewrites)
                 return replace(reply, message=_remembering(reply, messages), waited_s=sent_at - began)
 
     async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
@@ -181,7 +250,7 @@ class RemoteModel(Model):
             if isinstance(problem, RequestFailed):
                 raise
             raise RequestFailed(None, f"not a chat completion: {text}") from None
-        reply.oddities.extend(response.oddities)
+        reply.anomalies.extend(response.anomalies)
         return replace(reply, cost_usd=self.meter.replied(usage, reported or response.cost_usd, cache_writes))
 
 
@@ -190,16 +259,13 @@ def _remembering(reply: Reply, messages: Sequence[Message]) -> Message:
     if (tokens := reply.usage.input_tokens) is None:
         return reply.message
     for place in range(len(messages) - 1, -1, -1):
-        if isinstance(earlier := messages[place], _Turn):
+        if isinstance(earlier := messages[place], _SizedMessage):
             if earlier.place == place and tokens < 0.9 * earlier.input_tokens:
-                reply.oddities.append("context_shrank")
+                reply.anomalies.append("context_shrank")
             break
-    turn = _Turn(reply.message)
+    turn = _SizedMessage(reply.message)
     turn.input_tokens, turn.place = tokens, len(messages)
     return turn
-
-
-TOOL = "check_connection"
 
 
 async def tool_call_warning(model: RemoteModel) -> str | None:
@@ -220,7 +286,7 @@ async def tool_call_warning(model: RemoteModel) -> str | None:
         return None  # that says nothing of tools, and the trials will meet it too if it lasts
     if reply.calls:
         return None
-    if "unparsed_tool_call" in reply.oddities:
+    if "unparsed_tool_call" in reply.anomalies:
         cause = "wrote its test call as text. Mend the server's tool parser, or set `recover_calls`"
     elif reply.truncated:
         cause = "ran out of tokens in a test call. Raise --max-tokens"

@@ -3,14 +3,13 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from pydantic_core import from_json, to_json
 
 from sopeval.core.records import Message, Usage
-from sopeval.core.values import Json
+from sopeval.core.values import Json, structure
 from sopeval.models.base import Reply, RequestedCall
-from sopeval.models.text_calls import holds_call, split_calls
 
 # On a repaired message, what the provider really sent. It is in the transcript, and is never sent back.
 AS_RECEIVED = "as_received"
@@ -19,33 +18,46 @@ _SIGNATURE_FIELDS = ("extra_content", "provider_specific_fields")  # Gemini want
 _UNPARSED = "[a tool call written as text]"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+# Special tokens, which cannot be prose even inside a model's reasoning.
+_TOKENS = ("<|tool_call_begin|>", f"<{_BAR}DSML{_BAR}invoke")
+_MARKERS = (*_TOKENS, "[TOOL_CALLS]", "<tool_call>")
+
+_KIMI = re.compile(r"\s*(\S+?)\s*<\|tool_call_argument_begin\|>")
+_DEEPSEEK_NAME = re.compile(r' name="([^"]*)"')
+_DEEPSEEK_ARGUMENT = re.compile(r'parameter name="([^"<]*)"(?: string="(\w+)")?>')
+_JSON_NAME = re.compile(r'"name"\s*:\s*"([^"]+)"')
+_FIRST_MARKER = re.compile(
+    "|".join(map(re.escape, (*_MARKERS, "<|tool_calls_section_begin|>", f"<{_BAR}DSML{_BAR}function_calls>")))
+)
+
 
 def read_reply(
     message: Mapping[str, Json], usage: Usage, *, truncated: bool = False, text_calls: str = "flag"
 ) -> Reply:
     """`text_calls` says what to do with a call written as text: `flag`, `recover` or `ignore` it."""
-    oddities: list[str] = []
-    content = text = _text_of(message.get("content"), oddities)
+    anomalies: list[str] = []
+    content = text = _text_of(message.get("content"), anomalies)
     raw_calls = message.get("tool_calls") or []
     reasoning = {name: message[name] for name in REASONING_FIELDS if message.get(name) is not None}
     if not raw_calls and text_calls != "ignore":
         thoughts = str(reasoning.get("reasoning_content") or reasoning.get("reasoning") or "")
-        if holds_call(text, thoughts) and text_calls == "recover":
+        if _holds_call(text, thoughts) and text_calls == "recover":
             content, raw_calls = split_calls(text)
             text, raw_calls = content, raw_calls or split_calls(thoughts)[1]
-            oddities.append("recovered_tool_call")
-        elif holds_call(text, thoughts):
+            anomalies.append("recovered_tool_call")
+        elif _holds_call(text, thoughts):
             text = _UNPARSED  # so that nothing in it can be taken for an answer
             content = content or _UNPARSED
-            oddities.append("unparsed_tool_call")
-    calls = [_read_call(raw, oddities) for raw in raw_calls]
+            anomalies.append("unparsed_tool_call")
+    calls = [_read_call(raw, anomalies) for raw in raw_calls]
     replay: Message = {"role": "assistant", "content": content or None}
     if calls:
         replay["tool_calls"] = [_replayed(call, raw) for call, raw in zip(calls, raw_calls, strict=True)]
         replay |= reasoning  # Kimi and DeepSeek refuse a call that comes back without it
-    if oddities or (reasoning and not calls):
+    if anomalies or (reasoning and not calls):
         replay[AS_RECEIVED] = {name: value for name, value in message.items() if value is not None}
-    return Reply(replay, text, calls, usage, truncated=truncated, oddities=oddities)
+    return Reply(replay, text, calls, usage, truncated=truncated, anomalies=anomalies)
 
 
 def read_usage(usage: Json) -> tuple[Usage, int]:
@@ -84,45 +96,45 @@ def _count(holder: Json, name: str) -> int | None:
     return int(value) if isinstance(value, int | float) and 0 <= value < 1e12 else None
 
 
-def _text_of(content: Json, oddities: list[str]) -> str:
+def _text_of(content: Json, anomalies: list[str]) -> str:
     if isinstance(content, list):
-        oddities.append("content_parts")
+        anomalies.append("content_parts")
         content = "".join(part.get("text") or "" for part in content if part.get("type") == "text")
     text = str(content or "")
     return text if text.strip() else ""  # Bedrock refuses blank text
 
 
-def _read_call(raw: Mapping[str, Json], oddities: list[str]) -> RequestedCall:
+def _read_call(raw: Mapping[str, Json], anomalies: list[str]) -> RequestedCall:
     function = raw.get("function") or {}
     name = str(function.get("name") or "")
     if not raw.get("id"):
-        oddities.append("missing_call_id")
+        anomalies.append("missing_call_id")
     if name != _portable(name):
-        oddities.append("invalid_tool_name")
+        anomalies.append("invalid_tool_name")
     return RequestedCall(
         id=str(raw.get("id") or new_call_id()),
         name=name,
-        arguments=_read_arguments(function.get("arguments"), oddities),
+        arguments=_read_arguments(function.get("arguments"), anomalies),
     )
 
 
-def _read_arguments(arguments: Json, oddities: list[str]) -> dict[str, Json] | None:
+def _read_arguments(arguments: Json, anomalies: list[str]) -> dict[str, Json] | None:
     if arguments is None or (isinstance(arguments, str) and not arguments.strip()):
-        oddities.append("empty_arguments")
+        anomalies.append("empty_arguments")
         return {}
     if not isinstance(arguments, str):
-        oddities.append("object_arguments")
+        anomalies.append("object_arguments")
         arguments = json.dumps(arguments)
     try:
         value = from_json(arguments, allow_inf_nan=False)
         if isinstance(value, str):
-            oddities.append("double_encoded_arguments")
+            anomalies.append("double_encoded_arguments")
             value = from_json(value, allow_inf_nan=False)
     except ValueError:
         value = None
     if isinstance(value, dict):
         return value
-    oddities.append("malformed_arguments")
+    anomalies.append("malformed_arguments")
     return None
 
 
@@ -139,3 +151,75 @@ def _replayed(call: RequestedCall, raw: Mapping[str, Json]) -> Json:
 
 def _portable(name: str) -> str:
     return _NOT_IN_A_NAME.sub("_", name)[:64] or "unnamed"
+
+
+def _holds_call(text: str, reasoning: str) -> bool:
+    return any(marker in text for marker in _MARKERS) or any(token in reasoning for token in _TOKENS)
+
+
+def split_calls(text: str) -> tuple[str, list[Json]]:
+    """The prose before the first call, and the calls in the wire format, broken ones included."""
+    calls: list[Json] = []
+    for marker, read in zip(_MARKERS, (_kimi, _deepseek, _mistral, _tagged), strict=True):
+        for block in text.split(marker)[1:]:
+            calls += read(block)
+    return _FIRST_MARKER.split(text, maxsplit=1)[0].strip(), calls
+
+
+def _kimi(block: str) -> Iterator[Json]:
+    if head := _KIMI.match(block):
+        name = head[1].removeprefix("functions.").partition(":")[0]
+        arguments = block[head.end() :].partition("<|tool_call_end|>")[0]
+        yield {"id": head[1], "function": {"name": name, "arguments": arguments}}
+    else:
+        yield _broken(block)
+
+
+def _deepseek(block: str) -> Iterator[Json]:
+    if not (name := _DEEPSEEK_NAME.match(block)):
+        yield _broken(block)
+        return
+    arguments = {}
+    for part in block.split(f"</{_BAR}DSML{_BAR}parameter>")[:-1]:
+        if found := _DEEPSEEK_ARGUMENT.search(part):
+            value = part[found.end() :]
+            arguments[found[1]] = _decoded(value) if found[2] == "false" else value
+    yield {"function": {"name": name[1], "arguments": arguments}}
+
+
+def _mistral(block: str) -> Iterator[Json]:
+    if isinstance(listed := structure(block.strip()), list):
+        yield from ({"function": call} if isinstance(call, dict) else _broken(block) for call in listed)
+    else:
+        name, brace, rest = block.replace("[ARGS]", "", 1).partition("{")
+        yield {"function": {"name": name.strip(), "arguments": brace + rest}}
+
+
+def _tagged(block: str) -> Iterator[Json]:
+    """Hermes puts JSON in the tag, and GLM a name followed by keys and values."""
+    body = block.partition("</tool_call>")[0].strip()
+    name, *pairs = body.split("<arg_key>")
+    if isinstance(parsed := structure(body), dict):
+        yield {"function": parsed}
+    elif re.fullmatch(r"[\w-]+\s*", name):
+        arguments = {
+            pair.partition("</arg_key>")[0].strip(): _decoded(
+                pair.partition("<arg_value>")[2].partition("</arg_value>")[0]
+            )
+            for pair in pairs
+        }
+        yield {"function": {"name": name.strip(), "arguments": arguments}}
+    else:
+        yield _broken(body)
+
+
+def _broken(block: str) -> Json:
+    name = _JSON_NAME.search(block)
+    return {"function": {"name": name[1] if name else "unreadable_call", "arguments": f"<{block}>"}}
+
+
+def _decoded(text: str) -> Json:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return text

@@ -180,7 +180,7 @@ async def _make_calls(
     episode: Episode, messages: list[Message], tools: Toolbox, reply: Reply
 ) -> Outcome | None:
     if len(names := {call.name for call in reply.calls}) > 1 and SUBMIT_ANSWER in names:
-        reply.oddities.append("answer_beside_calls")  # it was written before their results were seen
+        reply.anomalies.append("answer_beside_calls")  # it was written before their results were seen
     unseen = False  # whether this turn has had a result, which the rest of it cannot rest on
     for call in reply.calls:  # in the order given: the order is the measured path
         if episode.verified and unseen and call.name in HARNESS_TOOLS:

@@ -26,7 +26,7 @@ class ModelInfo:
 
 class Backend(Protocol):
     @property
-    def traits(self) -> Mapping[str, ModelInfo]: ...
+    def model_info(self) -> Mapping[str, ModelInfo]: ...
 
     async def run(self, key: TrialKey) -> tuple[Trial, Transcript]: ...
 
@@ -35,21 +35,21 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class LocalBackend:
-    work: Plan
+    plan: Plan
     models: Mapping[str, Model]
-    traits: Mapping[str, ModelInfo]
+    model_info: Mapping[str, ModelInfo]
 
     async def run(self, key: TrialKey) -> tuple[Trial, Transcript]:
-        return await self.work.run(key, self.models)
+        return await self.plan.run(key, self.models)
 
     async def preflight(self, label: str) -> str | None:
         model = self.models[label]
         return await tool_call_warning(model) if isinstance(model, RemoteModel) else None
 
 
-def models_by_label(work: Plan) -> dict[str, ModelSettings]:
+def models_by_label(plan: Plan) -> dict[str, ModelSettings]:
     found: dict[str, ModelSettings] = {}
-    for settings in (*work.models, *(helper for helper in work.helpers if helper not in work.models)):
+    for settings in (*plan.models, *(helper for helper in plan.helpers if helper not in plan.models)):
         if settings.label in found:
             raise UsageError(f"Two models would be recorded as {settings.label!r}. Give one an `alias`.")
         found[settings.label] = settings
@@ -58,20 +58,20 @@ def models_by_label(work: Plan) -> dict[str, ModelSettings]:
 
 @asynccontextmanager
 async def start_local(
-    work: Plan, labels: Collection[str], note: Callable[[Event], None], sites: int = 1
+    plan: Plan, labels: Collection[str], note: Callable[[Event], None], backends: int = 1
 ) -> AsyncIterator[LocalBackend]:
-    """Start the models with these labels, or raise UsageError. Each of the `sites` gets a share of a rate."""
+    """Start the models with these labels, or raise UsageError. The `backends` share each rate limit."""
     async with AsyncExitStack() as stack:
         models: dict[str, Model] = {}
-        traits = {}
-        for label, settings in models_by_label(work).items():
+        model_info = {}
+        for label, settings in models_by_label(plan).items():
             if label not in labels:
                 continue
             rates = settings.model_dump(
                 include={"requests_per_minute", "tokens_per_minute"}, exclude_none=True
             )
-            model = work.make_model(
-                settings.model_copy(update={n: rate / sites for n, rate in rates.items()})
+            model = plan.make_model(
+                settings.model_copy(update={n: rate / backends for n, rate in rates.items()})
             )
             stack.push_async_callback(model.close)
             meter = Meter(settings, note, model.list_prices)
@@ -79,9 +79,9 @@ async def start_local(
                 model.meter = meter
             models[label] = model if isinstance(model, RemoteModel) else Metered(model, meter)
             prices = settings.prices or model.list_prices
-            traits[label] = ModelInfo(isinstance(model, RemoteModel), model.most_at_once, prices)
+            model_info[label] = ModelInfo(isinstance(model, RemoteModel), model.most_at_once, prices)
         # Every start ends before any model is closed, so that one failure is the only one shown.
         for problem in await asyncio.gather(*(m.start() for m in models.values()), return_exceptions=True):
             if problem is not None:
                 raise UsageError(str(problem)) if isinstance(problem, ModelUnusable) else problem
-        yield LocalBackend(work, models, traits)
+        yield LocalBackend(plan, models, model_info)

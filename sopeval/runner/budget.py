@@ -26,7 +26,7 @@ class Budget:
     """
 
     def __init__(self, limit: float | None, state: RunState, paid: Mapping[str, Sequence[str]]) -> None:
-        """`paid` holds, for each lane, the labels of the models that its trials pay for."""
+        """`paid` holds, for each queue, the labels of the models that its trials pay for."""
         self._limit = limit
         self._state = state
         self._paid = paid
@@ -36,21 +36,21 @@ class Budget:
     def ask(self, label: str) -> Decision:
         if self._limit is None or not self._paid[label]:
             return Decision.START
-        lanes, lane = self._state.lanes, self._state.lanes[label]
+        queues, queue = self._state.queues, self._state.queues[label]
         # Concurrency doubles with each round, so that the estimate has seen more trials than it stands for.
-        if lane.running > self._ended[label] or (lane.running and lane.dearest_usd is None):
+        if queue.running > self._ended[label] or (queue.running and queue.max_trial_cost is None):
             return Decision.WAIT
         if self._ended[label] and self.unpriced(label):
             return Decision.UNPRICED
         spent = sum(_mean(spend) * spend.replies for spend in self._state.spend_by_model.values())
-        running = [each for name, each in lanes.items() if each.running and self._paid.get(name)]
-        set_aside = _MARGIN * sum(each.running * (each.dearest_usd or 0) for each in running)
-        if spent < self._limit and spent + set_aside + (lane.dearest_usd or 0) <= self._limit:
+        running = [each for name, each in queues.items() if each.running and self._paid.get(name)]
+        set_aside = _MARGIN * sum(each.running * (each.max_trial_cost or 0) for each in running)
+        if spent < self._limit and spent + set_aside + (queue.max_trial_cost or 0) <= self._limit:
             return Decision.START
         return Decision.WAIT if running else Decision.SPENT
 
     def unpriced(self, label: str) -> list[str]:
-        """The lane's models that have replied under this command, and never with a price."""
+        """The queue's models that have replied under this command, and never with a price."""
         spends = {name: self._spend(name) for name in self._paid[label]}
         return [n for n, s in spends.items() if not s.priced and s.replies > self._replies_before.get(n, 0)]
 
@@ -64,8 +64,8 @@ class Budget:
                 (_mean(self._spend(name)) for name in self._paid[trial.model]), default=0
             )
         if cost or trial.cost_usd is not None:
-            lane = self._state.lanes[trial.model]
-            lane.dearest_usd = max(lane.dearest_usd or 0.0, cost)
+            queue = self._state.queues[trial.model]
+            queue.max_trial_cost = max(queue.max_trial_cost or 0.0, cost)
 
     def _spend(self, label: str) -> Spend:
         return self._state.spend_by_model.get(label, Spend())

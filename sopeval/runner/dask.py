@@ -30,30 +30,30 @@ _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @dataclass
-class Cluster:
+class DaskBackend:
     client: Any
     name: str
-    traits: Mapping[str, ModelInfo] = field(default_factory=dict)
+    model_info: Mapping[str, ModelInfo] = field(default_factory=dict)
 
     async def run(self, key: TrialKey) -> tuple[Trial, Transcript]:
-        result: tuple[Trial, Transcript] = await self._call(lambda site: site.run(key))
+        result: tuple[Trial, Transcript] = await self._call(lambda backend: backend.run(key))
         return result
 
     async def preflight(self, label: str) -> str | None:
-        warning: str | None = await self._call(lambda site: site.preflight(label))
+        warning: str | None = await self._call(lambda backend: backend.preflight(label))
         return warning
 
-    async def learn_traits(self, workers: list[str]) -> None:
+    async def start_models(self, workers: list[str]) -> None:
         """Start the models on every worker, so that one that cannot run them is found before any trial."""
 
-        async def traits(site: LocalBackend) -> Mapping[str, ModelInfo]:
-            return site.traits
+        async def model_info(backend: LocalBackend) -> Mapping[str, ModelInfo]:
+            return backend.model_info
 
-        calls = (self._call(traits, workers=[worker], allow_other_workers=True) for worker in workers)
+        calls = (self._call(model_info, workers=[worker], allow_other_workers=True) for worker in workers)
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise UsageError(str(result)) if isinstance(result, ModelUnusable) else result
-            self.traits = {
+            self.model_info = {
                 label: replace(each, most_at_once=each.most_at_once and each.most_at_once * len(workers))
                 for label, each in result.items()
             }
@@ -73,8 +73,8 @@ class Cluster:
 
 @asynccontextmanager
 async def start_cluster(
-    work: Plan, labels: Collection[str], note: Callable[[Event], None], options: BatchOptions
-) -> AsyncIterator[Cluster]:
+    plan: Plan, labels: Collection[str], note: Callable[[Event], None], options: BatchOptions
+) -> AsyncIterator[DaskBackend]:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # what matters comes back as an exception
     async with AsyncExitStack() as stack:
         target = options.scheduler or await stack.enter_async_context(_local_cluster(options.workers or 1))
@@ -93,7 +93,7 @@ async def start_cluster(
         workers = list(await client.nthreads())
         name = f"sopeval-{secrets.token_hex(8)}"
         client.subscribe_topic(name, lambda event: note(event[1]))
-        plugin = _Plugin(name, pickle.dumps(work), _fingerprint(work), list(labels), len(workers))
+        plugin = _Plugin(name, pickle.dumps(plan), _fingerprint(plan), list(labels), len(workers))
         try:
             await client.register_plugin(plugin, name=name)
         except Exception as error:  # whatever a worker raised on loading us
@@ -101,8 +101,8 @@ async def start_cluster(
                 f"A Dask worker cannot load sopeval ({type(error).__name__}: {error}). Install it there."
             ) from None
         stack.push_async_callback(_unregister, client, name)
-        cluster = Cluster(client, name)
-        await cluster.learn_traits(workers)
+        cluster = DaskBackend(client, name)
+        await cluster.start_models(workers)
         yield cluster
 
 
@@ -125,8 +125,8 @@ async def _unregister(client: Any, name: str) -> None:
         await asyncio.wait_for(client.unregister_worker_plugin(name), _CONNECT_SECONDS)
 
 
-def _fingerprint(work: Plan) -> str:
-    return digest(work.manifest().model_dump(mode="json", exclude={"created", "settings"}))
+def _fingerprint(plan: Plan) -> str:
+    return digest(plan.manifest().model_dump(mode="json", exclude={"created", "settings"}))
 
 
 @dataclass
@@ -134,15 +134,15 @@ class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
     """One run's models on one worker, in a thread of their own. Dask gives it to workers that join later."""
 
     topic: str
-    pickled_work: bytes
+    pickled_plan: bytes
     fingerprint: str
     labels: list[str]
-    sites: int
+    backends: int
 
     def setup(self, worker: Any) -> None:
         self._worker = worker
         self._stack = AsyncExitStack()
-        self._site: asyncio.Future[LocalBackend] | None = None
+        self._backend: asyncio.Future[LocalBackend] | None = None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -154,21 +154,21 @@ class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
         return asyncio.run_coroutine_threadsafe(self._call(action), self._loop).result()
 
     async def _call(self, action: Callable[[LocalBackend], Any]) -> Any:
-        self._site = self._site or asyncio.ensure_future(self._start())
+        self._backend = self._backend or asyncio.ensure_future(self._start())
         try:
-            return await action(await self._site)
+            return await action(await self._backend)
         except UsageError as problem:
             return ModelUnusable(f"On the Dask worker {self._worker.address}: {problem}")
         except ModelUnusable as problem:
             return problem  # Dask would log one that was raised
 
     async def _start(self) -> LocalBackend:
-        work = pickle.loads(self.pickled_work)
-        if _fingerprint(work) != self.fingerprint:
+        plan = pickle.loads(self.pickled_plan)
+        if _fingerprint(plan) != self.fingerprint:
             raise UsageError("its sopeval, SOPs, tools or tasks differ from these. Give it the same files.")
         return await self._stack.enter_async_context(
             start_local(
-                work, self.labels, lambda event: self._worker.log_event(self.topic, event), self.sites
+                plan, self.labels, lambda event: self._worker.log_event(self.topic, event), self.backends
             )
         )
 

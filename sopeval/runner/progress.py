@@ -33,9 +33,9 @@ class ModelQueue:
     running: int = 0
     errors: int = 0
     first_error: str | None = None
-    oddities: Counter[str] = field(default_factory=Counter)
+    anomalies: Counter[str] = field(default_factory=Counter)
     """How many of this command's trials had each."""
-    dearest_usd: float | None = None
+    max_trial_cost: float | None = None
     stopped: str | None = None
     """Why the model could not go on."""
 
@@ -53,12 +53,12 @@ class ModelQueue:
             self.first_error = self.first_error or trial.error
             return
         self.add_outcome(is_grounded(trial.correct, trial.pa_coverage))
-        self.oddities.update(trial.oddities.keys())
+        self.anomalies.update(trial.oddities.keys())
 
 
 @dataclass
 class RunState:
-    lanes: dict[str, ModelQueue]
+    queues: dict[str, ModelQueue]
     spend_by_model: Mapping[str, Spend] = field(default_factory=dict)
     over_budget: bool = False
 
@@ -70,10 +70,10 @@ class RunState:
     @property
     def left(self) -> int:
         """Trials that still have no outcome."""
-        return sum(lane.left for lane in self.lanes.values())
+        return sum(queue.left for queue in self.queues.values())
 
     def raise_if_stopped(self) -> None:
-        if reasons := dict.fromkeys(lane.stopped for lane in self.lanes.values() if lane.stopped):
+        if reasons := dict.fromkeys(queue.stopped for queue in self.queues.values() if queue.stopped):
             raise UsageError(" ".join(reasons))
 
 
@@ -85,7 +85,7 @@ _WARNINGS = {
 }
 
 
-class Progress:
+class ProgressView:
     """A live table on a terminal, an occasional plain line elsewhere, and silence with no console."""
 
     def __init__(self, console: Console | None = None) -> None:
@@ -115,7 +115,7 @@ class Progress:
             self._live.refresh()
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            for label in self._state.lanes:
+            for label in self._state.queues:
                 cells = ", ".join(f"{name} {cell}" for name, cell in self._cells(label).items())
                 self.say(f"{label}: {cells}")
 
@@ -123,30 +123,30 @@ class Progress:
         table = Table(box=None, pad_edge=False)
         table.add_column("model", overflow="fold")
         table.add_column("", max_width=20)
-        for label, lane in self._state.lanes.items():
+        for label, queue in self._state.queues.items():
             cells = self._cells(label)
             for name in list(cells)[len(table.columns) - 2 :]:
                 table.add_column(name, justify="right", no_wrap=True)
-            table.add_row(Text(printable(label)), ProgressBar(lane.total, lane.done), *cells.values())
+            table.add_row(Text(printable(label)), ProgressBar(queue.total, queue.done), *cells.values())
         return table
 
     def _cells(self, label: str) -> dict[str, str]:
-        lane, spend = self._state.lanes[label], self._state.spend_by_model.get(label, Spend())
+        queue, spend = self._state.queues[label], self._state.spend_by_model.get(label, Spend())
         return {
-            "trials": f"{lane.done}/{lane.total}",
-            "grounded": _grounded(lane),
+            "trials": f"{queue.done}/{queue.total}",
+            "grounded": _grounded(queue),
             "spend": _dollars(spend),
             "retries": str(spend.refused + spend.lost),
-            "errors": str(lane.errors),
-            "left": self._time_left(lane),
+            "errors": str(queue.errors),
+            "left": self._time_left(queue),
         }
 
-    def _time_left(self, lane: ModelQueue) -> str:
-        if lane.stopped:
+    def _time_left(self, queue: ModelQueue) -> str:
+        if queue.stopped:
             return "stopped"
-        if not (ended := lane.done - lane.done_before + lane.errors):
+        if not (ended := queue.done - queue.done_before + queue.errors):
             return "-"
-        seconds = (time.monotonic() - self._began) / ended * (lane.left - lane.errors)
+        seconds = (time.monotonic() - self._began) / ended * (queue.left - queue.errors)
         return str(timedelta(seconds=round(seconds)))
 
 
@@ -160,22 +160,22 @@ def closing_lines(state: RunState, folder: Path) -> Iterator[str]:
         if spend.unanswered:
             line += f" Another {spend.unanswered:,} requests got no reply, and may have been billed."
         yield line
-    for label, lane in state.lanes.items():
-        for oddity, warning in _WARNINGS.items():
-            if lane.oddities[oddity]:
-                yield f"Warning: in {lane.oddities[oddity]} trials of {label}, {warning}"
-    if errors := sum(lane.errors for lane in state.lanes.values()):
-        example = next(lane.first_error for lane in state.lanes.values() if lane.errors)
+    for label, queue in state.queues.items():
+        for anomaly, warning in _WARNINGS.items():
+            if queue.anomalies[anomaly]:
+                yield f"Warning: in {queue.anomalies[anomaly]} trials of {label}, {warning}"
+    if errors := sum(queue.errors for queue in state.queues.values()):
+        example = next(queue.first_error for queue in state.queues.values() if queue.errors)
         yield f"{errors} trials ended in an error, such as: {example}"
         yield f"Run again with --out {folder} to retry them."
     if state.over_budget:
         yield f"Stopped at --max-cost with {state.left} trials left. Raise it to resume {folder}."
 
 
-def _grounded(lane: ModelQueue) -> str:
-    if lane.grounded is None:
+def _grounded(queue: ModelQueue) -> str:
+    if queue.grounded is None:
         return "unknown"
-    return f"{lane.grounded / lane.done:.1%}" if lane.done else "-"
+    return f"{queue.grounded / queue.done:.1%}" if queue.done else "-"
 
 
 def _dollars(spend: Spend) -> str:

@@ -92,7 +92,7 @@ def _record(job: Job, episode: Episode, outcome: Outcome, scripted: bool) -> Tri
         longest_reply_tokens=max(lengths, default=None),
         max_tokens=job.max_tokens,
         scored_turns=_scored_turns(replies),
-        oddities=Counter(name for reply in replies for name in reply.oddities),
+        oddities=Counter(name for reply in replies for name in reply.anomalies),
         steps=episode.steps,
         expected_steps=task.expected_steps,
     )

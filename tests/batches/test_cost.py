@@ -96,7 +96,7 @@ def test_only_a_large_batch_pays_for_a_test_call(cli, endpoint, monkeypatch, lim
 def test_progress_is_a_table_on_a_terminal_and_plain_lines_elsewhere(monkeypatch, terminal):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     screen, name = io.StringIO(), "[red]m\x1b[2J"
-    view = progress.Progress(
+    view = progress.ProgressView(
         Console(file=screen, force_terminal=terminal, force_interactive=terminal, width=80)
     )
     spend = Spend(refused=30, lost=7, replies=4, priced=4, known_usd=1.5)
@@ -109,10 +109,10 @@ def test_progress_is_a_table_on_a_terminal_and_plain_lines_elsewhere(monkeypatch
 
 def test_the_live_view_claims_no_grounding_where_the_expected_tools_are_unknown(monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
-    screen, lane = io.StringIO(), ModelQueue(total=3)
+    screen, queue = io.StringIO(), ModelQueue(total=3)
     for coverage in (1.0, None, 1.0):
-        lane.add_outcome(is_grounded(True, coverage))
-    view = progress.Progress(Console(file=screen, force_interactive=False))
-    with view.watching(RunState({"m": lane})):
+        queue.add_outcome(is_grounded(True, coverage))
+    view = progress.ProgressView(Console(file=screen, force_interactive=False))
+    with view.watching(RunState({"m": queue})):
         view.tick()
     assert "trials 3/3, grounded unknown" in screen.getvalue()

@@ -16,7 +16,7 @@ import pytest
 from sopeval.models.base import ContextOverflow, ModelError, ModelUnusable
 from sopeval.models.errors import RequestFailed
 from sopeval.models.registry import make_model
-from sopeval.models.throttle import Throttle
+from sopeval.models.remote import Throttle
 from tests.batches.conftest import KEY, OPENING, Route, talk
 from tests.support.endpoint import RESET, STALL, Http, call, completion, error, faithful, in_turn, say
 from tests.support.runs import trials
@@ -65,7 +65,7 @@ def test_a_passing_failure_is_tried_again_in_one_place(endpoint, route, failure)
         (error(400, "odd"), ModelError, "HTTP 400"),
     ],
 )
-def test_a_lasting_failure_costs_one_request(endpoint, route, reply, raised, words):
+def test_a_fatal_failure_costs_one_request(endpoint, route, reply, raised, words):
     server = endpoint(in_turn(reply))
     with pytest.raises(raised, match=words) as caught:
         route.talk(server)
@@ -122,7 +122,7 @@ def roles(request):
 
 
 @pytest.mark.parametrize(
-    ("oddity", "offends", "status", "complaint"),
+    ("anomaly", "offends", "status", "complaint"),
     [
         (
             "renamed_output_cap",
@@ -156,13 +156,13 @@ def roles(request):
         ),
     ],
 )
-def test_a_dialect_is_learned_from_one_refusal(endpoint, route, oddity, offends, status, complaint):
+def test_a_dialect_is_learned_from_one_refusal(endpoint, route, anomaly, offends, status, complaint):
     message = call("f") | {"reasoning_content": "hm"}
     message["tool_calls"][0]["id"] = "call_1"
     server = endpoint(lambda request: error(status, complaint) if offends(request) else message)
     opening = [*OPENING, {"role": "user", "content": "Now."}]
     replies = talk(route.settings(server, logprobs=True), turns=3, opening=opening)
-    assert ([name for reply in replies for name in reply.oddities], len(server.requests)) == ([oddity], 4)
+    assert ([name for reply in replies for name in reply.anomalies], len(server.requests)) == ([anomaly], 4)
 
 
 def test_an_unset_temperature_is_not_sent(endpoint, route):

@@ -37,7 +37,7 @@ def replayed(server):
 
 
 @pytest.mark.parametrize(
-    ("sent", "read", "oddity"),
+    ("sent", "read", "anomaly"),
     [
         ("", {}, "empty_arguments"),
         (None, {}, "empty_arguments"),
@@ -47,10 +47,10 @@ def replayed(server):
         ({"n": 1}, {"n": 1}, "object_arguments"),
     ],
 )
-def test_arguments_are_repaired_only_in_the_copy_sent_back(endpoint, route, sent, read, oddity):
+def test_arguments_are_repaired_only_in_the_copy_sent_back(endpoint, route, sent, read, anomaly):
     server = endpoint(in_turn(calling(("a", {"name": "f", "arguments": sent}))))
     reply, _ = route.talk(server, turns=2)
-    assert (reply.calls[0].arguments, reply.oddities) == (read, [oddity])
+    assert (reply.calls[0].arguments, reply.anomalies) == (read, [anomaly])
     assert reply.message["as_received"]["tool_calls"][0]["function"]["arguments"] == sent
     assert json.loads(replayed(server)["tool_calls"][0]["function"]["arguments"]) == (read or {})
     assert "as_received" not in replayed(server)
@@ -61,16 +61,17 @@ def test_a_call_written_as_text_is_no_answer_and_is_run_only_on_request(endpoint
     text = f"<final_answer>yes</final_answer> {AS_TEXT[style]}"
     server = endpoint(in_turn(say(text)))
     (flagged,) = route.talk(server)
-    assert (flagged.calls, flagged.oddities, flagged.message["content"]) == ([], ["unparsed_tool_call"], text)
+    assert (flagged.calls, flagged.message["content"]) == ([], text)
+    assert flagged.anomalies == flagged.oddities == ["unparsed_tool_call"]  # users' modes read the latter
     assert read_answer(flagged.text, ["decision"]) is None
     (recovered,) = route.talk(server, recover_calls=True)
     assert [(c.name, c.arguments) for c in recovered.calls] == [("f", {"n": 1})]
-    assert "recovered_tool_call" in recovered.oddities
+    assert "recovered_tool_call" in recovered.anomalies
 
 
 def test_a_call_inside_the_reasoning_is_seen(endpoint, route):
     server = endpoint(in_turn(say(None) | {"reasoning_content": AS_TEXT["kimi"]}))
-    assert route.talk(server)[0].oddities == ["unparsed_tool_call"]
+    assert route.talk(server)[0].anomalies == ["unparsed_tool_call"]
     assert route.talk(server, recover_calls=True)[0].calls[0].id == "functions.f:0"
 
 
@@ -189,7 +190,7 @@ def test_with_no_prices_the_cost_is_what_the_provider_reports(endpoint, route, r
 
 def test_a_conversation_that_the_server_cut_short_is_flagged(endpoint, route):
     replies = [completion(call("f"), usage=USAGE | {"prompt_tokens": n}) for n in (3000, 3900, 2050)]
-    assert [r.oddities for r in route.talk(endpoint(in_turn(*replies)), turns=3)] == [
+    assert [r.anomalies for r in route.talk(endpoint(in_turn(*replies)), turns=3)] == [
         [],
         [],
         ["context_shrank"],

@@ -90,13 +90,15 @@ def execute(args: argparse.Namespace) -> int:
         )
     if settings.experiment == "sop":
         return conclude(run_watched(plan_chains(settings), folder, settings), folder)
-    work = plan_sums(settings)
+    plan = plan_sums(settings)
     while True:
-        state = run_watched(work, folder, settings)
-        following = work.next_probes(folder, [model for model, lane in state.lanes.items() if not lane.left])
+        state = run_watched(plan, folder, settings)
+        following = plan.next_probes(
+            folder, [model for model, queue in state.queues.items() if not queue.left]
+        )
         if following is None:
             return conclude(state, folder)
-        work = following
+        plan = following
 
 
 def _refuse_idle_flags(args: argparse.Namespace) -> None:

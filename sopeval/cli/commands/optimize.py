@@ -54,9 +54,9 @@ def execute(args: argparse.Namespace) -> int:
     except Unfinished as unfinished:
         for line in closing_lines(unfinished.state, folder):
             notice(line)
-        for label, lane in unfinished.state.lanes.items():
-            if lane.stopped:
-                problem = UsageError(lane.stopped)
+        for label, queue in unfinished.state.queues.items():
+            if queue.stopped:
+                problem = UsageError(queue.stopped)
                 raise (
                     in_own_flags(problem) if args.reviser and label != models[0].label else problem
                 ) from None

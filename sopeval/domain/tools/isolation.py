@@ -25,7 +25,7 @@ class ToolsDown(UsageError):
     """The tools cannot be reached at all. That is no outcome of the model's, so the trial is an `error`."""
 
 
-class _Diversion:
+class _StdoutRedirect:
     """Points stdout at stderr while anyone holds it. Calls overlap, so the last to leave undoes it."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class _Diversion:
     def held(self) -> Iterator[None]:
         with self._lock:
             if not self._holders:
-                self._divert()
+                self._redirect()
             self._holders += 1
         try:
             yield
@@ -47,7 +47,7 @@ class _Diversion:
                 if not self._holders:
                     self._undo.close()
 
-    def _divert(self) -> None:
+    def _redirect(self) -> None:
         stdout = sys.stdout
         with suppress(OSError, ValueError):  # where the process has no such descriptors
             stdout.flush()
@@ -59,19 +59,19 @@ class _Diversion:
         self._undo.enter_context(redirect_stdout(sys.stderr))
 
 
-stdout_to_stderr = _Diversion().held
+stdout_to_stderr = _StdoutRedirect().held
 
 
-def run_isolated(name: str, work: Callable[[], Json], timeout: float) -> Json:
+def run_isolated(name: str, function: Callable[[], Json], timeout: float) -> Json:
     with stdout_to_stderr():
-        call = _Call(name, work, timeout)
+        call = _ToolThread(name, function, timeout)
         wait([call.future], timeout)
         return call.result()
 
 
-async def await_isolated(name: str, work: Callable[[], Json], timeout: float) -> Json:
+async def await_isolated(name: str, function: Callable[[], Json], timeout: float) -> Json:
     with stdout_to_stderr():
-        call = _Call(name, work, timeout)
+        call = _ToolThread(name, function, timeout)
         try:
             await asyncio.wait([asyncio.wrap_future(call.future)], timeout=timeout)
         except asyncio.CancelledError:
@@ -80,20 +80,20 @@ async def await_isolated(name: str, work: Callable[[], Json], timeout: float) ->
         return call.result()
 
 
-class _Call:
+class _ToolThread:
     """One call on a thread of its own: a pool would fill up with hung calls, and block the exit."""
 
-    def __init__(self, name: str, work: Callable[[], Json], timeout: float) -> None:
+    def __init__(self, name: str, function: Callable[[], Json], timeout: float) -> None:
         self.future: Future[tuple[Json, Exception | None]] = Future()
         self._name, self._timeout = name, timeout
         self._ending = threading.Lock()
-        self._thread = threading.Thread(target=self._run, args=(work,), name=f"tool {name}", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(function,), name=f"tool {name}", daemon=True)
         self._thread.start()
 
-    def _run(self, work: Callable[[], Json]) -> None:
+    def _run(self, function: Callable[[], Json]) -> None:
         outcome: tuple[Json, Exception | None]
         try:
-            outcome = work(), None
+            outcome = function(), None
         except (ToolError, ToolsDown) as error:
             outcome = None, error
         except BaseException as error:  # a user's code can raise anything, or call sys.exit()

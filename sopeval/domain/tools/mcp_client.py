@@ -28,7 +28,7 @@ def server_tools(
     command: Sequence[str] = (), url: str = "", cwd: Path | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> dict[str, Tool]:
     """The tools of the server that `command` starts, or that is at `url`. A process connects only once."""
-    server = _server(tuple(command), url, cwd)
+    server = _connection(tuple(command), url, cwd)
     return {
         listed.name: Tool(_spec(listed), partial(server.call, listed.name, timeout), timeout)
         for listed in server.listing()
@@ -40,7 +40,7 @@ def _spec(listed: types.Tool) -> ToolSpec:
     return ToolSpec(name=listed.name, description=(listed.description or "").strip(), parameters=parameters)
 
 
-class _Server:
+class _Connection:
     """One connection, on an event loop of its own, since it outlives each trial and each run's loop."""
 
     def __init__(self, command: tuple[str, ...], url: str, cwd: Path | None) -> None:
@@ -71,8 +71,8 @@ class _Server:
                 return content
         return text if (decoded := structure(text)) is None else decoded
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _call(self, name: str, arguments: dict[str, Json], timeout: float) -> types.CallToolResult:
         client = await self._connected()
@@ -132,4 +132,4 @@ class _Server:
         return ToolsDown(f"Cannot use the MCP server `{where}`: {cause}. Check that it runs by itself.")
 
 
-_server = cache(_Server)
+_connection = cache(_Connection)
