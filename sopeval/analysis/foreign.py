@@ -2,12 +2,14 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, checked
+from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, to_record, to_trial
 from sopeval.analysis.trials import Record
 from sopeval.core.errors import UsageError
 from sopeval.core.files import encoding_of, read_text
+from sopeval.core.records import Trial
 from sopeval.core.store.reader import Numbered, Warn, parse_lines, read_lines
 from sopeval.core.tabular import LARGEST_TABLE, TableRow, is_workbook, read_table
 from sopeval.core.values import Json, normalize_name, structure
@@ -27,13 +29,20 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _NOT_DIGITS = re.compile(r"[\s$'’]|USD")  # noqa: RUF001
 
 
-def read_records(path: Path, warn: Warn | None = None) -> Numbered:
-    """Each record, checked and in one form, with its line (in a JSON list, its place)."""
-    for line, record in _unchecked(path, warn):
-        yield line, checked(record, f"{path}, line {line}")
+def read_trials(path: Path, warn: Warn | None = None) -> Iterator[tuple[int, Trial]]:
+    """Yield each trial of a file with its line number, or its place in a JSON list."""
+    for line, row in read_rows(path, warn):
+        yield line, to_trial(row, f"{path}, line {line}")
 
 
-def _unchecked(path: Path, warn: Warn | None) -> Numbered:
+def read_records(path: Path) -> Numbered:
+    """Yield each trial of a file as a dict, with its line number."""
+    for line, row in read_rows(path):
+        yield line, to_record(row, to_trial(row, f"{path}, line {line}"))
+
+
+def read_rows(path: Path, warn: Warn | None = None) -> Numbered:
+    """Yield each row of a file with its line number, not yet validated."""
     if is_workbook(path):
         return _from_table(path)
     if _is_utf8_jsonl(path):  # the one form that is not held in memory whole

@@ -1,7 +1,7 @@
 """Load run folders and files of trials as one DataFrame, with a row for each trial."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
@@ -11,15 +11,15 @@ from typing import Literal
 import pandas as pd
 
 from sopeval.analysis import filters
-from sopeval.analysis.foreign import read_records
+from sopeval.analysis.foreign import read_rows, read_trials
 from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of
-from sopeval.analysis.schema import is_experiment
+from sopeval.analysis.schema import is_experiment, to_record, to_trial
 from sopeval.analysis.scoring import Rescorer
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
 from sopeval.analysis.tables.registry import Derive, table_kinds
 from sopeval.analysis.trials import Record, Trials
 from sopeval.core.errors import UsageError, unknown
-from sopeval.core.records import TrialKey
+from sopeval.core.records import Trial, TrialKey
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.values import normalize_name
@@ -61,7 +61,7 @@ def load_trials(
         frame = filters.paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame), *_near_duplicates(frame)]))
-    again = partial(_records, rescorer)
+    again = partial(_reread, rescorer)
     return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, again)
 
 
@@ -77,11 +77,16 @@ def _files(sources: Sequence[Source]) -> list[Path]:
     return list(files.values())
 
 
-def _records(rescorer: Callable[[Path], Rescorer] | None, path: Path) -> Iterator[tuple[int, Record]]:
+def _reread(
+    rescorer: Callable[[Path], Rescorer] | None, path: Path, lines: Container[int]
+) -> Iterator[tuple[int, Trial, Callable[[], Record]]]:
     again = rescorer(path) if rescorer else None
-    for line, record in read_records(path):
-        changes = again.scores(record) if again and not is_experiment(record) else None
-        yield line, record | changes if changes else record
+    for line, row in read_rows(path):
+        if line in lines:
+            trial = to_trial(row, f"{path}, line {line}")
+            if again and not is_experiment(trial) and (scores := again.scores(trial)):
+                trial, row = trial.model_copy(update=scores), row | scores
+            yield line, trial, partial(to_record, row, trial)
 
 
 @dataclass
@@ -97,23 +102,18 @@ class _Reading:
         experiments: dict[Values, Values] = {}
         changed: dict[Values, bool | None] = {}
         source, replaced = str(path), 0
-        for line, record in read_records(path, self.warnings.append):
-            trial = tuple(record[name] for name in TrialKey._fields)
-            if is_experiment(record):
-                name = record["experiment"]
-                experiments[name, *trial] = (*row_of(record), source, line, name, record["measures"])
+        for line, trial in read_trials(path, self.warnings.append):
+            key = trial.key
+            if is_experiment(trial):
+                name = trial.experiment
+                experiments[name, *key] = (*row_of(trial), source, line, name, trial.measures)
                 continue
             if rescorer:
-                scores, was = rescorer.scores(record), record["correct"]
-                record.update(scores or {})
-                changed[trial] = None if scores is None else record["correct"] != was
-            replaced += trial in rows and rows[trial][_STATUS] != "error"
-            rows[trial] = (
-                *row_of(record),
-                source,
-                line,
-                *(derive(record) for derive in self.derived.values()),
-            )
+                scores, was = rescorer.scores(trial), trial.correct
+                trial = trial.model_copy(update=scores)
+                changed[key] = None if scores is None else trial.correct != was
+            replaced += key in rows and rows[key][_STATUS] != "error"
+            rows[key] = (*row_of(trial), source, line, *(derive(trial) for derive in self.derived.values()))
         self.rows += rows.values()
         self.experiments += experiments.values()
         if replaced:

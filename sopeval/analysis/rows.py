@@ -1,12 +1,9 @@
 """Reduce a record to one row of figures, so that a large run fits in memory."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 
-from sopeval.analysis.causes import cause
-from sopeval.analysis.trials import Record
-from sopeval.core.records import TrialKey, coverage
-from sopeval.sop.conformance import strict_miss
+from sopeval.core.records import ToolCall, Trial, TrialKey, coverage
+from sopeval.sop.conformance import MISSES, Call, missing_fact, strict_miss
 
 NUMBERS = [
     "coverage", "strict", "input_tokens", "output_tokens", "cached_tokens", "cost_usd", "latency_s", "turns",
@@ -16,6 +13,14 @@ COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
     "scripted", "verified", "winnable", "transcript_at", *NUMBERS,
 ]  # fmt: skip
+# Why a trial lacks the right answer, in the order in which the causes are looked for.
+CAUSES: dict[str, str] = {
+    "benchmark_defect": "benchmark defect",
+    "no_answer": "no answer",
+    **{str(miss): words for miss, words in MISSES.items() if miss != "wrong_order"},
+    "wrong_decision": "wrong decision",
+    "unknown": "unknown",
+}
 _UNPARSED = ("unparsed_tool_call", "malformed_arguments")
 
 
@@ -25,43 +30,60 @@ def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def row_of(record: Record) -> tuple[object, ...]:
-    """The values of `COLUMNS`."""
-    calls, usage, expected = record["tool_calls"], record["usage"], record["expected_tools"]
-    path = _shared(tuple(call["name"] for call in calls))
-    tools = None if expected is None else _shared(tuple(sorted(set(expected))))
-    steps, miss, branch = None, None, tools
-    if "expected_steps" in record:
-        steps = [step["tool_calls"] for step in record["expected_steps"]]
-        miss = strict_miss(steps, calls)
-        branch = _shared(tuple(call["name"] for step in steps for call in step))
-    results = [call.get("ok") for call in calls]
-    oddities: Mapping[str, int] | None = record.get("oddities")
+def row_of(trial: Trial) -> tuple[object, ...]:
+    """Return the trial's values of `COLUMNS`."""
+    calls, usage, recorded = trial.tool_calls, trial.usage, trial.model_fields_set
+    path = _shared(tuple(call.name for call in calls))
+    tools = None if trial.expected_tools is None else _shared(tuple(sorted(set(trial.expected_tools))))
+    miss, branch = None, tools
+    if trial.expected_steps is not None:
+        miss = strict_miss([_plain(step.tool_calls) for step in trial.expected_steps], _plain(calls))
+        branch = _shared(tuple(call.name for step in trial.expected_steps for call in step.tool_calls))
+    results_known = all("ok" in call.model_fields_set for call in calls)
     return (
-        *(record[name] for name in TrialKey._fields),
-        record["status"],
-        record["correct"],
+        *trial.key,
+        trial.status,
+        trial.correct,
         path,
         tools,
         branch,
         miss,
-        cause(record, steps),
-        bool(record.get("scripted")),
-        bool(record.get("verified")),
-        record.get("winnable"),
-        record.get("transcript_at"),
+        _cause(trial),
+        trial.scripted,
+        trial.verified,
+        trial.winnable,
+        trial.transcript_at,
         coverage(tools, path),
-        None if steps is None else miss is None,
-        usage["input_tokens"],
-        usage["output_tokens"],
-        usage["cached_tokens"],
-        record.get("cost_usd"),
-        record.get("latency_s"),
-        record.get("turns"),
+        None if trial.expected_steps is None else miss is None,
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.cached_tokens,
+        trial.cost_usd,
+        trial.latency_s,
+        trial.turns if "turns" in recorded else None,
         len(calls),
-        None if None in results else results.count(False),
-        record.get("longest_reply_tokens"),
-        record.get("max_tokens"),
-        None if oddities is None else sum(oddities.get(name, 0) for name in _UNPARSED),
-        None if oddities is None else oddities.get("answer_beside_calls", 0),
+        sum(not call.ok for call in calls) if results_known else None,
+        trial.longest_reply_tokens,
+        trial.max_tokens,
+        sum(trial.oddities.get(name, 0) for name in _UNPARSED) if "oddities" in recorded else None,
+        trial.oddities.get("answer_beside_calls", 0) if "oddities" in recorded else None,
     )
+
+
+def _cause(trial: Trial) -> str | None:
+    """Return the key in `CAUSES` of a failed trial, or None for a correct trial or an error."""
+    if trial.correct or trial.status == "error":
+        return None
+    if trial.winnable is False:
+        return "benchmark_defect"
+    if trial.status != "ok":
+        return "no_answer"
+    if trial.expected_steps is not None:
+        steps = [_plain(step.tool_calls) for step in trial.expected_steps]
+        return missing_fact(steps, _plain(trial.tool_calls)) or "wrong_decision"
+    skipped = set(trial.expected_tools or ()) - {call.name for call in trial.tool_calls}
+    return "skipped_tool" if skipped else "unknown"
+
+
+def _plain(calls: list[ToolCall]) -> list[Call]:
+    return [{name: getattr(call, name) for name in call.model_fields_set} for call in calls]

@@ -15,7 +15,7 @@ from sopeval.core.answers import (
     without_thinking,
 )
 from sopeval.core.errors import UsageError
-from sopeval.core.records import SUBMIT_ANSWER, Message
+from sopeval.core.records import SUBMIT_ANSWER, Message, Trial
 from sopeval.core.store.manifest import read_manifest
 from sopeval.core.store.reader import TRANSCRIPTS_FILE, read_transcript
 from sopeval.core.values import structure
@@ -63,14 +63,9 @@ def _whole(found: Answer, fields: Sequence[Output]) -> Answer | None:
     return None
 
 
-def answer_and_truth(record: Record) -> tuple[Answer | None, Answer] | None:
-    """Both keyed by answer field, which another harness may not name. None if the record lacks them."""
-    answer, expected = record.get("answer"), record.get("expected")
-    if expected in (None, {}) or "answer" not in record:
-        return None
-    if not isinstance(expected, dict):
-        expected = {next(iter(answer), "") if isinstance(answer, dict) else "answer": expected}
-    return answer if answer is None or isinstance(answer, dict) else {next(iter(expected)): answer}, expected
+def has_answers(trial: Trial) -> bool:
+    """True if the trial records both its answer, which may be None, and the expected one."""
+    return bool(trial.expected) and "answer" in trial.model_fields_set
 
 
 class Rescorer:
@@ -81,39 +76,39 @@ class Rescorer:
         self._flag = "--prose-answers" if prose else "--rescore"
         self._prose = ProseReader(self._folder) if prose else None
 
-    def scores(self, record: Record) -> Record | None:
+    def scores(self, trial: Trial) -> Record | None:
         """The fields that scoring decides, or None if the record does not hold enough to score it."""
-        if record["status"] not in ("ok", "no_answer"):
+        if trial.status not in ("ok", "no_answer"):
             return {}
-        if (both := answer_and_truth(record)) is None:
+        if not has_answers(trial):
             return None
-        answer, expected = both
+        answer, expected = trial.answer, trial.expected
         # A verifying mode may have turned down the answer that a transcript ends with.
-        if "transcript_at" in record and (record["status"] == "ok" or not record.get("verified")):
-            fields, replies = list({**expected, **(answer or {})}), self._replies(record)
+        if trial.transcript_at is not None and (trial.status == "ok" or not trial.verified):
+            fields, replies = list({**expected, **(answer or {})}), self._replies(trial)
             answer = _final_answer(replies[-1] if replies else {}, fields) or answer
             if self._prose and answer is None:
-                answer = self._prose.answer(record["domain"], fields, _closing_words(replies))
-        elif self._prose and answer is None and "transcript_at" not in record:
-            raise self._lacking(record)
-        status = record["status"] if answer is None else "ok"
+                answer = self._prose.answer(trial.domain, fields, _closing_words(replies))
+        elif self._prose and answer is None and trial.transcript_at is None:
+            raise self._lacking(trial)
+        status = trial.status if answer is None else "ok"
         return {"answer": answer, "correct": is_correct(answer, expected), "status": status}
 
-    def _replies(self, record: Record) -> list[Message]:
+    def _replies(self, trial: Trial) -> list[Message]:
         try:
-            transcript = read_transcript(self._folder, record["transcript_at"])
+            transcript = read_transcript(self._folder, trial.transcript_at or 0)
         except (OSError, ValueError):
             transcript = None
         names = ("model", "domain", "task_id", "mode")
-        if transcript is None or any(getattr(transcript, name) != record[name] for name in names):
-            raise self._lacking(record)
+        if transcript is None or any(getattr(transcript, name) != getattr(trial, name) for name in names):
+            raise self._lacking(trial)
         messages = [message for conversation in transcript.conversations[-1:] for message in conversation]
         return [message for message in messages if message.get("role") == "assistant"]
 
-    def _lacking(self, record: Record) -> UsageError:
+    def _lacking(self, trial: Trial) -> UsageError:
         return UsageError(
-            f"{self._flag}: {self._folder / TRANSCRIPTS_FILE} has no transcript of task {record['task_id']} "
-            f"under {record['mode']}. Restore that file, or leave out {self._flag}."
+            f"{self._flag}: {self._folder / TRANSCRIPTS_FILE} has no transcript of task {trial.task_id} "
+            f"under {trial.mode}. Restore that file, or leave out {self._flag}."
         )
 
 

@@ -1,13 +1,13 @@
 """The trials that a report is about."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from sopeval.core.errors import UsageError
-from sopeval.core.records import DEFAULT_THRESHOLD
+from sopeval.core.records import DEFAULT_THRESHOLD, Trial
 from sopeval.core.store.manifest import Manifest
 from sopeval.core.values import Json
 
@@ -23,15 +23,21 @@ class Trials:
     manifests: dict[Path, Manifest]
     warnings: list[str]
     """What a reader should know of how the trials were put together."""
-    _read: Callable[[Path], Iterator[tuple[int, Record]]]
+    _read: Callable[[Path, Container[int]], Iterator[tuple[int, Trial, Callable[[], Record]]]]
 
     def records(self, rows: pd.DataFrame) -> Iterator[tuple[int, Record]]:
-        """Read again the whole record of each of some rows of `frame`, with the row's label."""
+        """Yield (row label, whole record) for some rows of `frame`, read again from their files."""
+        return ((label, record()) for label, _, record in self._reread(rows))
+
+    def typed(self, rows: pd.DataFrame) -> Iterator[tuple[int, Trial]]:
+        """Yield what `records` does, with each record as a `Trial`. For use within sopeval."""
+        return ((label, trial) for label, trial, _ in self._reread(rows))
+
+    def _reread(self, rows: pd.DataFrame) -> Iterator[tuple[int, Trial, Callable[[], Record]]]:
         for source, group in rows.groupby("source"):
             labels = dict(zip(group["line"], group.index, strict=True))
-            for line, record in self._read(Path(str(source))):
-                if line in labels:
-                    yield labels[line], record
+            for line, trial, record in self._read(Path(str(source)), labels):
+                yield labels[line], trial, record
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class ExpectedStep(BaseModel, frozen=True):
 
     step: int
     tool_calls: list[ToolCall]
-    outputs: dict[str, Json]
+    outputs: dict[str, Json] = {}
 
 
 class Trajectory(BaseModel, frozen=True):
@@ -124,7 +124,7 @@ class Trial(BaseModel):
     tool_calls: list[ToolCall]
     usage: Usage
     cost_usd: float | None
-    latency_s: float
+    latency_s: float | None
     error: str | None = None
     scripted: bool = False
     verified: bool = False

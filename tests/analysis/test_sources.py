@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from sopeval import load_trials
 from tests.analysis.support import assert_has, paired
 from tests.support.runs import assert_refused, table, trial, trials, write_trials
 
@@ -221,3 +222,25 @@ def test_an_experiments_records_stay_out_of_the_ordinary_tables(cli):
     other = {"model": "m", "domain": "x", "task_id": "1", "mode": "y", "correct": False}
     path = write_trials([trial(1), other | {"experiment": "new", "measures": {}}])
     assert [(row["mode"], row["trials"]) for row in table(cli, path, "summary")] == [("prompt", 1)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"id": "A7"}'}},
+        {"type": "function_call", "name": "look", "arguments": '{"id": "A7"}'},
+        {"type": "tool_use", "name": "look", "input": {"id": "A7"}},
+        {"name": "look", "arguments": {"id": "A7"}, "step": "first", "error": {}},
+    ],
+)
+def test_a_call_in_a_providers_form_is_judged_by_its_arguments(tmp_path, call):
+    right, wrong = ({"name": "look", "arguments": {"id": value}} for value in ("A7", "B8"))
+    pairs = [(call, right), (right, call), (call, wrong), (wrong, call), ("look", call)]
+    row = {"model": "m", "domain": "d", "mode": "prompt", "correct": True, "expected_tools": ["look"]}
+    rows = [
+        row | {"task_id": task, "tool_calls": [made], "expected_steps": [{"tool_calls": [due]}]}
+        for task, (made, due) in enumerate(pairs)
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    misses = load_trials(tmp_path / "rows.json").frame["strict_miss"]
+    assert list(misses.fillna("none")) == ["none", "none", *["wrong_argument"] * 3]

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from sopeval.analysis.causes import CAUSES
 from sopeval.analysis.diagnose.attempt import Attempt, in_words
 from sopeval.analysis.diagnose.route import Leg, fitted_route, is_judged, number_after
+from sopeval.analysis.rows import CAUSES
 from sopeval.core.values import Json, normalize_name, number, to_text, values_equal
 from sopeval.sop.conformance import Call, missing_fact
 from sopeval.sop.model import Sop, Step

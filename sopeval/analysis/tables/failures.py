@@ -1,7 +1,7 @@
 """How trials go wrong: by outcome, by the cause of a wrong answer, and by the breach of strict adherence."""
 
-from sopeval.analysis.causes import CAUSES
 from sopeval.analysis.outcomes import samples
+from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import ERRORS, MODE, MODEL, TRIALS, Column, Table, details, rate_columns
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials

@@ -7,7 +7,8 @@ import pandas as pd
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.tables.base import MODE, MODEL, Column, Row, Table, mean, ratio
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Record, Trials
+from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import ToolCall, Trial
 
 ANY = "ALL"
 _KEEPS_VALUES = "renamed"
@@ -25,31 +26,27 @@ _COLUMNS = [
 ]
 
 
-def _met(record: Record) -> dict[str, bool | None] | None:
-    """Each kind of fault that hit a tool which the task needs, and whether the results came in the end."""
-    calls, needed = record["tool_calls"], record.get("expected_tools")
-    hit = [
-        call
-        for call in calls
-        if isinstance(call, dict) and call.get("fault") and (needed is None or call["name"] in needed)
-    ]
+def _met(trial: Trial) -> dict[str, bool | None] | None:
+    """Map each kind of fault that hit a needed tool to whether the results came in the end."""
     met: dict[str, bool | None] = {}
-    for call in hit:
-        kind = str(call["fault"])
-        met[kind] = None if kind == _KEEPS_VALUES else met.get(kind, True) and _arrived(record, call["name"])
+    for call in trial.tool_calls:
+        if call.fault and (trial.expected_tools is None or call.name in trial.expected_tools):
+            lossless = call.fault == _KEEPS_VALUES
+            met[call.fault] = None if lossless else met.get(call.fault, True) and _arrived(trial, call.name)
     return met or None
 
 
-def _arrived(record: Record, tool: str) -> bool:
-    """Whether a tool gave sound results to as many different calls as a faithful executor makes."""
+def _arrived(trial: Trial, tool: str) -> bool:
+    """True if a tool gave sound results to as many different calls as the expected path makes."""
 
-    def sound(calls: list[Record]) -> int:
-        own = (call for call in calls if isinstance(call, dict) and call["name"] == tool)
-        good = (call for call in own if call.get("ok", True) and call.get("fault") in (None, _KEEPS_VALUES))
-        return len({json.dumps(call.get("arguments"), sort_keys=True) for call in good})
+    def sound(calls: list[ToolCall]) -> int:
+        good = (
+            call for call in calls if call.name == tool and call.ok and call.fault in (None, _KEEPS_VALUES)
+        )
+        return len({json.dumps(call.arguments, sort_keys=True) for call in good})
 
-    expected = [call for step in record.get("expected_steps") or [] for call in step["tool_calls"]]
-    return sound(record["tool_calls"]) >= max(1, sound(expected))
+    expected = [call for step in trial.expected_steps or [] for call in step.tool_calls]
+    return sound(trial.tool_calls) >= max(1, sound(expected))
 
 
 def _has_faults(trials: Trials) -> bool:

@@ -7,7 +7,8 @@ from functools import cache
 from typing import TypeVar
 
 from sopeval.analysis.tables.base import Table
-from sopeval.analysis.trials import Options, Record, Trials
+from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import Trial
 
 _MODULES = (
     "analysis.tables.consistency",
@@ -31,7 +32,7 @@ _MODULES = (
 
 T = TypeVar("T")
 Build = Callable[[Trials, Options], Table]
-Derive = Callable[[Record], object]
+Derive = Callable[[Trial], object]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from sopeval.analysis.outcomes import Sample, samples
-from sopeval.analysis.scoring import answer_and_truth
+from sopeval.analysis.scoring import has_answers
 from sopeval.analysis.tables.base import (
     DOMAIN,
     ERRORS,
@@ -19,7 +19,8 @@ from sopeval.analysis.tables.base import (
     rate_columns,
 )
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Record, Trials
+from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import Trial
 from sopeval.core.values import to_text
 
 _NOTHING = frozenset({"", "none", "null", "na", "n/a", "nan", "unknown"})
@@ -35,12 +36,12 @@ _COLUMNS = [
 ]
 
 
-def _lenient(record: Record) -> float:
-    if record["correct"]:
+def _lenient(trial: Trial) -> float:
+    if trial.correct:
         return 1.0
-    if (both := answer_and_truth(record)) is None:
+    if not has_answers(trial):
         return np.nan
-    answer, expected = both[0] or {}, both[1]
+    answer, expected = trial.answer or {}, trial.expected
     return float(all(_overlap(to_text(answer.get(name)), to_text(value)) for name, value in expected.items()))
 
 

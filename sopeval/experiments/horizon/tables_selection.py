@@ -12,7 +12,8 @@ from sopeval.analysis.outcomes import known
 from sopeval.analysis.stats import Floats, lift_interval
 from sopeval.analysis.tables.base import MODE, MODEL, Column, Row, Table, rate_cells, with_interval
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Record, Trials
+from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import Trial
 from sopeval.core.values import canonical
 from sopeval.experiments.horizon.survival import Bools
 
@@ -113,21 +114,18 @@ _MOST_REPEATS = 64
 _SIZES = (1, 2, 3, 4, 5, 8, 16, 32)
 
 
-def _ballot(record: Record) -> int | None:
+def _ballot(trial: Trial) -> int | None:
     """A number that equal answers share within this process: -1 for no answer, None if it is not recorded."""
-    if record.get("answer") is None:
-        return None if record["correct"] or record.get("status", "ok") == "ok" else -1
-    return hash(canonical(record["answer"])) % 2**52  # exact as a float
+    if trial.answer is None:
+        return None if trial.correct or trial.status == "ok" else -1
+    return hash(canonical(trial.answer)) % 2**52  # exact as a float
 
 
-def _turns(record: Record) -> Floats | None:
+def _turns(trial: Trial) -> Floats | None:
     """The tokens and confidence of each model turn."""
-    if not record.get("scored_turns"):
+    if not trial.scored_turns:
         return None
-    try:
-        return np.array([(turn["tokens"], turn["logprob"]) for turn in record["scored_turns"]], dtype=float)
-    except (KeyError, TypeError, ValueError):  # another harness's field of the same name
-        return None
+    return np.array([(turn.tokens, turn.logprob) for turn in trial.scored_turns], dtype=float)
 
 
 @table(

@@ -21,18 +21,16 @@ from sopeval.analysis.tables.base import (
     with_interval,
 )
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Record, Trials
+from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import Trial
 from sopeval.experiments.horizon.survival import closed_form
 from sopeval.experiments.measures import CENSORED
 
 _NAMES = [MODEL, Column("branching", "branching", "name"), MODE]
 
 
-def _shape(record: Record) -> tuple[float, int] | None:
-    measures = record.get("measures")
-    if not isinstance(measures, dict):
-        return None
-    branching, steps = measures.get("branching"), measures.get("sop_steps")
+def _shape(trial: Trial) -> tuple[float, int] | None:
+    branching, steps = trial.measures.get("branching"), trial.measures.get("sop_steps")
     return (
         (float(branching), steps) if isinstance(steps, int) and isinstance(branching, int | float) else None
     )

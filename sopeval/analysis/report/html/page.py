@@ -15,7 +15,6 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from sopeval.analysis.causes import CAUSES
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.report.build import Report, build_tables
 from sopeval.analysis.report.cells import interval, show, trials_link
@@ -23,6 +22,7 @@ from sopeval.analysis.report.figures.base import render, styled
 from sopeval.analysis.report.figures.registry import drawings
 from sopeval.analysis.report.trace.about import conversations_of, facts
 from sopeval.analysis.report.trace.layout import trace
+from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
 from sopeval.analysis.trials import Record, Trials
 from sopeval.core.errors import printable
