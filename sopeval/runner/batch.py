@@ -65,7 +65,7 @@ def _allow_many_connections() -> None:
 def _queues(plan: Plan, writer: RunWriter) -> dict[str, ModelQueue]:
     queues = {}
     for model in plan.models:
-        queue = queues[model.label] = ModelQueue(max_trial_cost=writer.dearest.get(model.label))
+        queue = queues[model.label] = ModelQueue(max_trial_cost=writer.max_trial_cost.get(model.label))
         for key in plan.keys(model.label):
             queue.total += 1
             if key in writer.finished:

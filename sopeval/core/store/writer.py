@@ -11,27 +11,30 @@ from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from sopeval.core.errors import UsageError
 from sopeval.core.records import DEFAULT_THRESHOLD, Transcript, Trial, TrialKey
+from sopeval.core.store.jsonl import JsonlAppender
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
 from sopeval.core.store.spend import SPEND_FILE, Event, Spend, read_spend
 from sopeval.core.values import Json
 
-_BLOCK = 1 << 16
 _RESERVE_BYTES = 8 << 20  # the records of about a thousand trials
 
 
 class RunWriter(ExitStack):
-    """Entering reads what the folder holds and checks the manifest against it. Only `begin` changes it."""
+    """Appends trials to a locked run folder.
+
+    Entering reads the folder and checks the manifest against it. Nothing changes until `begin`.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__()
         self.finished: dict[TrialKey, bool | None] = {}
         """Each trial that needs no further try, and whether it was a grounded success."""
-        self.dearest: dict[str, float] = {}
+        self.max_trial_cost: dict[str, float] = {}
         """The highest cost of a trial, by model."""
         self.spend: defaultdict[str, Spend] = defaultdict(Spend)
         self.failure: OSError | None = None
@@ -62,7 +65,8 @@ class RunWriter(ExitStack):
                 os.fsync(file.fileno())
             draft.replace(self._folder / MANIFEST_FILE)
             self._transcripts, self._trials, self._spend = (
-                _Lines(self._folder / name, self) for name in (TRANSCRIPTS_FILE, TRIALS_FILE, SPEND_FILE)
+                JsonlAppender(self._folder / name, self)
+                for name in (TRANSCRIPTS_FILE, TRIALS_FILE, SPEND_FILE)
             )
             # Space to give back when the disk fills, so that trials already paid for can be written.
             self._reserve = self.enter_context(tempfile.TemporaryFile(dir=self._folder, buffering=0))  # noqa: SIM115
@@ -80,14 +84,14 @@ class RunWriter(ExitStack):
         self._write(self._spend, to_json(event))
 
     def sync(self) -> None:
-        """Put what is written on the disk itself. A crash of this process alone needs no such step."""
+        """Flush to the disk, against a power cut. A crash of this process alone loses nothing."""
         for lines in (self._transcripts, self._trials, self._spend):
             try:
                 lines.sync()
             except OSError as error:
                 self.failure = self.failure or error
 
-    def _write(self, lines: "_Lines", record: bytes) -> int | None:
+    def _write(self, lines: JsonlAppender, record: bytes) -> int | None:
         for _ in range(2):
             try:
                 return lines.append(record)
@@ -142,54 +146,12 @@ class RunWriter(ExitStack):
                 if record["status"] == "error":
                     del self.finished[key]
                 elif record.get("cost_usd") is not None:
-                    self.dearest[model] = max(self.dearest.get(model, 0.0), record["cost_usd"])
+                    self.max_trial_cost[model] = max(self.max_trial_cost.get(model, 0.0), record["cost_usd"])
             except (KeyError, TypeError) as error:
                 problem = f"{error} is missing" if isinstance(error, KeyError) else "not a trial"
                 raise UsageError(f"{path}, line {number}: {problem}. Mend or remove that line.") from None
 
 
 def is_grounded(correct: bool, coverage: float | None) -> bool | None:
-    """At the default threshold, for the live view. None where the expected tools are unknown."""
+    """True for a grounded success at the default threshold, or None if the expected tools are unknown."""
     return None if coverage is None else correct and coverage >= DEFAULT_THRESHOLD
-
-
-class _Lines:
-    """An append-only file of JSON lines, with no buffer that a crash could lose."""
-
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._file = stack.enter_context(path.open("a+b", buffering=0))
-        self._mend_last_line()
-        self._size = self._synced = self._file.seek(0, os.SEEK_END)
-
-    def append(self, record: bytes) -> int:
-        """Write the whole line or none of it, and return where it starts."""
-        start, line, written = self._size, record + b"\n", 0
-        try:
-            while written < len(line):
-                written += self._file.write(line[written:])
-        except BaseException:
-            self._file.truncate(start)
-            raise
-        self._size += written
-        return start
-
-    def sync(self) -> None:
-        if self._synced != self._size:
-            self._synced = self._size
-            os.fsync(self._file.fileno())
-
-    def _mend_last_line(self) -> None:
-        """End a last line that is whole, or drop one that is torn."""
-        file = self._file
-        start, tail = file.seek(0, os.SEEK_END), b""
-        while start and b"\n" not in tail:
-            size = min(_BLOCK, start)
-            start = file.seek(start - size)
-            tail = file.read(size) + tail
-        before, newline, last = tail.rpartition(b"\n")
-        if last:
-            try:
-                from_json(last.removeprefix(b"\xef\xbb\xbf"))
-                file.write(b"\n")
-            except ValueError:
-                file.truncate(start + len(before + newline))

@@ -1,24 +1,23 @@
-"""The audit trail: every call as it happens, and each run as a record that `sopeval show` reads."""
+"""Write the audit trail: each call as it happens, and each run as a record that `sopeval show` reads."""
 
-import os
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO
 
 from pydantic_core import to_json
 
 from sopeval.core.errors import UsageError
+from sopeval.core.store.jsonl import JsonlAppender
 from sopeval.core.store.manifest import MANIFEST_FILE
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.values import Json
 
 CALLS_FILE = "calls.jsonl"
-_BLOCK = 1 << 16
+_PRIVATE = 0o600  # the files hold whatever the tools return
 
 
 class Trail(ExitStack):
-    """Each line is one unbuffered append, so a crash loses none and several servers can share a folder."""
+    """The open files of an audit trail. Several servers can share one folder."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -27,7 +26,8 @@ class Trail(ExitStack):
             raise UsageError(f"--out: {folder} holds an evaluation. Keep the audit trail in another folder.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._calls, self._runs = self._open(CALLS_FILE), self._open(TRIALS_FILE)
+            self._calls = JsonlAppender(folder / CALLS_FILE, self, _PRIVATE)
+            self._runs = JsonlAppender(folder / TRIALS_FILE, self, _PRIVATE)
         except OSError as error:
             self.close()
             raise UsageError(
@@ -40,29 +40,6 @@ class Trail(ExitStack):
     def add_run(self, record: dict[str, Json]) -> None:
         _append(self._runs, record)
 
-    def _open(self, name: str) -> BinaryIO:
-        def private(path: str, flags: int) -> int:  # it holds whatever the tools return
-            return os.open(path, flags, 0o600)
 
-        file = self.enter_context(open(self.folder / name, "a+b", buffering=0, opener=private))  # noqa: SIM115
-        _drop_torn_line(file)
-        return file
-
-
-def _append(file: BinaryIO, record: dict[str, Json]) -> None:
-    line = to_json({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | record) + b"\n"
-    if file.write(line) < len(line):
-        _drop_torn_line(file)
-        raise OSError("the disk is full")
-
-
-def _drop_torn_line(file: BinaryIO) -> None:
-    size = end = file.seek(0, os.SEEK_END)
-    while end:
-        start = file.seek(max(0, end - _BLOCK))
-        if (newline := file.read(end - start).rfind(b"\n")) >= 0:
-            end = start + newline + 1
-            break
-        end = start
-    if end < size:
-        file.truncate(end)
+def _append(file: JsonlAppender, record: dict[str, Json]) -> None:
+    file.append(to_json({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | record))
