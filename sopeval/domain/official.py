@@ -1,11 +1,8 @@
-"""Find SOP-Bench's data, which users download themselves."""
+"""Find and download SOP-Bench's data, which is not shipped with sopeval."""
 
-import hashlib
-import http.client
 import os
 import shutil
 import tempfile
-import urllib.request
 from collections.abc import Callable, Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -13,21 +10,22 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from sopeval.core.errors import UsageError
-from sopeval.core.files import MEGABYTE
 
 COMMIT = "2fdce4c57e6b02b725d5437ec079c142cffd8e07"
+SOURCE = f"https://raw.githubusercontent.com/amazon-science/SOP-Bench/{COMMIT}"
 TASK_FILE = "test_set_with_outputs.csv"
 _INSIDE_CHECKOUT = Path("src/amazon_sop_bench/benchmarks/data")
+_TIMEOUT_SECONDS = 20
 
 
 def cache_folder() -> Path:
-    """Where `sopeval fetch` keeps the data."""
+    """Return the folder where `sopeval fetch` keeps the data."""
     root = os.environ.get("SOPEVAL_CACHE") or user_cache_path("sopeval")
     return Path(root).expanduser() / f"sop-bench-{COMMIT[:7]}"
 
 
 def data_folder(given: Path | None) -> Path | None:
-    """The folder that `--data` or SOPEVAL_DATA names, or else what `sopeval fetch` cached, if anything."""
+    """Return the folder that `--data` or SOPEVAL_DATA names, or else the cache if it exists."""
     source, folder = "--data", given
     if folder is None and os.environ.get("SOPEVAL_DATA"):
         source, folder = "SOPEVAL_DATA", Path(os.environ["SOPEVAL_DATA"])
@@ -43,7 +41,7 @@ def data_folder(given: Path | None) -> Path | None:
 
 
 def domain_folder(data: Path, domain: str) -> Path:
-    """Where a domain's official files are, in a folder of domains or a checkout of SOP-Bench."""
+    """Return the folder of a domain's official files, in a folder of domains or a checkout of SOP-Bench."""
     for folder in _places(data, domain):
         if (folder / TASK_FILE).is_file():
             return folder
@@ -54,7 +52,7 @@ def domain_folder(data: Path, domain: str) -> Path:
 
 
 def informal_sop(domain: Path, given_data: Path | None) -> Path | None:
-    """The `sop.txt` in a domain's own folder, or else among its official files."""
+    """Return the `sop.txt` in a domain's own folder, or else among its official files."""
     data = data_folder(given_data)
     paths = (folder / "sop.txt" for folder in [domain, *(_places(data, domain.name) if data else [])])
     return next((path for path in paths if path.is_file()), None)
@@ -64,25 +62,21 @@ def _places(data: Path, domain: str) -> list[Path]:
     return [data / domain, data / _INSIDE_CHECKOUT / domain, *([data] if data.name == domain else [])]
 
 
-SOURCE = f"https://raw.githubusercontent.com/amazon-science/SOP-Bench/{COMMIT}"
-_LARGEST_FILE = 4 * MEGABYTE
-_TIMEOUT_SECONDS = 20
-
-
 def checksums() -> dict[str, str]:
-    """The SHA-256 of each file that we read, by its path in SOP-Bench's repository."""
+    """Return the SHA-256 of each file that sopeval reads, by its path in SOP-Bench's repository."""
     lines = files(__package__).joinpath("sop_bench.sha256").read_text(encoding="utf-8").splitlines()
     return {path: digest for digest, path in map(str.split, lines)}
 
 
 def is_intact(folder: Path, expected: Mapping[str, str]) -> bool:
-    return all(
-        (folder / path).is_file() and _sha256((folder / path).read_bytes()) == digest
-        for path, digest in expected.items()
-    )
+    """True if every expected file is in the folder and matches its checksum."""
+    from pooch import file_hash
+
+    return all((folder / p).is_file() and file_hash(folder / p) == digest for p, digest in expected.items())
 
 
 def download(source: str, folder: Path, expected: Mapping[str, str], on_file: Callable[[], None]) -> None:
+    """Download every expected file into `folder`, or leave it as it was."""
     if not source.startswith(("http://", "https://")):
         raise UsageError("--url is not an http(s) address. For a copy on disk, pass --data to each command.")
     try:
@@ -90,8 +84,7 @@ def download(source: str, folder: Path, expected: Mapping[str, str], on_file: Ca
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
             staged = Path(scratch, "data")
             for path, digest in expected.items():
-                (staged / path).parent.mkdir(parents=True, exist_ok=True)
-                (staged / path).write_bytes(_get(f"{source.rstrip('/')}/{path}", digest))
+                _retrieve(f"{source.rstrip('/')}/{path}", digest, staged / path)
                 on_file()
             if folder.exists():  # a damaged copy
                 shutil.move(folder, Path(scratch, "old"))
@@ -102,18 +95,20 @@ def download(source: str, folder: Path, expected: Mapping[str, str], on_file: Ca
         ) from None
 
 
-def _get(url: str, digest: str) -> bytes:
+def _retrieve(url: str, digest: str, target: Path) -> None:
+    import pooch  # slow to import, and only `fetch` needs it
+    from requests import RequestException
+
+    pooch.get_logger().setLevel("WARNING")
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            content: bytes = response.read(_LARGEST_FILE)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        pooch.retrieve(
+            url, digest, target.name, target.parent, downloader=pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
+        )
+    except RequestException as error:
         raise UsageError(
             f"Cannot download {url}: {error}. Nothing was saved. Try again, or pass a clone as --data."
         ) from None
-    if _sha256(content) != digest:
-        raise UsageError(f"{url} does not match its checksum. Nothing was saved. Try again, or check --url.")
-    return content
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    except ValueError:
+        raise UsageError(
+            f"{url} does not match its checksum. Nothing was saved. Try again, or check --url."
+        ) from None
