@@ -3,6 +3,8 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from sopeval.core.errors import UsageError
@@ -13,9 +15,9 @@ CLEAN = 'id,zip,note\n1,02101,None\n2,10001,"café, NA"\n'
 CELLS = [{"id": "1", "zip": "02101", "note": "None"}, {"id": "2", "zip": "10001", "note": "café, NA"}]
 
 
-def read(data):
+def read(data, numbers=None):
     Path("t.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return [row.cells for row in read_table(Path("t.csv"), ["id", "zip", "note"])]
+    return [row.cells for row in read_table(Path("t.csv"), ["id", "zip", "note"], numbers=numbers)]
 
 
 def workbook(**sheets):
@@ -41,10 +43,12 @@ JSONL = '{"id": 1, "zip": "02101", "note": "None"}\r\n\r\n{"ID": 2, "Zip": 10001
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         "sep=;\nid;zip;note\n1;02101;None\n2;10001;café, NA\n",
+        "Cases, March, all\n\nid;zip;note\n1;02101;None\n2;10001;café, NA\n",
+        "id|zip|note\n1|02101|None\n2|10001|café, NA\n",
         "id\tzip\tnote\t\n1\t02101\tNone\t\n2\t10001\tcafé, NA\t\n",
         "Cases, March\n\n" + CLEAN.replace("id,zip,note\n", " ID , Zip,NOTE\n,,\n"),
         JSONL,
@@ -64,6 +68,7 @@ def test_a_table_reads_the_same_however_it_was_saved(saved):
         (CLEAN.replace('NA"', "NA"), "line 3: .* Check the quotes"),
         (CLEAN.replace("note", "note,ZIP"), "two columns are named"),
         (b"PK\x03\x04\x00\x00\x81", "not text"),
+        (CLEAN.encode("utf-16-le"), "UTF-16 with a BOM"),
         (b"\xd0\xcf\x11\xe0", "Save it as plain .xlsx"),
         (JSONL[:-1], "line 3: not a JSON object"),
         (JSONL.replace('"Zip"', '"id"'), "line 3: two columns are named"),
@@ -94,8 +99,22 @@ def test_cells_keep_their_value_as_it_was_written():
     ]
 
 
-def test_a_decimal_comma_is_read_only_where_the_column_proves_it():
-    assert read("id;zip;note\n12,5;1,250;a,1\n1,250;7;2,5\n") == [
-        {"id": "12.5", "zip": "1,250", "note": "a,1"},
+def test_a_decimal_comma_is_read_only_in_a_declared_column_that_proves_it(capsys):
+    assert read("id;zip;note\n12,5;1,250;3,7\n1,250;7;2,5\n", numbers=["ID", "zip"]) == [
+        {"id": "12.5", "zip": "1,250", "note": "3,7"},
         {"id": "1.250", "zip": "7", "note": "2,5"},
     ]
+    assert "3,7 in note is read as text" in capsys.readouterr().err
+
+
+def test_the_delimiter_is_the_headers_whatever_the_cells_hold():
+    rows = read("id;zip;note;Total, net\n1;2;['a', 'b', 'c'];3,5\n")
+    assert rows == [{"id": "1", "zip": "2", "note": "['a', 'b', 'c']", "Total, net": "3,5"}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@given(st.text('aÜé€£“”™½ ,;#{"\n', max_size=12))
+def test_short_text_is_decoded_rightly(encoding, text):
+    text = text.replace("Ü", "Üb").replace("é", "és")  # in Windows-1252, `Ü£` is also valid UTF-8
+    Path("t").write_bytes(text.encode(encoding))
+    assert read_text(Path("t"), limit=100) == text

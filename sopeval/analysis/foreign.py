@@ -8,11 +8,12 @@ from pathlib import Path
 from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, to_record, to_trial
 from sopeval.analysis.trials import Record
 from sopeval.core.errors import UsageError
-from sopeval.core.files import encoding_of, read_text
+from sopeval.core.files import read_text
 from sopeval.core.records import Trial
 from sopeval.core.store.reader import Numbered, Warn, parse_lines, read_lines
-from sopeval.core.tabular import LARGEST_TABLE, TableRow, is_workbook, read_table
+from sopeval.core.tabular import LARGEST_TABLE, TableRow, read_table
 from sopeval.core.values import Json, normalize_name, structure
+from sopeval.core.workbook import is_workbook
 
 _BLOCK = 1 << 20
 _FLAGS = ("correct", "scripted", "verified", "winnable")
@@ -64,7 +65,7 @@ def _is_utf8_jsonl(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             block = file.read(_BLOCK)
-            if encoding_of(block) or block.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
+            if b"\0" in block or block.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
                 return False
             if b"\r" in block and b"\n" not in block:
                 return False

@@ -1,12 +1,13 @@
-"""Text in any encoding that a Windows program or a spreadsheet writes."""
+"""Read a user's text, TOML and JSON files, with errors that name the file and the fix."""
 
-import codecs
 import json
+import math
 import re
 import tomllib
 from pathlib import Path
 from typing import TypeVar
 
+import charset_normalizer
 from pydantic import BaseModel, ValidationError
 
 from sopeval.core.errors import UsageError
@@ -14,10 +15,13 @@ from sopeval.core.values import Json
 
 MEGABYTE = 1024 * 1024
 _CONFLICT = re.compile(r"^(?:<{7}|>{7})(?: |$)", re.MULTILINE)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+
+M = TypeVar("M", bound=BaseModel)
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The file's text with `\\n` line ends. A file of more than `limit` bytes is refused unread."""
+    """Return a file's text, with `\\n` line ends. A file over `limit` bytes is refused unread."""
     try:
         if (size := path.stat().st_size) > limit:
             raise UsageError(
@@ -27,37 +31,18 @@ def read_text(path: Path, limit: int) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    text = _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+    # The library's guess at what looks like language is turned off: it takes some UTF-8 for Windows-1252.
+    decoded = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if decoded is None or "\0" in str(decoded):
+        raise UsageError(f"{path} is not text in UTF-8, UTF-16 with a BOM or Windows-1252. Save it as UTF-8.")
+    # Old Windows tools end a file with Ctrl-Z.
+    text = str(decoded).removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if conflict := _CONFLICT.search(text):
         line = text.count("\n", 0, conflict.start()) + 1
         raise UsageError(f"{path}, line {line}: a merge-conflict marker. Resolve the conflict and save.")
     return text
-
-
-def encoding_of(start: bytes) -> str | None:
-    """The Unicode encoding that a file's first bytes prove, or None for UTF-8 or Windows-1252."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return None
-
-
-def _decode(data: bytes, path: Path) -> str:
-    proven = encoding_of(data)
-    for encoding in [proven] if proven else ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.removesuffix("\x1a")  # the end-of-file mark of old Windows tools
-    raise UsageError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-
-
-M = TypeVar("M", bound=BaseModel)
 
 
 def read_toml(path: Path, model: type[M]) -> M:
@@ -75,6 +60,7 @@ def read_json(path: Path) -> Json:
 
 
 def check(settings: Json, model: type[M], source: Path | str) -> M:
+    """Return the settings as a `model`, or raise a UsageError that names their source."""
     try:
         return model.model_validate(settings)
     except ValidationError as error:
@@ -82,7 +68,7 @@ def check(settings: Json, model: type[M], source: Path | str) -> M:
 
 
 def first_problem(error: ValidationError) -> str:
-    """One problem in a few words, without the rejected value, which could be long or secret."""
+    """Describe one validation error, without the rejected value, which could be long or secret."""
     # A misspelt setting is also a missing one, and its spelling is what to mend.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     place = ".".join(str(part) for part in problem["loc"])

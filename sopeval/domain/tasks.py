@@ -228,7 +228,7 @@ def read_tasks(domain: Domain, path: Path, keep_duplicate_ids: bool = False) -> 
     required = [name for name in (*config.visible, *domain.sop.answer_fields) if name not in optional]
     if "expected_tools_column" in config.model_fields_set:
         required.append(config.expected_tools_column)
-    table = read_table(path, required, optional)
+    table = read_table(path, required, optional, _declared_numbers(domain))
     if not table:
         raise UsageError(f"{path} has no tasks. Add a row under the header.")
     # One column may be named in several spellings, and the table has it under just one of them.
@@ -255,6 +255,18 @@ def read_tasks(domain: Domain, path: Path, keep_duplicate_ids: bool = False) -> 
             if name not in domain.tools:
                 raise UsageError(f"{path}, line {row.line}: {unknown('expected tool', name, domain.tools)}")
     return table
+
+
+def _declared_numbers(domain: Domain) -> set[str]:
+    """Return the names that an output, a Next line or a tool's parameter treats as a number."""
+    names = set()
+    for step in domain.sop.steps:
+        names |= {name for o in step.outputs if o.kind == "number" for name in (o.name, *o.result_path[-1:])}
+        names |= {c.name for b in step.branches for c in b.conditions if c.operator not in ("is", "is not")}
+    for tool in domain.tools.values():
+        parameters = tool.spec.parameters.get("properties", {})
+        names |= {name for name, schema in parameters.items() if schema.get("type") == "number"}
+    return names
 
 
 def listed_tools(cell: str) -> list[str] | None:
