@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sopeval.experiments.optimize.loop import Scoring
+from sopeval.experiments.optimize.loop import ScoringPlan
 from sopeval.experiments.optimize.splice import Refused, spliced
 from sopeval.runner.batch import run_batch
 from sopeval.runner.plan import make_plan
@@ -258,7 +258,7 @@ def test_a_reviser_that_is_down_is_found_before_any_trial(optimize):
 def test_a_worker_of_a_cluster_gets_the_revision_and_not_the_original():
     plan = make_plan(RunSettings(models=[{"name": "reference"}], domains=["refunds"], modes=["prompt"]))
     revised = parse_sop(SOP.read_text().replace("`30`", "`70`"), SOP)
-    sent = Scoring(plan, {"revised": revised}, {})
+    sent = ScoringPlan(plan, {"revised": revised}, {})
     for folder, work in (("here", lambda: sent), ("there", lambda: pickle.loads(pickle.dumps(sent)))):
         asyncio.run(run_batch(work(), Path(folder), plan.settings))
         assert [trial["correct"] for trial in trials(folder)] == [True] * TASKS

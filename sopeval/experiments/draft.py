@@ -49,13 +49,15 @@ condition goes in a constraint that sets a yes/no output.
 
 @dataclass(frozen=True)
 class Informal:
+    """An informal procedure, and the domain that it belongs to."""
+
     source: Source
     domain: Domain | None
     """None where there is a procedure, but no tools or tasks yet."""
 
 
 def read_informal(path: Path) -> Informal:
-    """From a domain's folder, a folder with just a sop.txt, or a text file."""
+    """Read the procedure in a domain folder, a folder with only a sop.txt, or a text file."""
     file = path / INFORMAL_FILE if path.is_dir() else path
     if not file.is_file():
         raise UsageError(f"--from: there is no {file}. Put the informal procedure in it.")
@@ -66,7 +68,7 @@ def read_informal(path: Path) -> Informal:
 
 
 async def draft(informal: Informal, model: Model, folder: Path) -> str:
-    """The attempt with the fewest errors. The model sees no task, and so no answer."""
+    """Return the model's draft with the fewest lint errors. The model sees no task, and so no answer."""
     opening: list[Message] = [
         {"role": "system", "content": _INSTRUCTIONS.format(example=starter_sop())},
         {"role": "user", "content": _request(informal)},
@@ -76,9 +78,9 @@ async def draft(informal: Informal, model: Model, folder: Path) -> str:
         await model.start()
         for attempt in range(1, MOST_ATTEMPTS + 1):
             reply = await model.complete(messages, [])
-            text = with_front_matter(_markdown(reply.text), folder)
-            errors = _mendable(lint_text(text, sop_path(folder), informal.domain))
-            if _markdown(reply.text):
+            text = with_front_matter(_extract_markdown(reply.text), folder)
+            errors = _fixable_errors(lint_text(text, sop_path(folder), informal.domain))
+            if _extract_markdown(reply.text):
                 attempts.append((any(error.rule == "syntax" for error in errors), len(errors), text))
             cut = " It was cut short: raise --max-tokens." if reply.truncated else ""
             notice(f"Draft {attempt}: lint errors for the model to mend: {len(errors)}.{cut}")
@@ -109,8 +111,8 @@ def _request(informal: Informal) -> str:
     return "\n\n".join([*parts, "Write this procedure in the format of the example."])
 
 
-def _markdown(reply: str) -> str:
-    """The file in a reply, without thinking, a code fence, chat before the title, or front matter."""
+def _extract_markdown(reply: str) -> str:
+    """Return the file in a reply, without thinking, a code fence, chat or front matter."""
     text = without_thinking(reply)
     title = re.search(r"^#{1,3} ", text, re.MULTILINE)
     before, text = (text[: title.start()], text[title.start() :]) if title else ("", text)
@@ -119,8 +121,8 @@ def _markdown(reply: str) -> str:
     return text.strip()
 
 
-def _mendable(findings: list[Finding]) -> list[Finding]:
-    """A model that was asked to fill a placeholder would make the figure up."""
+def _fixable_errors(findings: list[Finding]) -> list[Finding]:
+    """Return the errors to send back. Placeholders are left out: a model would invent figures."""
     return [f for f in findings if f.severity == "error" and f.rule != "unstated-threshold"]
 
 
@@ -134,7 +136,7 @@ def _feedback(errors: list[Finding], text: str) -> Message:
 
 
 def open_thresholds(informal: Informal, drafted: Source) -> Iterator[str]:
-    """What the source leaves unstated: by its wording, by the model's account, and by invented figures."""
+    """Yield a message for each vague threshold, each placeholder and each invented figure."""
     for finding in unstated_thresholds(informal.source):
         yield f"{finding.place}: {finding.message}"
     stated = {number(figure.replace(",", "")) for figure in _figures(informal.source.text)}
@@ -147,4 +149,5 @@ def open_thresholds(informal: Informal, drafted: Source) -> Iterator[str]:
 
 
 def _figures(text: str) -> list[str]:
+    """Return the numbers in a text, except those of headings, list items and steps."""
     return [figure for line in text.split("\n") for figure in _NUMBER.findall(_NOT_A_FIGURE.sub("", line))]

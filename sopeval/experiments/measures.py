@@ -1,14 +1,15 @@
-"""What each experiment stores in a trial's `measures`: what happened, not yet scored."""
+"""The schema of each experiment's `measures` field, and helpers that read it for tables."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import pandas as pd
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from sopeval.analysis.tables.base import Column
+from sopeval.analysis.stats import Floats, lift_interval, paired_p_value
+from sopeval.analysis.tables.base import Column, Row
 from sopeval.analysis.trials import Trials
 from sopeval.core.errors import UsageError
 from sopeval.core.files import first_problem
@@ -17,6 +18,8 @@ Prompt = Literal["direct", "cot"]
 
 
 class Measures(BaseModel, frozen=True):
+    """What one trial of an experiment recorded. Tables score it later."""
+
     experiment: ClassVar[str]
 
 
@@ -44,7 +47,7 @@ class Rollout(Measures, frozen=True):
 
 
 class Continuation(Measures, frozen=True):
-    """One turn, after a made-up history."""
+    """One turn of a running sum, after a synthetic history."""
 
     experiment = "self_conditioning"
 
@@ -61,7 +64,7 @@ class Continuation(Measures, frozen=True):
 
 
 class SingleTurn(Measures, frozen=True):
-    """Many keys at once, and only their sum."""
+    """A sum of many keys in one turn."""
 
     experiment = "single_turn"
 
@@ -74,7 +77,7 @@ class SingleTurn(Measures, frozen=True):
 
 
 class Statement(Measures, frozen=True):
-    """What a model says that the SOP requires. Its answer is the trial's."""
+    """The tools that a model says the SOP requires. Its stated answer is the trial's `answer`."""
 
     experiment = "knowing_say"
 
@@ -82,12 +85,22 @@ class Statement(Measures, frozen=True):
 
 
 class PlanRun(Measures, frozen=True):
-    """A plan, run without its author. Its calls are the trial's."""
+    """The execution of a model's plan. The planned calls are the trial's `tool_calls`."""
 
     experiment = "knowing_plan"
 
     first_failure: int | None
-    """The position, from 1, of the first call that failed where a faithful executor's does not."""
+    """The position, from 1, of the first call that failed but succeeds on the reference path."""
+
+
+class Revision(Measures, frozen=True):
+    """One round of `optimize`: the step that was rewritten, and the revised file or the refusal."""
+
+    experiment = "revision"
+
+    step: int
+    sop: str | None
+    refusal: str | None
 
 
 M = TypeVar("M", bound=Measures)
@@ -100,24 +113,34 @@ CENSORED = Column("censored", "censored", "count")
 FORMAT_FAILURES = Column("format_failures", "format failures", "rate")
 
 
+class PairingKey(NamedTuple):
+    """What a trial shares with its counterparts in other conditions."""
+
+    domain: str
+    id: str
+    repeat: int
+
+
 @dataclass(frozen=True)
-class Sample(Generic[M]):
+class Measured(Generic[M]):
+    """A stored trial of an experiment, with its `measures` validated."""
+
     model: str
-    task: tuple[str, str, int]
-    """Domain, task id and repeat: what pairs it with a sample of another condition."""
+    task: PairingKey
     status: str
     correct: bool
     tokens: float
-    """Input and output together, or NaN."""
+    """Input plus output tokens, or NaN if unknown."""
     measures: M
 
     @property
     def censored(self) -> bool:
-        """Cut short by a limit that says nothing of the model's arithmetic."""
+        """True if the context window or a timeout ended the trial, which says nothing of accuracy."""
         return self.status in ("context_overflow", "timeout")
 
 
-def has(kind: type[Measures]) -> Callable[[Trials], bool]:
+def has_trials_of(kind: type[Measures]) -> Callable[[Trials], bool]:
+    """Return a table's `applies` test, which is true if this experiment has trials."""
     return lambda trials: not rows_of(trials, kind).empty
 
 
@@ -125,7 +148,8 @@ def rows_of(trials: Trials, kind: type[Measures]) -> pd.DataFrame:
     return trials.experiments[trials.experiments["experiment"] == kind.experiment]
 
 
-def samples_of(trials: Trials, kind: type[M]) -> list[Sample[M]]:
+def read_measured(trials: Trials, kind: type[M]) -> list[Measured[M]]:
+    """Return one experiment's trials. Raise UsageError for a record with invalid measures."""
     samples = []
     for row in rows_of(trials, kind).to_dict("records"):
         try:
@@ -135,18 +159,39 @@ def samples_of(trials: Trials, kind: type[M]) -> list[Sample[M]]:
                 f"{row['source']}, line {row['line']}: in `measures`, {first_problem(error)}. "
                 "Mend or remove that line."
             ) from None
-        task = (row["domain"], row["task_id"], row["repeat"])
+        task = PairingKey(row["domain"], row["task_id"], row["repeat"])
         tokens = row["input_tokens"] + row["output_tokens"]
-        samples.append(Sample(row["model"], task, row["status"], row["correct"], tokens, measures))
+        samples.append(Measured(row["model"], task, row["status"], row["correct"], tokens, measures))
     return samples
 
 
-def grouped(samples: Iterable[Sample[M]], by: Callable[[Sample[M]], K]) -> dict[K, list[Sample[M]]]:
+def grouped(samples: Iterable[Measured[M]], by: Callable[[Measured[M]], K]) -> dict[K, list[Measured[M]]]:
+    """Return the samples grouped by a key, in key order."""
     groups = defaultdict(list)
     for sample in samples:
         groups[by(sample)].append(sample)
     return {key: groups[key] for key in sorted(groups)}
 
 
-def counted(samples: Iterable[Sample[M]]) -> list[Sample[M]]:
+def without_errors(samples: Iterable[Measured[M]]) -> list[Measured[M]]:
     return [sample for sample in samples if sample.status != "error"]
+
+
+def uncensored(samples: Iterable[Measured[M]]) -> list[Measured[M]]:
+    """Return the trials that ended in neither an error nor a limit of context or time."""
+    return [sample for sample in without_errors(samples) if not sample.censored]
+
+
+def sample_counts(samples: Sequence[Measured[M]], scored: int) -> Row:
+    """Return the cells `samples`, `errors` and `censored`."""
+    errors = len(samples) - len(without_errors(samples))
+    return {"samples": scored, "errors": errors, "censored": sum(sample.censored for sample in samples)}
+
+
+def paired_cells(name: str, differences: Floats) -> Row:
+    """Return the mean of paired differences, its 95% interval and its p-value, all None without pairs."""
+    columns = (name, f"{name}_low", f"{name}_high", "p_value")
+    if not len(differences):
+        return dict.fromkeys(columns)
+    values = (float(differences.mean()), *lift_interval([differences]), paired_p_value(differences))
+    return dict(zip(columns, values, strict=True))

@@ -27,7 +27,7 @@ def dataset(*rollouts, dictionary=WORDS):
 
 
 @pytest.mark.parametrize(
-    ("reply", "total", "oddity"),
+    ("reply", "total", "anomaly"),
     [
         ("<answer> 12 </answer>", 12, None),
         ("<ANSWER>+12</ANSWER>", 12, None),
@@ -47,9 +47,9 @@ def dataset(*rollouts, dictionary=WORDS):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_reply_is_read_by_the_stated_rules(reply, total, oddity):
+def test_a_reply_is_read_by_the_stated_rules(reply, total, anomaly):
     reading = read_total(reply)
-    assert (reading.total, reading.oddity) == (total, oddity)
+    assert (reading.total, reading.anomaly) == (total, anomaly)
 
 
 @given(st.integers(-(10**14), 10**14), st.sampled_from(["{}", "{:,}", "{:+}"]), st.text("ab 1\n-"))

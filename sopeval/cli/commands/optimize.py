@@ -35,9 +35,9 @@ def execute(args: argparse.Namespace) -> int:
     import json
     from dataclasses import asdict
 
-    from sopeval.experiments.optimize.loop import Cycle, Unfinished
+    from sopeval.experiments.optimize.loop import Optimizer, Unfinished
     from sopeval.experiments.optimize.result import as_text
-    from sopeval.experiments.optimize.reviser import in_own_flags
+    from sopeval.experiments.optimize.reviser import with_reviser_flags
     from sopeval.runner.progress import closing_lines
     from sopeval.runner.settings import RunSettings
 
@@ -48,9 +48,9 @@ def execute(args: argparse.Namespace) -> int:
         RunSettings, options.given(args, RunSettings) | {"models": models, "modes": modes}
     )
     folder = options.run_folder(args)
-    cycle = Cycle(settings, _reviser(args, models[0]), args.threshold, folder, run_watched)
+    optimizer = Optimizer(settings, _reviser(args, models[0]), args.threshold, folder, run_watched)
     try:
-        outcome = cycle.optimize(args.rounds)
+        result = optimizer.optimize(args.rounds)
     except Unfinished as unfinished:
         for line in closing_lines(unfinished.state, folder):
             notice(line)
@@ -58,16 +58,16 @@ def execute(args: argparse.Namespace) -> int:
             if queue.stopped:
                 problem = UsageError(queue.stopped)
                 raise (
-                    in_own_flags(problem) if args.reviser and label != models[0].label else problem
+                    with_reviser_flags(problem) if args.reviser and label != models[0].label else problem
                 ) from None
         return 1
-    text = json.dumps(asdict(outcome), indent=2) + "\n" if args.format == "json" else as_text(outcome)
+    text = json.dumps(asdict(result), indent=2) + "\n" if args.format == "json" else as_text(result)
     write_result(text, None)
     return 0
 
 
 def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings":
-    from sopeval.experiments.optimize.reviser import in_own_flags
+    from sopeval.experiments.optimize.reviser import with_reviser_flags
     from sopeval.models.base import REFERENCE, ModelSettings
 
     alias = {"alias": f"{args.reviser or model.name} (reviser)"}
@@ -85,7 +85,7 @@ def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings
         try:
             reviser = options.checked(ModelSettings, model.model_dump(include=shared) | own | alias)
         except UsageError as problem:
-            raise in_own_flags(problem) from None
+            raise with_reviser_flags(problem) from None
     if reviser.base_url is None and reviser.name == REFERENCE:
         raise UsageError(f"{REFERENCE} is scripted, and cannot write. Name a model with --reviser.")
     return reviser

@@ -36,8 +36,11 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Rollouts:
-    """Every model and experiment gets the same ones, and a longer rollout extends a shorter one."""
+class Dataset:
+    """A dictionary and each sample's keys.
+
+    Every model and experiment gets the same keys, and a longer rollout extends a shorter one.
+    """
 
     dictionary: dict[str, int]
     samples: int
@@ -47,11 +50,11 @@ class Rollouts:
 
     @property
     def most_steps(self) -> int:
-        """The steps that every sample has."""
+        """Return the number of keys in the shortest sample."""
         return min(map(len, self.published)) if self.published else MOST_STEPS
 
     def turns(self, sample: int, count: int, keys_per_turn: int) -> list[Turn]:
-        """A sample's first `count` turns. Where its keys run out there are fewer, the last one short."""
+        """Return a sample's first `count` turns. If its keys run out, the last turn is short."""
         steps = count * keys_per_turn
         if self.published:
             keys = self.published[sample][:steps]
@@ -61,19 +64,19 @@ class Rollouts:
         return [Turn(group, [self.dictionary[key] for key in group]) for group in groups]
 
 
-def generate_rollouts(samples: int, seed: int) -> Rollouts:
+def generate_dataset(samples: int, seed: int) -> Dataset:
     rng = Random(f"dictionary/{seed}")
-    return Rollouts({word: rng.randint(-99, 99) for word in _WORDS.split()}, samples, seed)
+    return Dataset({word: rng.randint(-99, 99) for word in _WORDS.split()}, samples, seed)
 
 
-class _Line(BaseModel):
+class _RolloutLine(BaseModel):
     input: list[str]
     values: list[int] | None = None
     output: list[int] | None = None
 
 
-def read_rollouts(folder: Path, samples: int, seed: int) -> Rollouts:
-    """The first `samples` rollouts of a dataset, or all if it has fewer. The whole file is checked."""
+def read_dataset(folder: Path, samples: int, seed: int) -> Dataset:
+    """Return the first `samples` rollouts in a folder, after validating the whole file."""
     for name in (DICTIONARY_FILE, ROLLOUTS_FILE):
         if not (folder / name).is_file():
             raise UsageError(
@@ -84,7 +87,7 @@ def read_rollouts(folder: Path, samples: int, seed: int) -> Rollouts:
     kept = [keys for n, keys in enumerate(_read_keys(folder / ROLLOUTS_FILE, dictionary)) if n < samples]
     if not kept:
         raise UsageError(f"{folder / ROLLOUTS_FILE} has no rollouts. Give it one JSON object a line.")
-    return Rollouts(dictionary, len(kept), seed, kept)
+    return Dataset(dictionary, len(kept), seed, kept)
 
 
 def _read_dictionary(path: Path) -> dict[str, int]:
@@ -96,9 +99,9 @@ def _read_dictionary(path: Path) -> dict[str, int]:
         raise UsageError(f'{path} is not an object of words and their values. Write it like {{"maple": 12}}.')
     dictionary: dict[str, int] = {}
     for written, given in pairs:
-        if not (word := _word(written)) or "," in word or not word.isprintable():
+        if not (word := _normalize_key(written)) or "," in word or not word.isprintable():
             raise UsageError(f"{path}: the key {word[:40]!r} cannot stand in a list of keys. Use a word.")
-        if (value := _whole(given)) is None:
+        if (value := _whole_number(given)) is None:
             raise UsageError(f"{path}: the value of {word!r} is not a whole number under 10^9. Mend it.")
         if dictionary.setdefault(word, value) != value:
             raise UsageError(f"{path}: the key {word!r} has two values. Remove one.")
@@ -106,13 +109,13 @@ def _read_dictionary(path: Path) -> dict[str, int]:
 
 
 @lru_cache(maxsize=4096)
-def _word(written: str) -> str:
-    """macOS and Windows tools spell an accent differently."""
+def _normalize_key(written: str) -> str:
+    """Return a key in NFC, since macOS and Windows tools encode accents differently."""
     return unicodedata.normalize("NFC", written.strip())
 
 
-def _whole(value: Json) -> int | None:
-    """`12`, `12.0` and `"12"` are one value."""
+def _whole_number(value: Json) -> int | None:
+    """Return the integer written as `12`, `12.0` or `"12"`, or None for any other value."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -127,8 +130,8 @@ def _read_keys(path: Path, dictionary: dict[str, int]) -> Iterator[list[str]]:
             continue
         place = f"{path}, line {number}"
         try:
-            line = _Line.model_validate_json(text)
-            keys = list(map(_word, line.input))
+            line = _RolloutLine.model_validate_json(text)
+            keys = list(map(_normalize_key, line.input))
             values = [dictionary[key] for key in keys]
         except ValidationError as error:
             raise UsageError(f"{place}: {first_problem(error)}. Mend or remove that line.") from None
@@ -138,12 +141,13 @@ def _read_keys(path: Path, dictionary: dict[str, int]) -> Iterator[list[str]]:
             ) from None
         if not values:
             raise UsageError(f"{place}: `input` has no keys. Mend or remove that line.")
-        _check(place, "values", line.values, values, keys)
-        _check(place, "output", line.output, list(accumulate(values)), keys)
+        _check_field(place, "values", line.values, values, keys)
+        _check_field(place, "output", line.output, list(accumulate(values)), keys)
         yield keys
 
 
-def _check(place: str, name: str, given: list[int] | None, right: list[int], keys: list[str]) -> None:
+def _check_field(place: str, name: str, given: list[int] | None, right: list[int], keys: list[str]) -> None:
+    """Raise UsageError if a line's optional field disagrees with the dictionary."""
     if given is None or given == right:
         return
     if len(given) != len(right):

@@ -38,7 +38,9 @@ _MOST_MARKERS = 12
 
 
 @dataclass(frozen=True)
-class Line:
+class Series:
+    """The table rows that form one line of a chart, and its style."""
+
     axes: Sequence[Axes]
     """The row of panels that it belongs in."""
     rows: list[Row]
@@ -59,17 +61,20 @@ class Line:
                 drawn.append(axes.vlines(xs, low, high, color=self.colour, alpha=0.35, linewidth=1))
             else:
                 axes.fill_between(xs, low, high, color=self.colour, alpha=0.12, linewidth=0)
-        for artist in drawn if marker else ():
-            artist.set_transform(
-                offset_copy(axes.transData, axes.get_figure(root=True), self.nudge, 0, "points")
-            )
+        if marker:
+            nudged = offset_copy(axes.transData, axes.get_figure(root=True), self.nudge, 0, "points")
+            for artist in drawn:
+                artist.set_transform(nudged)
 
     def _values(self, name: str) -> list[float]:
         return [np.nan if row[name] is None else row[name] for row in self.rows]
 
 
 class Chart:
-    """A table's row goes on the line that `line` names, in the panels of its model and `subtitle`."""
+    """A grid of line charts, with a row of `across` panels for each model and `subtitle`.
+
+    `line` names the series that a table row belongs to.
+    """
 
     def __init__(
         self,
@@ -89,41 +94,48 @@ class Chart:
         self.figure: Figure = new_figure(WIDTH if across > 1 else 0.65 * WIDTH, 2.3 * len(titles) + 0.4)
         self._grid = self.figure.subplots(len(titles), across, squeeze=False)
         styles = dict(zip(names, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
-        self.lines: list[Line] = []
+        self.lines: list[Series] = []
         for heading, axes in zip(titles, self._grid, strict=True):
             axes[0].set_title(heading)
             for place, (name, style) in enumerate(styles.items()):
                 if own := [row for row in rows if (title(row), line(row)) == (heading, name)]:
-                    self.lines.append(Line(list(axes), own, *style, 2.5 * (place - (len(styles) - 1) / 2)))
+                    self.lines.append(Series(list(axes), own, *style, 2.5 * (place - (len(styles) - 1) / 2)))
         keys = [
             Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()
         ]
         self.figure.legend(keys, [label(name, 28) for name in names], loc="outside lower center", ncols=3)
 
     def panels(self, panel: int, x: str, y: str) -> Iterator[Axes]:
+        """Label one column of panels, and yield them."""
         for axes in self._grid[:, panel]:
             axes.set(xlabel=x, ylabel=y)
             axes.grid(axis="y")
             yield axes
 
-    def rate_panels(self, panel: int, x: str, y: str) -> list[Axes]:
-        found = list(self.panels(panel, x, y))
+    def plot_rate(self, panel: int, x: str, y: str, x_label: str, y_label: str) -> list[Axes]:
+        """Draw every series' rate `y` against `x` in one column of panels, and return those panels."""
+        for line in self.lines:
+            line.plot(panel, x, y)
+        found = list(self.panels(panel, x_label, y_label))
         for axes in found:
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         return found
 
+    def plot_by_step(self, columns: Sequence[str]) -> None:
+        """Draw each of these rates against the step, in a column of panels of its own."""
+        for panel, column in enumerate(columns):
+            for axes in self.plot_rate(panel, "step", column, "step", column.replace("_", " ")):
+                axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+
 
 def model_name(row: Row, width: int = 60) -> str:
-    return label(row["model"], width) + " (scripted, not a model)" * bool(row.get("scripted"))
+    name = label(row["model"], width)
+    return f"{name} (scripted, not a model)" if row.get("scripted") else name
 
 
-def whole_x(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-
-
-def log_x(axes: Axes, values: Sequence[int]) -> None:
-    """Label the values that were tried, but none that would run into the one before."""
+def _log_x(axes: Axes, values: Sequence[int]) -> None:
+    """Make the x axis logarithmic, with a tick at each value that is not too near the one before."""
     ticks, gap = [min(values)], (max(values) / min(values)) ** (1 / 10)
     for value in sorted(set(values))[1:]:
         if value >= ticks[-1] * gap:
@@ -133,30 +145,28 @@ def log_x(axes: Axes, values: Sequence[int]) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
 
 
-def setting(row: Row) -> str:
+def _setting_label(row: Row) -> str:
     keys = row["keys_per_turn"]
-    return f"{keys} key{'s' * (keys > 1)} a turn" + (", with working" if row["prompt"] == "cot" else "")
+    text = "1 key a turn" if keys == 1 else f"{keys} keys a turn"
+    return f"{text}, with working" if row["prompt"] == "cot" else text
 
 
-def curves(tables: Mapping[str, Table], *varied: str) -> list[Row]:
-    """The rows of `horizon_curve` that differ from the plain task in nothing but `varied`."""
+def _curves(tables: Mapping[str, Table], *varied: str) -> list[Row]:
+    """Return the rows of `horizon_curve` that differ from the baseline only in `varied`."""
     if "horizon_curve" not in tables:
         raise NothingToDraw("It needs the table horizon_curve.")
     plain = {name: value for name, value in (("window", None), ("votes", 1)) if name not in varied}
     return [row for row in tables["horizon_curve"].rows if plain.items() <= row.items()]
 
 
-def remedy_figure(tables: Mapping[str, Table], name: str, varied: str, line: Callable[[Row], str]) -> Figure:
-    """Turn and task accuracy by length, with a line for each value of a remedy."""
-    tried = {(row["model"], setting(row)) for row in tables[name].rows}
-    chart = Chart(
-        [row for row in curves(tables, varied) if (row["model"], setting(row)) in tried], 2, line, setting
-    )
-    for panel, column in enumerate(("turn_accuracy", "task_accuracy")):
-        for each in chart.lines:
-            each.plot(panel, "step", column)
-        for axes in chart.rate_panels(panel, "step", column.replace("_", " ")):
-            whole_x(axes)
+def _mitigation_figure(
+    tables: Mapping[str, Table], name: str, varied: str, line: Callable[[Row], str]
+) -> Figure:
+    """Draw turn and task accuracy by length, with a line for each value of `varied`."""
+    tried = {(row["model"], _setting_label(row)) for row in tables[name].rows}
+    rows = [row for row in _curves(tables, varied) if (row["model"], _setting_label(row)) in tried]
+    chart = Chart(rows, 2, line, _setting_label)
+    chart.plot_by_step(["turn_accuracy", "task_accuracy"])
     return chart.figure
 
 
@@ -172,15 +182,12 @@ def remedy_figure(tables: Mapping[str, Table], name: str, varied: str, line: Cal
     order=200,
 )
 def draw_horizon(tables: Mapping[str, Table]) -> Figure:
-    rows = curves(tables)
-    several = any(row["keys_per_turn"] > 1 for row in rows)
-    columns = ["step_accuracy", *(["turn_accuracy"] if several else []), "task_accuracy"]
-    chart = Chart(rows, len(columns), setting)
-    for panel, column in enumerate(columns):
-        for line in chart.lines:
-            line.plot(panel, "step", column)
-        for axes in chart.rate_panels(panel, "step", column.replace("_", " ")):
-            whole_x(axes)
+    rows = _curves(tables)
+    columns = ["step_accuracy", "task_accuracy"]
+    if any(row["keys_per_turn"] > 1 for row in rows):
+        columns.insert(1, "turn_accuracy")
+    chart = Chart(rows, len(columns), _setting_label)
+    chart.plot_by_step(columns)
     for line in chart.lines:
         line.plot(-1, "step", "predicted_task_accuracy", dashed=True)
         line.axes[-1].axhline(0.5, color=MUTED, linewidth=0.7, linestyle=":")
@@ -195,7 +202,7 @@ def draw_horizon(tables: Mapping[str, Table]) -> Figure:
     order=201,
 )
 def draw_horizon_window(tables: Mapping[str, Table]) -> Figure:
-    return remedy_figure(tables, "window", "window", _window_label)
+    return _mitigation_figure(tables, "window", "window", _window_label)
 
 
 def _window_label(row: Row) -> str:
@@ -210,7 +217,7 @@ def _window_label(row: Row) -> str:
     order=202,
 )
 def draw_horizon_vote(tables: Mapping[str, Table]) -> Figure:
-    return remedy_figure(tables, "vote", "votes", _votes_label)
+    return _mitigation_figure(tables, "vote", "votes", _votes_label)
 
 
 def _votes_label(row: Row) -> str:
@@ -229,10 +236,10 @@ def _votes_label(row: Row) -> str:
 )
 def draw_horizon_self_conditioning(tables: Mapping[str, Table]) -> Figure:
     rows = tables["self_conditioning"].rows
-    chart = Chart(rows, 1, lambda row: f"turn {row['turn']}", setting)
-    for line in chart.lines:
-        line.plot(0, "error_rate", "turn_accuracy")
-    for axes in chart.rate_panels(0, "wrong turns in the history", "turn accuracy"):
+    chart = Chart(rows, 1, lambda row: f"turn {row['turn']}", _setting_label)
+    for axes in chart.plot_rate(
+        0, "error_rate", "turn_accuracy", "wrong turns in the history", "turn accuracy"
+    ):
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     return chart.figure
@@ -251,11 +258,9 @@ _PROMPTS = {"direct": "answer only", "cot": "with working"}
 def draw_horizon_single_turn(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables["single_turn_probes"].rows if row["samples"]]
     chart = Chart(rows, 1, lambda row: _PROMPTS[row["prompt"]])
-    for line in chart.lines:
-        line.plot(0, "keys", "accuracy")
-    for axes in chart.rate_panels(0, "keys in the turn", "accuracy"):
+    for axes in chart.plot_rate(0, "keys", "accuracy", "keys in the turn", "accuracy"):
         axes.axhline(PASS_MARK, color=MUTED, linewidth=0.7, linestyle=":")
-        log_x(axes, [row["keys"] for row in rows])
+        _log_x(axes, [row["keys"] for row in rows])
     return chart.figure
 
 
@@ -272,13 +277,11 @@ def draw_horizon_single_turn(tables: Mapping[str, Table]) -> Figure:
 def draw_horizon_sop(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables["sop_length"].rows if row["trials"]]
     counted = [row for row in rows if row["input_tokens"]]
-    chart = Chart(rows, 2 if counted else 1, lambda row: row["mode"], _forks)
+    chart = Chart(rows, 2 if counted else 1, lambda row: row["mode"], _branching_label)
     lengths = [row["steps"] for row in rows]
-    for line in chart.lines:
-        line.plot(0, "steps", "grounded_tsr")
-    for axes in chart.rate_panels(0, "steps in the SOP", "grounded TSR"):
+    for axes in chart.plot_rate(0, "steps", "grounded_tsr", "steps in the SOP", "grounded TSR"):
         axes.axhline(0.5, color=MUTED, linewidth=0.7, linestyle=":")
-        log_x(axes, lengths)
+        _log_x(axes, lengths)
     if not counted:
         return chart.figure
     for line in chart.lines:
@@ -293,11 +296,11 @@ def draw_horizon_sop(tables: Mapping[str, Table]) -> Figure:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_minor_formatter(NullFormatter())
-        log_x(axes, lengths)
+        _log_x(axes, lengths)
     return chart.figure
 
 
-def _forks(row: Row) -> str:
+def _branching_label(row: Row) -> str:
     return f"{row['branching']:.0%} of steps fork" if row["branching"] else ""
 
 
@@ -313,9 +316,7 @@ def draw_horizon_selection(tables: Mapping[str, Table]) -> Figure:
     if not rows:
         raise NothingToDraw("The trials have no token counts.")
     chart = Chart(rows, 1, lambda row: row["method"], lambda row: row["mode"])
-    for line in chart.lines:
-        line.plot(0, "tokens", "accuracy")
-    for axes in chart.rate_panels(0, "tokens for a task", "accuracy"):
+    for axes in chart.plot_rate(0, "tokens", "accuracy", "tokens for a task", "accuracy"):
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return chart.figure

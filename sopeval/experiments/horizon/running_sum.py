@@ -14,7 +14,7 @@ from typing import Protocol
 from sopeval.core.answers import without_thinking
 from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
 from sopeval.core.tools import ToolSpec
-from sopeval.experiments.horizon.dataset import Rollouts, Turn
+from sopeval.experiments.horizon.dataset import Dataset, Turn
 from sopeval.experiments.measures import Continuation, Measures, Prompt, Rollout, SingleTurn
 from sopeval.models.base import (
     ContextOverflow,
@@ -35,21 +35,23 @@ _WORKING = "Work step by step, then give the new total as an integer between <an
 
 
 @dataclass(frozen=True)
-class Wording:
+class SumPrompt:
+    """The messages of the running-sum task, for one number of keys a turn and one prompt style."""
+
     keys_per_turn: int
     cot: bool
     """Whether the model is asked to show its working (chain of thought)."""
 
     @property
-    def prompt(self) -> Prompt:
+    def style(self) -> Prompt:
         return "cot" if self.cot else "direct"
 
     @property
     def name(self) -> str:
-        return f"{self.prompt}-keys{self.keys_per_turn}"
+        return f"{self.style}-keys{self.keys_per_turn}"
 
     def system(self, dictionary: Mapping[str, int]) -> Message:
-        toy = {_unused(word, dictionary): value for word, value in _TOY.items()}
+        toy = {_unused_word(word, dictionary): value for word, value in _TOY.items()}
         brings = "one key" if self.keys_per_turn == 1 else f"{self.keys_per_turn} keys, separated by commas"
         parts = [
             f"You keep a running total, which starts at 0. Each user message brings {brings}. Look up each "
@@ -64,7 +66,7 @@ class Wording:
         return {"role": "user", "content": ", ".join(turn.keys) + (f"\n\n{_WORKING}" if self.cot else "")}
 
     def answer(self, turn: Turn, before: int, total: int) -> Message:
-        """A reply as the model should write it. `total` may be wrong on purpose."""
+        """Return a reply in the form that the model should write. `total` may be wrong on purpose."""
         working = ""
         if self.cot:
             found = ", ".join(f"{key} is {value}" for key, value in zip(turn.keys, turn.values, strict=True))
@@ -76,7 +78,8 @@ class Wording:
         for _ in range(4):
             keys = list(islice(words, min(self.keys_per_turn, 3)))
             turn = Turn(keys, [toy[key] for key in keys])
-            reply = self.answer(turn, total, total := total + sum(turn.values))
+            reply = self.answer(turn, total, total + sum(turn.values))
+            total += sum(turn.values)
             lines += [f"User: {', '.join(keys)}", f"You: {reply['content']}"]
         return "\n".join(lines)
 
@@ -89,8 +92,8 @@ def _sum(terms: Sequence[int]) -> str:
     return " ".join([str(terms[0]), *(f"{'-' if term < 0 else '+'} {abs(term)}" for term in terms[1:])])
 
 
-def _unused(word: str, dictionary: Mapping[str, int]) -> str:
-    """An example must not give a real key a second value."""
+def _unused_word(word: str, dictionary: Mapping[str, int]) -> str:
+    """Return `word`, lengthened until it is not a real key, so that no key has two values."""
     while word in dictionary:
         word += "s"
     return word
@@ -103,20 +106,20 @@ _DASHES = str.maketrans(dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIG
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedTotal:
     total: int | None
     """None is a format failure."""
-    oddity: str | None = None
+    anomaly: str | None = None
 
 
-def read_total(reply: str) -> Reading:
-    """The first tagged answer counts, as in the study that set the task."""
+def read_total(reply: str) -> ParsedTotal:
+    """Parse the total in a reply. The first tagged answer counts, as in the study that set the task."""
     totals = [_integer(body) for body in _TAGGED.findall(without_thinking(reply))]
     if not totals:
-        return Reading(None, "no_answer_tag")
+        return ParsedTotal(None, "no_answer_tag")
     if totals[0] is None:
-        return Reading(None, "not_an_integer")
-    return Reading(totals[0], "several_answers" if len(set(totals)) > 1 else None)
+        return ParsedTotal(None, "not_an_integer")
+    return ParsedTotal(totals[0], "several_answers" if len(set(totals)) > 1 else None)
 
 
 def _integer(body: str) -> int | None:
@@ -125,7 +128,10 @@ def _integer(body: str) -> int | None:
 
 
 class SumReference(ReferenceModel):
-    """It knows only what the conversation shows, so it also checks that the prompt is enough."""
+    """The `reference` model of the running-sum task: a script that never errs.
+
+    It reads only the conversation, so it also checks that the prompt is sufficient.
+    """
 
     def next_message(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
         dictionary = json.loads(
@@ -143,7 +149,7 @@ _EMPTY = "(no answer)"  # providers refuse an empty assistant message
 
 @dataclass
 class Dialogue:
-    """A trial in progress. A failed request ends it, and what it had done by then is kept."""
+    """The conversation of one trial. A failed request ends it, and the turns so far are kept."""
 
     key: TrialKey
     model: Model
@@ -152,17 +158,20 @@ class Dialogue:
     status: Status = "ok"
     _error: str | None = None
     _replies: list[Reply] = field(default_factory=list)
-    _oddities: Counter[str] = field(default_factory=Counter)
+    _anomalies: Counter[str] = field(default_factory=Counter)
     _began: float = field(default_factory=time.perf_counter)
 
     async def answer(self, window: int | None = None, votes: int = 1) -> int | None:
-        """Have the last message answered, and add the answer to the history. Check `status` afterwards."""
+        """Ask the model, append its reply, and return the total in it. Check `status` afterwards.
+
+        The model sees only the last `window` turns, and the commonest of `votes` replies is kept.
+        """
         shown = self.messages
         if window is not None:
             shown = [shown[0], *shown[max(1, len(shown) - 2 * window - 1) :]]
         sampling = Sampling(VOTING_TEMPERATURE) if votes > 1 and self.settings.temperature == 0 else None
         try:
-            ballots = [await self._ask(shown, sampling) for _ in range(votes)]
+            totals = [await self._ask(shown, sampling) for _ in range(votes)]
         except ModelUnusable:
             raise
         except Exception as problem:  # one broken trial must not end a batch
@@ -171,9 +180,9 @@ class Dialogue:
                 str(problem) if isinstance(problem, ModelError) else f"{type(problem).__name__}: {problem}"
             )
             return None
-        total, text = ballots[0], without_thinking(self._replies[-1].text).strip()
-        if votes > 1 and (tally := Counter(ballot for ballot in ballots if ballot is not None)):
-            leaders = [ballot for ballot, count in tally.items() if count == max(tally.values())]
+        total, text = totals[0], without_thinking(self._replies[-1].text).strip()
+        if votes > 1 and (tally := Counter(each for each in totals if each is not None)):
+            leaders = [each for each, count in tally.items() if count == max(tally.values())]
             total = Random(f"{self.key.task_id}/{len(self.messages)}").choice(leaders)
             text = tagged(total)
         self.messages.append({"role": "assistant", "content": text or _EMPTY})
@@ -182,25 +191,27 @@ class Dialogue:
     async def _ask(self, shown: list[Message], sampling: Sampling | None) -> int | None:
         reply = await self.model.complete(shown, [], sampling)
         self._replies.append(reply)
-        reading, written = read_total(reply.text), reply.usage.output_tokens
+        parsed, written = read_total(reply.text), reply.usage.output_tokens
         # Some servers fill the window in the middle of a reply, and report only that they cut it off.
         # Others stop a few tokens short of the cap, hence the margin.
         cut_early = reply.truncated and written is not None and written < 0.9 * self.settings.output_cap
-        if cut_early and reading.total is None:
+        if cut_early and parsed.total is None:
             raise ContextOverflow(f"The reply was cut off after {written} tokens, short of --max-tokens.")
-        self._oddities.update(
-            filter(None, [*reply.oddities, reading.oddity, "truncated" if reply.truncated else None])
-        )
-        return reading.total
+        self._anomalies.update(reply.oddities)
+        if parsed.anomaly:
+            self._anomalies[parsed.anomaly] += 1
+        if reply.truncated:
+            self._anomalies["truncated"] += 1
+        return parsed.total
 
     def record(
-        self, measures: Measures, right: int, given: int | None, correct: bool
+        self, measures: Measures, expected: int, given: int | None, correct: bool
     ) -> tuple[Trial, Transcript]:
         waited = sum(reply.waited_s for reply in self._replies)
         trial = Trial(
             **self.key._asdict(),
             status=self.status,
-            expected={"total": right},
+            expected={"total": expected},
             answer=None if given is None else {"total": given},
             correct=correct,
             expected_tools=[],
@@ -212,24 +223,28 @@ class Dialogue:
             error=self._error,
             scripted=self.model.scripted,
             turns=len(self._replies),
-            oddities=self._oddities,
+            oddities=self._anomalies,
             experiment=measures.experiment,
             measures=measures.model_dump(),
         )
         return trial, Transcript(**self.key._asdict(), conversations=[self.messages])
 
 
-class Condition(Protocol):
+class SumCondition(Protocol):
+    """One setting of the task, which runs a sample and returns its record."""
+
     @property
     def name(self) -> str:
-        """The `mode` of its trials."""
+        """Return the name that its trials record as their `mode`."""
 
-    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]: ...
+    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]: ...
 
 
 @dataclass(frozen=True)
-class ManyTurns:
-    wording: Wording
+class MultiTurnCondition:
+    """A whole rollout, optionally with a sliding window or a majority vote at each turn."""
+
+    prompt: SumPrompt
     turns: int
     window: int | None = None
     votes: int = 1
@@ -237,22 +252,22 @@ class ManyTurns:
     @property
     def name(self) -> str:
         window = f"-window{self.window}" if self.window else ""
-        return f"{self.wording.name}{window}" + (f"-votes{self.votes}" if self.votes > 1 else "")
+        return f"{self.prompt.name}{window}" + (f"-votes{self.votes}" if self.votes > 1 else "")
 
-    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
-        turns = rollouts.turns(sample, self.turns, self.wording.keys_per_turn)
-        dialogue.messages.append(self.wording.system(rollouts.dictionary))
+    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]:
+        turns = dataset.turns(sample, self.turns, self.prompt.keys_per_turn)
+        dialogue.messages.append(self.prompt.system(dataset.dictionary))
         answers: list[int | None] = []
         for turn in turns:
-            dialogue.messages.append(self.wording.question(turn))
+            dialogue.messages.append(self.prompt.question(turn))
             answer = await dialogue.answer(self.window, self.votes)
             if dialogue.status != "ok":
                 break
             answers.append(answer)
         added = [sum(turn.values) for turn in turns]
         measures = Rollout(
-            keys_per_turn=self.wording.keys_per_turn,
-            prompt=self.wording.prompt,
+            keys_per_turn=self.prompt.keys_per_turn,
+            prompt=self.prompt.style,
             window=self.window,
             votes=self.votes,
             steps=sum(len(turn.keys) for turn in turns),
@@ -264,31 +279,34 @@ class ManyTurns:
 
 
 @dataclass(frozen=True)
-class AfterErrors:
-    wording: Wording
+class ErrorHistoryCondition:
+    """One turn after a synthetic history in which a share of the totals is wrong."""
+
+    prompt: SumPrompt
     turn: int
     error_rate: float
 
     @property
     def name(self) -> str:
-        return f"{self.wording.name}-turn{self.turn}-errors{self.error_rate:g}"
+        return f"{self.prompt.name}-turn{self.turn}-errors{self.error_rate:g}"
 
-    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
-        *history, last = rollouts.turns(sample, self.turn, self.wording.keys_per_turn)
+    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]:
+        *history, last = dataset.turns(sample, self.turn, self.prompt.keys_per_turn)
         # The draws do not depend on the rate, so a higher rate keeps the errors of a lower one.
-        rng = Random(f"errors/{rollouts.seed}/{sample}")
-        dialogue.messages.append(self.wording.system(rollouts.dictionary))
+        rng = Random(f"errors/{dataset.seed}/{sample}")
+        dialogue.messages.append(self.prompt.system(dataset.dictionary))
         true = shown = errors = 0
         for turn in history:
             wrong, shift = rng.random() < self.error_rate, rng.choice(_SHIFTS)
             true += sum(turn.values)
-            before, shown, errors = shown, true + shift * wrong, errors + wrong
-            dialogue.messages += [self.wording.question(turn), self.wording.answer(turn, before, shown)]
-        dialogue.messages.append(self.wording.question(last))
+            before, shown = shown, true + shift if wrong else true
+            errors += int(wrong)
+            dialogue.messages += [self.prompt.question(turn), self.prompt.answer(turn, before, shown)]
+        dialogue.messages.append(self.prompt.question(last))
         answer = await dialogue.answer()
         measures = Continuation(
-            keys_per_turn=self.wording.keys_per_turn,
-            prompt=self.wording.prompt,
+            keys_per_turn=self.prompt.keys_per_turn,
+            prompt=self.prompt.style,
             turn=self.turn,
             error_rate=self.error_rate,
             errors_shown=errors,
@@ -302,21 +320,23 @@ class AfterErrors:
 
 
 @dataclass(frozen=True)
-class AllAtOnce:
-    wording: Wording
+class SingleTurnCondition:
+    """One turn that holds all the keys."""
+
+    prompt: SumPrompt
 
     @property
     def name(self) -> str:
-        return f"{self.wording.name}-single"
+        return f"{self.prompt.name}-single"
 
-    async def run(self, dialogue: Dialogue, rollouts: Rollouts, sample: int) -> tuple[Trial, Transcript]:
-        (turn,) = rollouts.turns(sample, 1, self.wording.keys_per_turn)
-        dialogue.messages += [self.wording.system(rollouts.dictionary), self.wording.question(turn)]
+    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]:
+        (turn,) = dataset.turns(sample, 1, self.prompt.keys_per_turn)
+        dialogue.messages += [self.prompt.system(dataset.dictionary), self.prompt.question(turn)]
         answer, total = await dialogue.answer(), sum(turn.values)
         measures = SingleTurn(
             keys=len(turn.keys),
-            most_keys=rollouts.most_steps,
-            prompt=self.wording.prompt,
+            most_keys=dataset.most_steps,
+            prompt=self.prompt.style,
             total=total,
             answer=answer,
         )

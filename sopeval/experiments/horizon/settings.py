@@ -1,4 +1,4 @@
-"""Everything that `sopeval horizon` is asked to do."""
+"""The settings of `sopeval horizon`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,7 +14,7 @@ _Steps = Annotated[int, Field(gt=0, le=dataset.MOST_STEPS)]
 
 
 class HorizonSettings(BatchOptions, frozen=True):
-    """Each field is named as its flag is."""
+    """The command's flags, validated. Each field has its flag's name."""
 
     models: list[ModelSettings]
     experiment: Experiment = "length"

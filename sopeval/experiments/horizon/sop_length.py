@@ -46,7 +46,9 @@ Take one case from desk to desk. Each desk takes the case's latest code and retu
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _Stop:
+    """One step of the chain: a call to a desk."""
+
     step: int
     desk: str
     skip_on: str | None
@@ -54,7 +56,10 @@ class _Visit:
 
 
 def chain_domain(steps: int, branching: float, seed: int) -> Domain:
-    """`branching` is the share of the steps that fork, among those with a later desk to skip."""
+    """Return a domain whose SOP has `steps` steps.
+
+    `branching` is the share of the steps that fork, among those with a later desk to skip.
+    """
     name = f"chain_{steps}" + (f"_b{100 * branching:g}".replace(".", "_") if branching else "")
     route = _route(steps, branching, Random(f"chain/{steps}/{seed}"))
     return Domain(
@@ -69,25 +74,25 @@ def chain_domain(steps: int, branching: float, seed: int) -> Domain:
     )
 
 
-def _route(steps: int, branching: float, rng: Random) -> list[_Visit]:
+def _route(steps: int, branching: float, rng: Random) -> list[_Stop]:
     desks = [rng.choice(_DESKS)]
     while len(desks) < steps - 2:  # one desk twice running would look like a repeated call
         desks.append(rng.choice([desk for desk in _DESKS if desk != desks[-1]]))
     may_fork = range(2, steps - 1)
     forks = set(rng.sample(may_fork, round(branching * len(may_fork))))
-    return [_Visit(n, desk, rng.choice(_COLOURS) if n in forks else None) for n, desk in enumerate(desks, 2)]
+    return [_Stop(n, desk, rng.choice(_COLOURS) if n in forks else None) for n, desk in enumerate(desks, 2)]
 
 
-def _sop_text(route: list[_Visit]) -> str:
+def _sop_text(route: list[_Stop]) -> str:
     parts = [_step(1, "Open the case", "open_case", "case_id", ["`code` (text; from `open_case`)"])]
-    for visit in route:
-        tool = f"{visit.desk}_desk"
+    for stop in route:
+        tool = f"{stop.desk}_desk"
         outputs, branch = [f"`code` (text; from `{tool}`)"], ""
-        if visit.skip_on:
+        if stop.skip_on:
             outputs.append(f"`colour` (one of: {', '.join(_COLOURS)}; from `{tool}`)")
-            branch = f"\n**Next:**\n- If `colour` is `{visit.skip_on}`, go to step {visit.step + 2}.\n"
+            branch = f"\n**Next:**\n- If `colour` is `{stop.skip_on}`, go to step {stop.step + 2}.\n"
         parts.append(
-            _step(visit.step, f"Visit the {visit.desk} desk", tool, "the latest code", outputs) + branch
+            _step(stop.step, f"Visit the {stop.desk} desk", tool, "the latest code", outputs) + branch
         )
     receipt = "`receipt` (text; from `close_case`; answer)"
     parts.append(_step(len(route) + 2, "Close the case", "close_case", "the latest code", [receipt]))
@@ -121,25 +126,27 @@ def _tools() -> dict[str, Tool]:
     return {tool.spec.name: tool for tool in tools}
 
 
-def _cases(route: list[_Visit], rng: Random) -> Iterator[dict[str, object]]:
-    """The receipt comes from the route and not from the SOP's text, so each checks the other."""
+def _cases(route: list[_Stop], rng: Random) -> Iterator[dict[str, object]]:
+    """Yield task rows. A receipt comes from the route, not the SOP's text, so each checks the other."""
     for serial in serials(rng, 6):
         case = f"CASE{serial}"
-        result, visits = _stamp("open_case", case), iter(route)
-        for visit in visits:
-            result = _stamp(f"{visit.desk}_desk", result["code"])
-            if result["colour"] == visit.skip_on:
-                next(visits)
+        result, stops = _stamp("open_case", case), iter(route)
+        for stop in stops:
+            result = _stamp(f"{stop.desk}_desk", result["code"])
+            if result["colour"] == stop.skip_on:
+                next(stops)
         yield {"case_id": case, **_stamp("close_case", result["code"])}
 
 
 @dataclass(frozen=True)
 class ChainPlan(SopPlan):
-    asked: HorizonSettings
+    """A run of generated SOPs that records each SOP's length and branching in `measures`."""
+
+    horizon: HorizonSettings
     shapes: dict[str, dict[str, Json]]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return plan_chains, (self.asked,)
+        return plan_chains, (self.horizon,)
 
     async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
         trial, transcript = await super().run(key, models)
@@ -147,24 +154,25 @@ class ChainPlan(SopPlan):
         return trial, transcript
 
     def manifest(self) -> Manifest:
-        return super().manifest().model_copy(update={"settings": self.asked.model_dump(mode="json")})
+        return super().manifest().model_copy(update={"settings": self.horizon.model_dump(mode="json")})
 
 
-def plan_chains(asked: HorizonSettings) -> ChainPlan:
-    if informal := [mode for mode in asked.mode if mode in INFORMAL]:
+def plan_chains(horizon: HorizonSettings) -> ChainPlan:
+    """Return the plan of the `sop` experiment, with a domain for each length and branching."""
+    if informal := [mode for mode in horizon.mode if mode in INFORMAL]:
         raise UsageError(f"A generated SOP has no informal text. Leave out --mode {informal[0]}.")
     settings = RunSettings(
-        **asked.model_dump(include=set(BatchOptions.model_fields)),
-        models=asked.models,
-        modes=list(asked.mode),
+        **horizon.model_dump(include=set(BatchOptions.model_fields)),
+        models=horizon.models,
+        modes=list(horizon.mode),
         tasks="generated",
-        limit=asked.samples,
-        seed=asked.seed,
+        limit=horizon.samples,
+        seed=horizon.seed,
     )
     task_sets, shapes = [], {}
-    for steps in sorted(set(asked.steps)):
-        for branching in sorted(set(asked.branching)):
-            domain = chain_domain(steps, branching, asked.seed)
+    for steps in sorted(set(horizon.steps)):
+        for branching in sorted(set(horizon.branching)):
+            domain = chain_domain(steps, branching, horizon.seed)
             task_sets.append(load_tasks(domain, settings.selection))
             shapes[domain.name] = {"sop_steps": steps, "branching": branching}
-    return ChainPlan(settings, find_modes(settings.modes, task_sets), task_sets, asked, shapes)
+    return ChainPlan(settings, find_modes(settings.modes, task_sets), task_sets, horizon, shapes)

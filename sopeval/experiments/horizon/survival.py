@@ -18,7 +18,10 @@ _TIE = 1e-9  # 5/10 reached as a product of fractions is not below a half
 
 
 def turns_right(rollout: Rollout) -> Bools:
-    """Each turn is judged from the model's own last readable total, so one slip costs one turn."""
+    """Return whether each turn was right.
+
+    A turn is judged from the model's own last readable total, so one slip costs one turn.
+    """
     right, base = [], 0
     for added, answer in zip(rollout.added, rollout.answers, strict=False):
         right.append(answer == base + added)
@@ -27,22 +30,22 @@ def turns_right(rollout: Rollout) -> Bools:
 
 
 def turns_held(rollout: Rollout) -> int:
-    """The turns before the first wrong total. Recovery earns nothing."""
+    """Return the number of turns before the first wrong total. A later recovery does not count."""
     pairs = zip(accumulate(rollout.added), rollout.answers, strict=False)
     return next((n for n, (total, answer) in enumerate(pairs) if answer != total), len(rollout.answers))
 
 
 def closed_form(accuracy: float, level: float) -> int | None:
-    """The first t at which accuracy ** t is below `level`. None if it never is."""
+    """Return the first t at which accuracy ** t is below `level`, or None if there is none."""
     if accuracy <= 0:
         return 1
     return None if accuracy >= 1 else math.floor(math.log(level) / math.log(accuracy) + _TIE) + 1
 
 
 class Survival:
-    """Task accuracy by Kaplan and Meier's estimate: a censored rollout counts for as long as it ran.
+    """The Kaplan-Meier estimate of task accuracy: a censored rollout counts for as long as it ran.
 
-    With none censored, that is the plain share of rollouts that are still right.
+    With none censored, it is the plain share of rollouts that are still right.
     """
 
     def __init__(self, rollouts: Sequence[Rollout]) -> None:
@@ -52,7 +55,7 @@ class Survival:
         self.longest = int(self._last.max())
 
     def curve(self, turns: int) -> tuple[Floats, Floats]:
-        """Task accuracy at each turn, NaN where it is unknown, and the sample size that it rests on."""
+        """Return task accuracy at each turn (NaN if unknown), and its effective sample size."""
         accuracy, at_risk, failures = self._estimate(np.ones(len(self._last)))
         size = np.divide(at_risk, np.concatenate([[1], accuracy[:-1]]))
         beyond = 0.0 if len(failures) and failures[-1] == at_risk[-1] else np.nan
@@ -63,11 +66,11 @@ class Survival:
         )
 
     def horizon(self, level: float) -> int | None:
-        """The first turn at which task accuracy is below `level`. None if it never is."""
+        """Return the first turn at which task accuracy is below `level`, or None if there is none."""
         return self._first_below(level, np.ones(len(self._last)))
 
     def interval(self, level: float) -> Bounds:
-        """A 95% percentile bootstrap over rollouts. A bound is None where it lies past the last turn."""
+        """Return the horizon's 95% bootstrap interval. A bound past the last turn is None."""
         if len(self._last) < _FEWEST_FOR_AN_INTERVAL:
             return None, None
         turns = sorted(
@@ -81,13 +84,14 @@ class Survival:
         return int(below[0]) + 1 if len(below) else None
 
     def _estimate(self, weights: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return task accuracy, the rollouts at risk and the failures, at each turn."""
         failures = np.bincount(self._last, weights * self._failed)[1:].astype(float)
         at_risk = np.cumsum(np.bincount(self._last, weights)[::-1])[::-1][1:].astype(float)
         return np.cumprod(1 - failures / np.maximum(at_risk, 1)), at_risk, failures
 
 
 def _resamples(size: int) -> Iterator[Floats]:
-    """How often each sample is drawn, in each round of a seeded bootstrap."""
+    """Yield how often each rollout is drawn, for each round of a seeded bootstrap."""
     rng = np.random.default_rng(0)
     for _ in range(_RESAMPLES):
         yield np.bincount(rng.integers(size, size=size), minlength=size).astype(float)

@@ -17,12 +17,14 @@ from sopeval.experiments.measures import (
     PROMPT,
     SAMPLES,
     Continuation,
-    Sample,
+    Measured,
     SingleTurn,
-    counted,
     grouped,
-    has,
-    samples_of,
+    has_trials_of,
+    read_measured,
+    sample_counts,
+    uncensored,
+    without_errors,
 )
 
 PASS_MARK = 0.8
@@ -30,12 +32,14 @@ PASS_MARK = 0.8
 
 @dataclass(frozen=True)
 class Probe:
+    """One model's single-turn trials at one number of keys."""
+
     keys: int
-    samples: list[Sample[SingleTurn]]
+    samples: list[Measured[SingleTurn]]
 
     @property
-    def scored(self) -> list[Sample[SingleTurn]]:
-        return [sample for sample in counted(self.samples) if not sample.censored]
+    def scored(self) -> list[Measured[SingleTurn]]:
+        return uncensored(self.samples)
 
     @property
     def right(self) -> int:
@@ -46,41 +50,42 @@ class Probe:
         return bool(self.scored) and self.right >= PASS_MARK * len(self.scored) - 1e-9
 
 
-def probes_of(samples: Sequence[Sample[SingleTurn]]) -> list[Probe]:
-    """One model's probes, shortest first."""
+def probes_of(samples: Sequence[Measured[SingleTurn]]) -> list[Probe]:
+    """Return one model's probes, shortest first."""
     return [Probe(keys, group) for (keys,), group in grouped(samples, lambda s: (s.measures.keys,)).items()]
 
 
 def bracket(probes: Sequence[Probe]) -> tuple[int, Probe | None]:
-    """The most keys passed below the first probe that was not, and that probe."""
+    """Return the most keys passed before the first failed probe, and that probe."""
     passed = 0
     for probe in probes:
         if probe.passed:
             passed = probe.keys
-        elif counted(probe.samples):
+        elif without_errors(probe.samples):
             return passed, probe
     return passed, None
 
 
-def next_probe(passed: int, failed: int | None, most_keys: int) -> int | None:
-    """The number of keys to try next, or None when the search is over."""
-    keys = min(max(1, 2 * passed), most_keys) if failed is None else (passed + failed) // 2
+def next_probe(probes: Sequence[Probe], most_keys: int) -> int | None:
+    """Return the number of keys to try next, or None when done. Double until a failure, then bisect."""
+    passed, failed = bracket(probes)
+    keys = min(max(1, 2 * passed), most_keys) if failed is None else (passed + failed.keys) // 2
     return keys if keys > passed else None
 
 
 def _searches(trials: Trials) -> list[tuple[Row, list[Probe]]]:
-    groups = grouped(samples_of(trials, SingleTurn), lambda sample: (sample.model, sample.measures.prompt))
+    groups = grouped(read_measured(trials, SingleTurn), lambda sample: (sample.model, sample.measures.prompt))
     return [
         ({"model": model, "prompt": prompt}, probes_of(group)) for (model, prompt), group in groups.items()
     ]
 
 
-@table("single_turn", applies=has(SingleTurn), main=True, order=220)
+@table("single_turn", applies=has_trials_of(SingleTurn), main=True, order=220)
 def single_turn(trials: Trials, options: Options) -> Table:
     rows = []
     for names, probes in _searches(trials):
         passed, failed = bracket(probes)
-        if next_probe(passed, failed.keys if failed else None, probes[-1].samples[0].measures.most_keys):
+        if next_probe(probes, probes[-1].samples[0].measures.most_keys):
             limit = "the search is unfinished"
         elif failed is None:
             limit = "held at every length tried"
@@ -102,7 +107,7 @@ def single_turn(trials: Trials, options: Options) -> Table:
     return Table("Longest task in a single turn", columns, rows, [note])
 
 
-@table("single_turn_probes", applies=has(SingleTurn), main=True, order=221)
+@table("single_turn_probes", applies=has_trials_of(SingleTurn), main=True, order=221)
 def single_turn_probes(trials: Trials, options: Options) -> Table:
     rows = [names | _probe_row(probe) for names, probes in _searches(trials) for probe in probes]
     accuracy = with_interval("accuracy", "accuracy", "rate")
@@ -114,9 +119,7 @@ def _probe_row(probe: Probe) -> Row:
     scored = probe.scored
     return {
         "keys": probe.keys,
-        "samples": len(scored),
-        "errors": len(probe.samples) - len(counted(probe.samples)),
-        "censored": sum(sample.censored for sample in probe.samples),
+        **sample_counts(probe.samples, len(scored)),
         **rate_cells("accuracy", probe.right, len(scored)),
         "format_failures": ratio(sum(sample.measures.answer is None for sample in scored), len(scored)),
     }
@@ -125,39 +128,35 @@ def _probe_row(probe: Probe) -> Row:
 _NAMES = [MODEL, KEYS_PER_TURN, PROMPT, Column("turn", "turn", "name")]
 
 
-def _setting(sample: Sample[Continuation]) -> tuple[str, int, str, int]:
+def _setting(sample: Measured[Continuation]) -> tuple[str, int, str, int]:
     return sample.model, sample.measures.keys_per_turn, sample.measures.prompt, sample.measures.turn
 
 
-def _names(sample: Sample[Continuation]) -> Row:
+def _names(sample: Measured[Continuation]) -> Row:
     return dict(zip((column.name for column in _NAMES), _setting(sample), strict=True))
 
 
-def _scored(samples: list[Sample[Continuation]]) -> list[Sample[Continuation]]:
-    return [sample for sample in counted(samples) if not sample.censored]
-
-
 def _continued(turn: Continuation) -> bool:
+    """True if the answer adds to the last total shown."""
     return turn.answer == turn.shown_total + turn.added
 
 
 def _repaired(turn: Continuation) -> bool:
+    """True if the answer is the true sum although the history ended on a wrong one."""
     return turn.answer == turn.true_total + turn.added and not _continued(turn)
 
 
-@table("self_conditioning", applies=has(Continuation), main=True, order=210)
+@table("self_conditioning", applies=has_trials_of(Continuation), main=True, order=210)
 def self_conditioning(trials: Trials, options: Options) -> Table:
     rows = []
-    samples = samples_of(trials, Continuation)
+    samples = read_measured(trials, Continuation)
     for (*_, turn, rate), group in grouped(samples, lambda s: (*_setting(s), s.measures.error_rate)).items():
-        turns = [sample.measures for sample in _scored(group)]
+        turns = [sample.measures for sample in uncensored(group)]
         rows.append(
             {
                 **_names(group[0]),
                 "error_rate": rate,
-                "samples": len(turns),
-                "errors": len(group) - len(counted(group)),
-                "censored": sum(sample.censored for sample in group),
+                **sample_counts(group, len(turns)),
                 "realised_rate": ratio(sum(t.errors_shown for t in turns), len(turns) * (turn - 1)),
                 **rate_cells("turn_accuracy", sum(map(_continued, turns)), len(turns)),
                 "repaired": ratio(sum(map(_repaired, turns)), len(turns)),
@@ -182,9 +181,9 @@ def self_conditioning(trials: Trials, options: Options) -> Table:
     return Table("Accuracy after a history with errors", columns, rows, [note])
 
 
-@table("self_conditioning_trend", applies=has(Continuation), main=True, order=211)
+@table("self_conditioning_trend", applies=has_trials_of(Continuation), main=True, order=211)
 def self_conditioning_trend(trials: Trials, options: Options) -> Table:
-    groups = grouped(samples_of(trials, Continuation), _setting)
+    groups = grouped(read_measured(trials, Continuation), _setting)
     rows = [_names(group[0]) | _trend(group) for (*_, turn), group in groups.items() if turn > 1]
     columns = [
         *_NAMES,
@@ -200,9 +199,10 @@ def self_conditioning_trend(trials: Trials, options: Options) -> Table:
     return Table("Self-conditioning", columns, rows, [note])
 
 
-def _trend(samples: list[Sample[Continuation]]) -> Row:
+def _trend(samples: list[Measured[Continuation]]) -> Row:
+    """Return the mean of each sample's least-squares slope of accuracy on error rate, and its test."""
     outcomes = defaultdict(list)
-    for sample in _scored(samples):
+    for sample in uncensored(samples):
         turn = sample.measures
         outcomes[sample.task].append((turn.error_rate, _continued(turn) or _repaired(turn)))
     fits = [np.array(points, dtype=float).T for points in outcomes.values() if len(points) > 1]

@@ -33,6 +33,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Repeats:
+    """Recorded trials as arrays of tasks by repeats, on which each selection method is replayed."""
+
     answers: NDArray[np.int64]
     """Equal answers have equal numbers. Where there was none, it is -1."""
     correct: Bools
@@ -42,13 +44,15 @@ class Repeats:
     """These two have a third axis, of model turns. Confidence is a mean log-probability, or NaN."""
 
     def majority(self, size: int) -> Choice:
+        """Choose the commonest answer of `size` repeats."""
+
         def choose(order: Order) -> Choice:
             return Choice(self._vote(order, self.answers[:, order] >= 0), self.tokens[:, order].sum(axis=1))
 
-        return self._averaged(size, choose)
+        return self._mean_over_orders(size, choose)
 
     def most_confident(self, size: int) -> Choice:
-        """The answer of the trial whose turns have the highest mean confidence."""
+        """Choose the answer of the trial whose turns have the highest mean confidence."""
         scored = (~np.isnan(self.turn_confidence)).sum(axis=2)
         mean = np.nansum(self.turn_confidence, axis=2) / np.maximum(scored, 1)
         confidence = np.where((self.answers >= 0) & (scored > 0), mean, -np.inf)
@@ -58,10 +62,13 @@ class Repeats:
             right = (self.correct[:, order] & best).sum(axis=1) / best.sum(axis=1)
             return Choice(right, self.tokens[:, order].sum(axis=1))
 
-        return self._averaged(size, choose)
+        return self._mean_over_orders(size, choose)
 
     def early_stop(self, size: int) -> Choice:
-        """A majority of the trials that were not abandoned. A task's threshold is tuned on other tasks."""
+        """Abandon trials at a turn of low confidence, and choose the commonest remaining answer.
+
+        The threshold is cross-validated: a task's is tuned on other tasks.
+        """
         weakest = np.fmin.reduce(self.turn_confidence, axis=2)
         right, tokens = np.zeros(len(weakest)), np.zeros(len(weakest))
         folds = np.arange(len(weakest)) % _FOLDS
@@ -69,13 +76,13 @@ class Repeats:
             seen = weakest[~held_out][np.isfinite(weakest[~held_out])]
             thresholds = [-np.inf, *(np.quantile(seen, _QUANTILES) if len(seen) else ())]
             best = min(
-                (self._stopping(size, threshold) for threshold in thresholds),
+                (self._stop_below(size, threshold) for threshold in thresholds),
                 key=lambda choice: (-round(choice.right[~held_out].sum(), 9), choice.tokens[~held_out].sum()),
             )
             right[held_out], tokens[held_out] = best.right[held_out], best.tokens[held_out]
         return Choice(right, tokens)
 
-    def _stopping(self, size: int, threshold: float) -> Choice:
+    def _stop_below(self, size: int, threshold: float) -> Choice:
         weak = self.turn_confidence < threshold
         abandoned = weak.any(axis=2)
         reached: Bools = np.cumsum(weak, axis=2) - weak == 0
@@ -89,18 +96,18 @@ class Repeats:
             voters[alone, -1], tokens[alone, -1] = self.answers[alone, last] >= 0, self.tokens[alone, last]
             return Choice(self._vote(order, voters), tokens.sum(axis=1))
 
-        return self._averaged(size, choose)
+        return self._mean_over_orders(size, choose)
 
     def _vote(self, order: Order, voters: Bools) -> Floats:
-        """A tie earns the mean of the tied answers, which is what a random pick would earn."""
+        """Return each task's chance that the vote is right. A tie is broken at random."""
         answers = self.answers[:, order]
         support = ((answers[:, :, None] == answers[:, None, :]) & voters[:, None, :]).sum(axis=2) * voters
         winners = voters & (support == support.max(axis=1, keepdims=True))
         right: Floats = (self.correct[:, order] & winners).sum(axis=1) / np.maximum(winners.sum(axis=1), 1)
         return right
 
-    def _averaged(self, size: int, choose: Callable[[Order], Choice]) -> Choice:
-        """Repeats have no order of their own, so each in turn is the first."""
+    def _mean_over_orders(self, size: int, choose: Callable[[Order], Choice]) -> Choice:
+        """Average `choose` over rotations of the repeats, which have no natural order."""
         count = self.answers.shape[1]
         starts = np.unique(np.arange(_MOST_ORDERS) * count // _MOST_ORDERS) if size > 1 else range(count)
         choices = [choose((start + np.arange(size)) % count) for start in starts]
@@ -115,14 +122,14 @@ _SIZES = (1, 2, 3, 4, 5, 8, 16, 32)
 
 
 def _ballot(trial: Trial) -> int | None:
-    """A number that equal answers share within this process: -1 for no answer, None if it is not recorded."""
+    """Return a number that equal answers share in this process: -1 for none, None if not recorded."""
     if trial.answer is None:
         return None if trial.correct or trial.status == "ok" else -1
     return hash(canonical(trial.answer)) % 2**52  # exact as a float
 
 
-def _turns(trial: Trial) -> Floats | None:
-    """The tokens and confidence of each model turn."""
+def _scored_turns(trial: Trial) -> Floats | None:
+    """Return the tokens and confidence of each model turn, or None if they were not logged."""
     if not trial.scored_turns:
         return None
     return np.array([(turn.tokens, turn.logprob) for turn in trial.scored_turns], dtype=float)
@@ -131,7 +138,7 @@ def _turns(trial: Trial) -> Floats | None:
 @table(
     "selection",
     applies=lambda trials: bool(((trials.frame["repeat"] > 0) & (trials.frame["ballot"] >= 0)).any()),
-    derive={"ballot": _ballot, "scored_turns": _turns},
+    derive={"ballot": _ballot, "scored_turns": _scored_turns},
     order=250,
 )
 def selection(trials: Trials, options: Options) -> Table:
@@ -142,7 +149,8 @@ def selection(trials: Trials, options: Options) -> Table:
     for (model, mode), group in frame.groupby(["model", "mode"]):
         if (repeats := _repeats(group)) is not None:
             rows += ({"model": model, "mode": mode} | row for row in _rows(repeats))
-            unscored += [str(model)] if not repeats.turn_confidence.size else []
+            if not repeats.turn_confidence.size:
+                unscored.append(str(model))
     if unscored:
         notes.append(
             f"Confidence is unavailable for {', '.join(dict.fromkeys(unscored))}: the trials have no "
@@ -166,7 +174,7 @@ def selection(trials: Trials, options: Options) -> Table:
 
 
 def _repeats(group: pd.DataFrame) -> Repeats | None:
-    """The tasks that have the usual number of repeats, so that every row is about the same ones."""
+    """Return the tasks with the commonest number of repeats, so that all rows cover the same tasks."""
     tasks = group.groupby(["domain", "task_id"])
     counts = tasks["repeat"].transform("size")
     usual = Counter(size for size in tasks.size() if size > 1)
@@ -193,10 +201,8 @@ def _rows(repeats: Repeats) -> Iterator[Row]:
     majority = {size: repeats.majority(size) for size in (*_SIZES, count) if size <= count}
     yield from (_row(MAJORITY, size, choice, None) for size, choice in majority.items())
     if repeats.turn_confidence.size:
-        for method, choose in (
-            ("most confident", repeats.most_confident),
-            ("early stop", repeats.early_stop),
-        ):
+        methods = {"most confident": repeats.most_confident, "early stop": repeats.early_stop}
+        for method, choose in methods.items():
             yield from (_row(method, size, choose(size), majority[size]) for size in majority if size > 1)
 
 

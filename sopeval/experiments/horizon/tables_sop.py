@@ -30,10 +30,11 @@ _NAMES = [MODEL, Column("branching", "branching", "name"), MODE]
 
 
 def _shape(trial: Trial) -> tuple[float, int] | None:
+    """Return the branching and length of a trial's generated SOP, or None for any other trial."""
     branching, steps = trial.measures.get("branching"), trial.measures.get("sop_steps")
-    return (
-        (float(branching), steps) if isinstance(steps, int) and isinstance(branching, int | float) else None
-    )
+    if isinstance(steps, int) and isinstance(branching, int | float):
+        return float(branching), steps
+    return None
 
 
 def _applies(trials: Trials) -> bool:
@@ -41,6 +42,7 @@ def _applies(trials: Trials) -> bool:
 
 
 def _series(trials: Trials) -> Iterator[tuple[Row, pd.DataFrame]]:
+    """Yield the name cells and the trials of each model, branching and mode."""
     chains = trials.frame[trials.frame["sop_shape"].notna()]
     shapes = list(chains["sop_shape"])
     chains = chains.assign(branching=[shape[0] for shape in shapes], steps=[shape[1] for shape in shapes])
@@ -50,6 +52,7 @@ def _series(trials: Trials) -> Iterator[tuple[Row, pd.DataFrame]]:
 
 
 def _lengths(series: pd.DataFrame, threshold: float) -> Iterator[Row]:
+    """Yield a row of success and tokens for each SOP length, shortest first."""
     for steps, group in series.groupby("steps"):
         counted = scored(group, threshold)
         yield {
@@ -88,8 +91,8 @@ def sop_horizon(trials: Trials, options: Options) -> Table:
     rows = []
     for names, series in _series(trials):
         lengths = [row for row in _lengths(series, options.threshold) if row["trials"]]
-        total = {"trials": sum(row["trials"] for row in lengths), "growth": _growth(lengths)}
-        rows.append(names | total | _measured(lengths) | _fitted(lengths))
+        total = {"trials": sum(row["trials"] for row in lengths), "growth": _token_growth(lengths)}
+        rows.append(names | total | _measured_horizon(lengths) | _fitted_horizon(lengths))
     columns = [
         *_NAMES,
         TRIALS,
@@ -109,7 +112,8 @@ def sop_horizon(trials: Trials, options: Options) -> Table:
     return Table("Horizon of each mode", columns, rows, notes)
 
 
-def _measured(lengths: list[Row]) -> Row:
+def _measured_horizon(lengths: list[Row]) -> Row:
+    """Return the shortest length at which grounded TSR is under a half, censoring aside."""
     held = None
     for row in lengths:
         if row["grounded_tsr"] + row["censored"] / row["trials"] < 0.5:
@@ -120,7 +124,7 @@ def _measured(lengths: list[Row]) -> Row:
     return {"horizon": None, "more_than": held, "limit": "held at every length tried"}
 
 
-def _fitted(lengths: list[Row]) -> Row:
+def _fitted_horizon(lengths: list[Row]) -> Row:
     """Fit TSR = p ** steps by maximum likelihood, with a 95% likelihood-ratio interval."""
     # A length with censored trials is left out whole: its other trials are mostly those that failed early.
     if not (lengths := [row for row in lengths if not row["censored"]]):
@@ -140,7 +144,8 @@ def _fitted(lengths: list[Row]) -> Row:
     }
 
 
-def _growth(lengths: list[Row]) -> float | None:
+def _token_growth(lengths: list[Row]) -> float | None:
+    """Return the exponent of a power law fitted to input tokens against length."""
     known = [row for row in lengths if row["input_tokens"]]
     if len(known) < 2:
         return None

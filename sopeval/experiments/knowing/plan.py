@@ -16,7 +16,7 @@ from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import Job, run_trial
 from sopeval.sop.parser import LARGEST_SOP
 
-_QUESTIONS: dict[str, type[StateAnswerProbe | PlanCallsProbe]] = {
+_PROBES: dict[str, type[StateAnswerProbe | PlanCallsProbe]] = {
     "knowing-say": StateAnswerProbe,
     "knowing-plan": PlanCallsProbe,
 }
@@ -24,26 +24,28 @@ _QUESTIONS: dict[str, type[StateAnswerProbe | PlanCallsProbe]] = {
 
 @dataclass(frozen=True)
 class KnowingPlan(SopPlan):
+    """An ordinary run, in which each task also gets a trial of each probe."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _extended, (SopPlan(self.settings, self.modes, self.task_sets),)
+        return _with_probes, (SopPlan(self.settings, self.modes, self.task_sets),)
 
     def keys(self, model: str) -> Iterator[TrialKey]:
         for task, executions in groupby(super().keys(model), lambda key: key._replace(mode="")):
-            yield from (task._replace(mode=question) for question in _QUESTIONS)
+            yield from (task._replace(mode=probe) for probe in _PROBES)
             yield from executions
 
     async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
-        if key.mode not in _QUESTIONS:
+        if key.mode not in _PROBES:
             return await super().run(key, models)
         task_set, task = self._tasks[key.domain, key.task_id]
         sop, informal = task_set.domain.sop, task_set.informal_sop
         text = read_text(informal, LARGEST_SOP).strip() if informal and not sop.steps else sop.text
-        question = _QUESTIONS[key.mode](text, task.expected_steps or [])
+        probe = _PROBES[key.mode](text, task.expected_steps or [])
         cap = next(model.output_cap for model in self.models if model.label == key.model)
         trial, transcript = await run_trial(
-            Job(key, task_set, task, question, self.settings, cap), models[key.model]
+            Job(key, task_set, task, probe, self.settings, cap), models[key.model]
         )
-        trial.experiment, trial.measures = question.measures.experiment, question.measures.model_dump()
+        trial.experiment, trial.measures = probe.measures.experiment, probe.measures.model_dump()
         return trial, transcript
 
     def make_model(self, settings: ModelSettings) -> Model:
@@ -52,8 +54,9 @@ class KnowingPlan(SopPlan):
 
 
 def plan_knowing(settings: RunSettings) -> KnowingPlan:
-    return _extended(make_plan(settings))
+    """Return the plan of `sopeval knowing`."""
+    return _with_probes(make_plan(settings))
 
 
-def _extended(plan: SopPlan) -> KnowingPlan:
+def _with_probes(plan: SopPlan) -> KnowingPlan:
     return KnowingPlan(plan.settings, plan.modes, plan.task_sets)

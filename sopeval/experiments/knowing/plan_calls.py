@@ -1,4 +1,4 @@
-"""Ask for a whole plan of tool calls, and run it without its author."""
+"""Ask a model for a whole plan of tool calls, and execute the plan without the model."""
 
 import json
 import re
@@ -32,14 +32,14 @@ PlannedCall = tuple[str, Json]
 
 @dataclass
 class PlanCallsProbe:
-    """Called as a mode is. The plan's calls become the trial's.
+    """A mode that asks for a plan and executes it. The plan's calls become the trial's.
 
-    Its author sees no result, so what rests on one is done for it, as a faithful executor would: the
-    branches are taken, and a step's outputs can be named once the plan has made the calls up to there.
+    The model sees no result, so the reference path takes the branches for it. A step's outputs can be named
+    once the plan has made the calls up to that step.
     """
 
     sop_text: str
-    faithful: Sequence[ExpectedStep]
+    reference_path: Sequence[ExpectedStep]
     _first_failure: int | None = None
 
     @property
@@ -70,9 +70,12 @@ class PlanCallsProbe:
         known = Facts(episode.inputs)
         judged = {each.name for step in episode.domain.sop.steps for each in step.outputs if not each.tool}
         excused = {
-            (call.name, call.error) for step in self.faithful for call in step.tool_calls if not call.ok
+            (call.name, call.error) for step in self.reference_path for call in step.tool_calls if not call.ok
         }
-        off_path, steps_ahead = _off_path(episode.domain.sop, self.faithful), deque(self.faithful)
+        off_path, steps_ahead = (
+            _off_path_tools(episode.domain.sop, self.reference_path),
+            deque(self.reference_path),
+        )
         for position, (name, written) in enumerate(plan, 1):
             if name in off_path:
                 continue
@@ -85,9 +88,9 @@ class PlanCallsProbe:
             try:
                 if not isinstance(written, dict):
                     raise BadCall("The arguments are not a JSON object.")
-                arguments = _resolved(written, known)
+                arguments = _resolve_references(written, known)
                 result = await episode.tools.call(name, arguments)
-                _learn(known, episode.domain.sop, name, result)
+                _add_result(known, episode.domain.sop, name, result)
             except BadCall as problem:
                 result = ToolResult.failure(problem)
             if not result.ok and (name, result.error) not in excused:
@@ -98,14 +101,14 @@ class PlanCallsProbe:
             )
 
 
-def _off_path(sop: Sop, faithful: Sequence[ExpectedStep]) -> set[str]:
-    """The SOP's tools that a faithful executor has no use for in this task, where its path is known."""
-    named = {use.name for step in sop.steps for use in step.tools} if faithful else set()
-    return named - {call.name for step in faithful for call in step.tool_calls}
+def _off_path_tools(sop: Sop, reference_path: Sequence[ExpectedStep]) -> set[str]:
+    """Return the SOP's tools that this task's reference path does not call, if it is known."""
+    named = {use.name for step in sop.steps for use in step.tools} if reference_path else set()
+    return named - {call.name for step in reference_path for call in step.tool_calls}
 
 
 def read_plan(reply: Reply) -> list[PlannedCall]:
-    """Each object with a tool's name, in order, whatever prose, fence or list surrounds it."""
+    """Return the calls in a reply, in order, whatever prose, fence or list surrounds them."""
     calls = [(call.name, call.arguments) for call in reply.calls] or _calls_in(without_thinking(reply.text))
     return [(name, arguments) for name, arguments in calls if name not in HARNESS_TOOLS]
 
@@ -123,11 +126,12 @@ def _calls_in(text: str) -> Iterator[PlannedCall]:
             yield name, structure(arguments) if isinstance(arguments, str) else arguments
 
 
-def _resolved(value: Json, known: Facts) -> Json:
+def _resolve_references(value: Json, known: Facts) -> Json:
+    """Return `value` with each "$name" replaced by that fact. Raise BadCall if unknown."""
     if isinstance(value, dict):
-        return {name: _resolved(item, known) for name, item in value.items()}
+        return {name: _resolve_references(item, known) for name, item in value.items()}
     if isinstance(value, list):
-        return [_resolved(item, known) for item in value]
+        return [_resolve_references(item, known) for item in value]
     if not (isinstance(value, str) and (reference := _REFERENCE.fullmatch(value))):
         return value
     for name in (reference[1], reference[1].rpartition(".")[2]):
@@ -136,8 +140,8 @@ def _resolved(value: Json, known: Facts) -> Json:
     raise BadCall(f"No input or earlier result is named {reference[1]}.")
 
 
-def _learn(known: Facts, sop: Sop, tool: str, result: ToolResult) -> None:
-    """A result goes by its tool's name, by its fields' names, and by what the SOP calls it."""
+def _add_result(known: Facts, sop: Sop, tool: str, result: ToolResult) -> None:
+    """Add a result to the facts under its tool's name, its fields' names and the SOP's names for it."""
     decoded = structure(result.text)
     value = result.text if decoded is None else decoded
     if result.ok:

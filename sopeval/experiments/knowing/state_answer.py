@@ -19,10 +19,13 @@ _MOST_TURNS = 3
 
 @dataclass
 class StateAnswerProbe:
-    """Called as a mode is. It is also the toolbox of its trial, which holds `submit_answer` alone."""
+    """A mode that asks for the required tools and the answer, given every tool's result.
+
+    It is also its trial's toolbox, which holds only `submit_answer`.
+    """
 
     sop_text: str
-    faithful: Sequence[ExpectedStep]
+    reference_path: Sequence[ExpectedStep]
     specs: list[ToolSpec] = field(default_factory=list)
     _named: list[str] = field(default_factory=list)
 
@@ -37,7 +40,7 @@ class StateAnswerProbe:
             f'You say what the SOP named "{sop.name}" (a standard operating procedure) requires for a task. '
             "You do not carry it out: the result of each tool is given to you."
         )
-        facts = "\n".join([FACTS_HEADING, *await _facts(episode, self.faithful)])
+        facts = "\n".join([FACTS_HEADING, *await _facts(episode, self.reference_path)])
         order = f"Call {SUBMIT_ANSWER} with the tools that the SOP requires for this task, and the answer."
         episode.max_turns = _MOST_TURNS
         outcome = await converse(
@@ -65,8 +68,8 @@ def _with_tools_field(submit: ToolSpec, tools: list[str]) -> ToolSpec:
     return ToolSpec(name=submit.name, description=submit.description, parameters=parameters)
 
 
-async def _facts(episode: Episode, faithful: Sequence[ExpectedStep]) -> list[str]:
-    """The results of the faithful calls, and of every other tool whose arguments are known.
+async def _facts(episode: Episode, reference_path: Sequence[ExpectedStep]) -> list[str]:
+    """Return a JSON line for each call of the reference path, and each other call with known arguments.
 
     They are sorted by tool, so that neither their presence nor their order gives the branch away.
     """
@@ -83,12 +86,12 @@ async def _facts(episode: Episode, faithful: Sequence[ExpectedStep]) -> list[str
             fact = {"tool": name, "arguments": arguments, "result": result.text if value is None else value}
             lines.append(json.dumps(fact, ensure_ascii=False))
 
-    for step in faithful:
+    for step in reference_path:
         for call in step.tool_calls:
             await fetch(call.name, call.arguments, True)
         for name, value in step.outputs.items():
             known.add(name, value)
-    called = {call.name for step in faithful for call in step.tool_calls}
+    called = {call.name for step in reference_path for call in step.tool_calls}
     rest = {s.name: s.required for s in episode.tools.specs if s.name not in called}
     while ready := [name for name, needs in rest.items() if all(need in known for need in needs)]:
         for name in ready:

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from sopeval.analysis.outcomes import scored
-from sopeval.analysis.stats import lift_interval, paired_p_value
 from sopeval.analysis.tables.base import (
     DOMAIN,
     ERRORS,
@@ -21,7 +20,14 @@ from sopeval.analysis.tables.base import (
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.core.records import coverage
-from sopeval.experiments.measures import PlanRun, Statement, has, rows_of, samples_of
+from sopeval.experiments.measures import (
+    PlanRun,
+    Statement,
+    has_trials_of,
+    paired_cells,
+    read_measured,
+    rows_of,
+)
 
 _TASK = ["model", "domain", "task_id"]
 _RATES = ("says", "plans", "does")
@@ -29,18 +35,18 @@ _GAPS = (("says", "does"), ("plans", "does"), ("says", "plans"))
 _NAMES = [MODEL, DOMAIN, MODE]
 
 
-def _asked(trials: Trials, options: Options) -> pd.DataFrame:
-    """A row for each task that has a scored statement and plan."""
+def _probe_scores(trials: Trials, options: Options) -> pd.DataFrame:
+    """Return a row for each task that has both a scored statement and a scored plan."""
     said, planned = rows_of(trials, Statement), rows_of(trials, PlanRun)
     named = [
         coverage(expected, sample.measures.tools)
-        for expected, sample in zip(said["expected_tools"], samples_of(trials, Statement), strict=True)
+        for expected, sample in zip(said["expected_tools"], read_measured(trials, Statement), strict=True)
     ]
     enough = np.array([share is None or share >= options.threshold - 1e-9 for share in named], dtype=bool)
     said = said.assign(says=said["correct"] & enough)
-    clean = [s.status == "ok" and s.measures.first_failure is None for s in samples_of(trials, PlanRun)]
+    clean = [s.status == "ok" and s.measures.first_failure is None for s in read_measured(trials, PlanRun)]
     planned = planned.assign(plan_runs=np.array(clean, dtype=bool))
-    # Where the faithful calls are not known, a plan can only be held to running cleanly with the right tools.
+    # Where the reference path is unknown, a plan can only be held to running cleanly with the right tools.
     loosely = planned["plan_runs"] & (planned["coverage"].fillna(1) == 1)
     planned = planned.assign(plans=planned["strict"].fillna(loosely.astype(float)))
     parts = [(said, ["says"]), (planned, ["plans", "plan_runs"])]
@@ -49,18 +55,20 @@ def _asked(trials: Trials, options: Options) -> pd.DataFrame:
 
 
 def _groups(trials: Trials, options: Options) -> list[tuple[Row, pd.DataFrame, int]]:
-    """Each model, domain and mode with its complete tasks, and how many others an error left out."""
+    """Return each model, domain and mode, its complete tasks, and the number that errors left out."""
     if rows_of(trials, Statement).empty or trials.frame.empty:
         return []
     done = scored(trials.frame, options.threshold)
     done = done.assign(does=done["grounded"].fillna(done["raw"]))
-    tasks = _asked(trials, options).merge(done.groupby([*_TASK, "mode"])["does"].mean().reset_index())
+    tasks = _probe_scores(trials, options).merge(done.groupby([*_TASK, "mode"])["does"].mean().reset_index())
     modes = trials.frame[[*_TASK, "mode"]].drop_duplicates()
     tried = rows_of(trials, Statement)[_TASK].drop_duplicates().merge(modes).merge(tasks, how="left")
     groups = []
     for (model, mode), own in tried.groupby(["model", "mode"]):
         domains = [(str(name), part) for name, part in own.groupby("domain")]
-        for domain, part in [*domains, *([(POOLED, own)] if len(domains) > 1 else [])]:
+        if len(domains) > 1:
+            domains.append((POOLED, own))
+        for domain, part in domains:
             complete = part.dropna()
             groups.append(
                 ({"model": model, "domain": domain, "mode": mode}, complete, len(part) - len(complete))
@@ -68,7 +76,7 @@ def _groups(trials: Trials, options: Options) -> list[tuple[Row, pd.DataFrame, i
     return groups
 
 
-@table("knowing", applies=has(Statement), main=True, order=240)
+@table("knowing", applies=has_trials_of(Statement), main=True, order=240)
 def knowing(trials: Trials, options: Options) -> Table:
     rows = []
     for names, tasks, left_out in _groups(trials, options):
@@ -92,16 +100,15 @@ def knowing(trials: Trials, options: Options) -> Table:
     return Table("Knowing against doing", columns, rows, [note])
 
 
-@table("knowing_gaps", applies=has(Statement), main=True, order=241)
+@table("knowing_gaps", applies=has_trials_of(Statement), main=True, order=241)
 def knowing_gaps(trials: Trials, options: Options) -> Table:
     rows = []
     for names, tasks, _ in _groups(trials, options):
-        for first, second in _GAPS if len(tasks) else ():
-            changes = (tasks[first] - tasks[second]).to_numpy(dtype=float)
-            low, high = lift_interval([changes])
-            figures = {"gap": float(changes.mean()), "gap_low": low, "gap_high": high}
-            test = {"tasks": len(tasks), "p_value": paired_p_value(changes)}
-            rows.append(names | {"between": f"{first} - {second}"} | figures | test)
+        if tasks.empty:
+            continue
+        for first, second in _GAPS:
+            gap = paired_cells("gap", (tasks[first] - tasks[second]).to_numpy(dtype=float))
+            rows.append(names | {"between": f"{first} - {second}", "tasks": len(tasks)} | gap)
     columns = [
         *_NAMES,
         Column("between", "between", "name"),

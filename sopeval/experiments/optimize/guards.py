@@ -1,4 +1,4 @@
-"""What a revision may not do, however well it would score."""
+"""The checks that a revision must pass, however well it would score."""
 
 import re
 from collections import Counter
@@ -19,11 +19,11 @@ _SHORTEST_PROSE = 30
 _MOST_QUOTED = 3
 
 
-class TaskNames:
-    """Spots some tasks in a text: by an id, or by a code or a passage that only one task has."""
+class TaskDetector:
+    """Finds mentions of tasks in a text: an id, or a code or passage that only one task has."""
 
     def __init__(self, domain: Domain, rows: Sequence[Row], others: Sequence[Row] = ()) -> None:
-        """A value that `others` or the SOP have too names no task."""
+        """Collect what identifies `rows`, leaving out values that `others` or the SOP also have."""
         counts = Counter(value for row in (*rows, *others) for value in set(row.values()))
         own = [
             value for row in rows for value in row.values() if counts[value] == 1 and _is_distinctive(value)
@@ -37,19 +37,20 @@ class TaskNames:
         written = f"_{normalize_name(domain.sop.text)}_"
         self._names = [f"_{name}_" for name in names if name and f"_{name}_" not in written]
 
-    def are_in(self, text: str) -> bool:
+    def mentioned_in(self, text: str) -> bool:
         words = f"_{normalize_name(text)}_"
         return any(name in words for name in self._names)
 
 
 def _is_distinctive(value: str) -> bool:
+    """True for a long number, a code or a passage, which a general rule would not contain."""
     if number(value) is not None:
         return value.isdigit() and len(value) > _LONGEST_PLAIN_NUMBER
     return len(value) >= (_SHORTEST_CODE if re.search("[0-9]", value) else _SHORTEST_PROSE)
 
 
-def checked(text: str, original: str, domain: Domain, path: Path, tasks: TaskNames) -> Sop:
-    """Parse a revision of the domain's SOP, whose file holds `original`, or raise Refused."""
+def check_revision(text: str, original: str, domain: Domain, path: Path, tasks: TaskDetector) -> Sop:
+    """Return the parsed revision, or raise Refused. `original` is the text of the SOP's file."""
     # With --no-lint the original may have errors, which a revision of another step cannot mend.
     excused = {
         (found.rule, found.message)
@@ -66,7 +67,7 @@ def checked(text: str, original: str, domain: Domain, path: Path, tasks: TaskNam
         raise Refused("It changes the answer fields. Keep each one's name, type and labels.")
     if dropped := sorted(_required(domain.sop) - _required(sop)):
         raise Refused(f"It no longer requires `{dropped[0]}`. Keep every tool.")
-    if tasks.are_in(sop.text):
+    if tasks.mentioned_in(sop.text):
         raise Refused("It names a task, or quotes one. Write rules that hold for every task.")
     return sop
 

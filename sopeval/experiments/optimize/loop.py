@@ -1,7 +1,7 @@
-"""Trial, diagnose, revise, rerun.
+"""The optimization loop: score the SOP, diagnose its failures, revise a step, and score it again.
 
-There is no file of state. A resumed cycle makes the same decisions again from the folder's records, and
-the runner skips each trial that is already there.
+There is no file of state. A resumed optimization makes the same decisions again from the folder's records,
+and the runner skips each trial that is already there.
 """
 
 from collections import Counter
@@ -23,14 +23,15 @@ from sopeval.core.store.manifest import Manifest, digest, read_manifest
 from sopeval.core.store.spend import Spend, read_spend
 from sopeval.core.values import Json
 from sopeval.domain.tasks import split_of
-from sopeval.experiments.optimize.guards import TaskNames, checked
-from sopeval.experiments.optimize.result import Outcome, Round, save_winner
+from sopeval.experiments.measures import Revision, read_measured, without_errors
+from sopeval.experiments.optimize.guards import TaskDetector, check_revision
+from sopeval.experiments.optimize.result import OptimizeResult, Round, save_winner
 from sopeval.experiments.optimize.reviser import (
     Evidence,
-    Revising,
-    briefing,
+    RevisionPlan,
     check_priced,
     check_starts,
+    revision_prompt,
     round_id,
 )
 from sopeval.experiments.optimize.splice import Refused, next_version, spliced
@@ -46,18 +47,18 @@ from sopeval.runner.trial import default_max_turns
 from sopeval.sop.model import Sop
 from sopeval.sop.parser import LARGEST_SOP, parse_sop
 
-Run = Callable[[Plan, Path, BatchOptions], RunState]
+RunBatch = Callable[[Plan, Path, BatchOptions], RunState]
 
 # The condition in `run.json` that is written as `test` begins. After that, no round can be added.
 _CLOSED = "closed"
 _TRACES = 2
 _MOST_TRIED = 2
 _ROUNDING = 1e-9
-_COST_MARGIN = 1.25  # a revision may be longer, and so dearer, than what has run so far
+_COST_MARGIN = 1.25  # a revision may be longer, and so cost more, than what has run so far
 
 
 class Unfinished(Exception):
-    """A batch has trials left, and no decision may rest on part of one."""
+    """Raised when a batch has trials left, since no decision may rest on part of one."""
 
     def __init__(self, state: RunState) -> None:
         self.state = state
@@ -71,9 +72,13 @@ class Version:
     sop: Sop
 
 
+_Loser = tuple[int, Version | None]
+"""The step that a round rewrote, and the version that lost. None is a refused revision."""
+
+
 @dataclass(frozen=True)
-class Scoring(Plan):
-    """Versions of an SOP on one split. Each is recorded as a mode, so that lifts between them are paired.
+class ScoringPlan(Plan):
+    """The trials of some versions of an SOP on one split. A record's `mode` names its version.
 
     Only the text that the model is given differs. Labels, expected tools and limits stay the original's.
     """
@@ -83,8 +88,8 @@ class Scoring(Plan):
     conditions: Mapping[str, Json]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without `_plans`, which would come back as the original."""
-        return Scoring, (self.plan, self.versions, self.conditions)
+        """Pickle without `_plans`, whose SOPs would be reloaded as the original."""
+        return ScoringPlan, (self.plan, self.versions, self.conditions)
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -115,9 +120,11 @@ class Scoring(Plan):
         }
 
 
-class Cycle:
+class Optimizer:
+    """Optimizes one domain's SOP for one model and mode. All batches share a run folder and a budget."""
+
     def __init__(
-        self, settings: RunSettings, reviser: ModelSettings, threshold: float, folder: Path, run: Run
+        self, settings: RunSettings, reviser: ModelSettings, threshold: float, folder: Path, run: RunBatch
     ) -> None:
         (self._mode,), (self._model,) = settings.modes, settings.models
         if self._mode in INFORMAL:
@@ -140,11 +147,10 @@ class Cycle:
         # A table's tools can reach every row, drawn or not.
         ids = domain.config.id_column
         rows = {row[ids]: row for plan in (self._dev, self._test) for row in plan.task_sets[0].data.rows}
-        shown, hidden = (
-            [r for i, r in rows.items() if split_of(domain.name, i) == s] for s in ("dev", "test")
-        )
-        self._any_task = TaskNames(domain, [*shown, *hidden])
-        self._held_out = TaskNames(domain, hidden, shown)
+        shown = [row for task_id, row in rows.items() if split_of(domain.name, task_id) == "dev"]
+        hidden = [row for task_id, row in rows.items() if split_of(domain.name, task_id) == "test"]
+        self._any_task = TaskDetector(domain, [*shown, *hidden])
+        self._held_out = TaskDetector(domain, hidden, shown)
         self._is_grounded = all(task.expected_tools is not None for task in (*dev, *test))
         self._conditions: dict[str, Json] = {
             "optimized": f"{domain.name} for {self._model.label} under {self._mode}",
@@ -154,7 +160,8 @@ class Cycle:
             "task_ids": digest([task.id for task in (*dev, *test)]),
         }
 
-    def optimize(self, most_rounds: int) -> Outcome:
+    def optimize(self, most_rounds: int) -> OptimizeResult:
+        """Run up to `most_rounds` revisions on dev, then score the winner on test."""
         manifest = read_manifest(self._folder)
         closed = manifest.conditions.get(_CLOSED) if manifest else None
         if manifest is None and self._reviser.model_copy(update={"alias": self._model.alias}) != self._model:
@@ -164,39 +171,45 @@ class Cycle:
         best = self._original
         self._score(best)
         rounds: list[Round] = []
-        losers: list[tuple[int, Version | None]] = []  # since `best` won, with the step that each rewrote
+        losers: list[_Loser] = []  # since `best` won
         versions, stopped = [best], None
         for number in range(1, (closed["rounds"] if closed else most_rounds) + 1):
             if self._revision(number) is None and (stopped := self._revise(number, best, losers, versions)):
                 break
-            revision = self._revision(number) or {}
-            step, text = revision["step"], revision["sop"]
+            revision = self._revision(number)
+            assert revision, "the round's batch has finished"
+            step, text = revision.step, revision.sop
             if text is None:
-                rounds.append(Round(number, step, "refused", refusal=revision["refusal"]))
+                rounds.append(Round(number, step, "refused", refusal=revision.refusal))
                 losers.append((step, None))
                 continue
-            versions.append(candidate := Version(number, text, parse_sop(text, self._path)))
+            candidate = Version(number, text, parse_sop(text, self._path))
+            versions.append(candidate)
             self._score(candidate)
             dev = self._lift(self._dev_mode(best), self._dev_mode(candidate))
             won = dev["lift"] > _ROUNDING
             rounds.append(Round(number, step, "won" if won else "lost", dev["baseline_tsr"], dev["mode_tsr"]))
-            best, losers = (candidate, []) if won else (best, [*losers, (step, candidate)])
-        outcome = self._conclude(best, rounds, closed["stopped"] if closed else stopped)
-        if closed and not outcome.stopped and most_rounds > len(rounds):
-            return replace(outcome, stopped="test has been scored in this folder, so it takes no more rounds")
-        return outcome
+            if won:
+                best, losers = candidate, []
+            else:
+                losers.append((step, candidate))
+        result = self._conclude(best, rounds, closed["stopped"] if closed else stopped)
+        if closed and not result.stopped and most_rounds > len(rounds):
+            return replace(result, stopped="test has been scored in this folder, so it takes no more rounds")
+        return result
 
-    def _conclude(self, best: Version, rounds: list[Round], stopped: str | None) -> Outcome:
-        test = files = None
+    def _conclude(self, best: Version, rounds: list[Round], stopped: str | None) -> OptimizeResult:
+        """Score and save the winner, if there is one, and return the result."""
+        test = sop_file = diff_file = None
         if best.round:
             revised = f"{self._mode}-revised"
             versions = {self._mode: self._original.sop, revised: best.sop}
             notice(f"Scoring the original and the revision of round {best.round} on test.")
             closing = {_CLOSED: {"rounds": len(rounds), "stopped": stopped}}
-            self._finish(Scoring(self._test, versions, self._conditions | closing), self._settings)
+            self._finish(ScoringPlan(self._test, versions, self._conditions | closing), self._settings)
             test = self._lift(self._mode, revised)
-            files = save_winner(self._folder, self._path.name, self._original.text, best.text)
-        return Outcome(
+            sop_file, diff_file = save_winner(self._folder, self._path.name, self._original.text, best.text)
+        return OptimizeResult(
             domain=self._domain.name,
             model=self._model.label,
             mode=self._mode,
@@ -207,27 +220,28 @@ class Cycle:
             winner=best.round or None,
             dev=self._lift(self._dev_mode(self._original), self._dev_mode(best)),
             test=test,
-            sop=files[0] if files else None,
-            diff=files[1] if files else None,
+            sop=sop_file,
+            diff=diff_file,
             cost_usd=Spend.total(read_spend(self._folder).values()).cost_usd,
         )
 
     def _dev_mode(self, version: Version) -> str:
         return f"{self._mode}-dev{version.round}"
 
-    def _scoring(self, version: Version) -> Scoring:
-        return Scoring(self._dev, {self._dev_mode(version): version.sop}, self._conditions)
+    def _dev_plan(self, version: Version) -> ScoringPlan:
+        return ScoringPlan(self._dev, {self._dev_mode(version): version.sop}, self._conditions)
 
     def _score(self, version: Version) -> None:
         notice(f"Scoring the {f'revision of round {version.round}' if version.round else 'original'} on dev.")
-        self._finish(self._scoring(version), self._settings)
+        self._finish(self._dev_plan(version), self._settings)
 
-    def _finish(self, work: Plan, options: BatchOptions) -> None:
-        state = self._run(work, self._folder, options)
+    def _finish(self, plan: Plan, options: BatchOptions) -> None:
+        state = self._run(plan, self._folder, options)
         if state.left:
             raise Unfinished(state)
 
     def _lift(self, baseline: str, mode: str) -> Row:
+        """Return the paired lift of one recorded version over another."""
         runs = next(
             each
             for each in models(load_trials([self._folder]), self._threshold)
@@ -235,15 +249,15 @@ class Cycle:
         )
         return compare([runs.contrast(baseline, mode).pairs("grounded" if self._is_grounded else "raw")])
 
-    def _revision(self, number: int) -> Mapping[str, Json] | None:
-        rows = load_trials([self._folder]).experiments
-        found = rows[(rows["task_id"] == round_id(number)) & (rows["status"] != "error")]
-        return next(iter(found["measures"]), None)
+    def _revision(self, number: int) -> Revision | None:
+        """Return what the reviser wrote in this round, or None if the folder has no record of it."""
+        stored = without_errors(read_measured(load_trials([self._folder]), Revision))
+        return next((each.measures for each in stored if each.task.id == round_id(number)), None)
 
     def _revise(
-        self, number: int, best: Version, losers: list[tuple[int, Version | None]], versions: list[Version]
+        self, number: int, best: Version, losers: list[_Loser], versions: list[Version]
     ) -> str | None:
-        """Have the reviser write this round's revision, or say why there is to be none."""
+        """Have the reviser write this round's revision. Return the reason if the loop must stop."""
         if not self._can_afford():
             return "--max-cost leaves too little for another round and the test"
         if (request := self._request(best, losers)) is None:
@@ -253,26 +267,25 @@ class Cycle:
         def accept(reply: str) -> str:
             text = spliced(best.text, best.sop, reply, step)
             text = text if best.round else next_version(text)
-            sop = checked(text, self._original.text, self._domain, self._path, self._any_task)
+            sop = check_revision(text, self._original.text, self._domain, self._path, self._any_task)
             if sop.text.split() in (version.sop.text.split() for version in versions):
                 raise Refused("That is the text as it was, or as it was tried before. Change it.")
             return text
 
         notice(f"Round {number}: asking {self._reviser.name} to rewrite step {step}.")
-        work = Revising(
-            self._reviser, self._domain.name, number, step, messages, accept, self._scoring(best).manifest()
+        plan = RevisionPlan(
+            self._reviser, self._domain.name, number, step, messages, accept, self._dev_plan(best).manifest()
         )
-        self._finish(work, BatchOptions(max_cost=self._settings.max_cost))
+        self._finish(plan, BatchOptions(max_cost=self._settings.max_cost))
         if self._settings.max_cost:
             check_priced(self._reviser, read_spend(self._folder)[self._reviser.label])
         return None
 
-    def _request(
-        self, best: Version, losers: list[tuple[int, Version | None]]
-    ) -> tuple[int, list[Message]] | None:
+    def _request(self, best: Version, losers: list[_Loser]) -> tuple[int, list[Message]] | None:
+        """Return the step to rewrite and the reviser's prompt, or None if no failure is mendable."""
         trials = load_trials([self._folder])
         rows = trials.frame[trials.frame["mode"] == self._dev_mode(best)]
-        # The records' faithful paths are the original's, so it is the original that they are read against.
+        # The records hold the original's reference paths, so they are diagnosed against the original.
         (diagnosis,) = diagnose(
             trials, rows, {self._domain.name: self._original.sop}, self._threshold, _TRACES
         )
@@ -293,10 +306,12 @@ class Cycle:
         ]
         tried = [lost.sop.steps[step - 1].text for step, lost in losers if lost and step == number]
         evidence = Evidence(causes[number], traces, tried[-_MOST_TRIED:])
-        return number, briefing(self._domain, best.sop, best.sop.steps[number - 1], evidence, self._held_out)
+        return number, revision_prompt(
+            self._domain, best.sop, best.sop.steps[number - 1], evidence, self._held_out
+        )
 
     def _can_afford(self) -> bool:
-        """A winner that cannot be scored is worth nothing, so the cost of `test` is set aside."""
+        """True if the budget covers another round and the test, without which a winner is unproven."""
         if (limit := self._settings.max_cost) is None:
             return True
         trials = load_trials([self._folder])

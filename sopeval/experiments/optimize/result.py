@@ -1,4 +1,4 @@
-"""What an optimization found, as files and in words."""
+"""The result of an optimization, and its output as files and text."""
 
 import difflib
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ _METRICS = {"grounded_tsr": "grounded TSR", "raw_tsr": "raw TSR, as expected too
 
 @dataclass(frozen=True)
 class Round:
+    """One revision, and how it did on dev."""
+
     round: int
     step: int
     result: Literal["won", "lost", "refused"]
@@ -28,7 +30,9 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class OptimizeResult:
+    """What `sopeval optimize` reports. Its fields are the keys of `--format json`."""
+
     domain: str
     model: str
     mode: str
@@ -48,6 +52,7 @@ class Outcome:
 
 
 def save_winner(folder: Path, name: str, original: str, revised: str) -> tuple[str, str]:
+    """Write the revised SOP and its diff in `folder`, and return their paths."""
     old, new = ([f"{line}\n" for line in text.removesuffix("\n").split("\n")] for text in (original, revised))
     diff = "".join(difflib.unified_diff(old, new, name, SOP_FILE))
     try:
@@ -58,28 +63,28 @@ def save_winner(folder: Path, name: str, original: str, revised: str) -> tuple[s
     return str(folder / SOP_FILE), str(folder / DIFF_FILE)
 
 
-def as_text(outcome: Outcome) -> str:
-    return "".join(f"{printable(line)}\n" for line in _lines(outcome))
+def as_text(result: OptimizeResult) -> str:
+    return "".join(f"{printable(line)}\n" for line in _lines(result))
 
 
-def _lines(outcome: Outcome) -> Iterator[str]:
-    dev, test = outcome.dev, outcome.test
-    model = f"{outcome.model} (scripted, not a model)" if outcome.scripted else outcome.model
-    yield f"{outcome.domain}, {model}, {outcome.mode}: {_METRICS[outcome.metric]}"
+def _lines(result: OptimizeResult) -> Iterator[str]:
+    dev, test = result.dev, result.test
+    model = f"{result.model} (scripted, not a model)" if result.scripted else result.model
+    yield f"{result.domain}, {model}, {result.mode}: {_METRICS[result.metric]}"
     yield ""
     yield f"Original: {show(dev['baseline_tsr'], 'rate')} on {dev['pairs']} dev tasks"
-    for each in outcome.rounds:
+    for each in result.rounds:
         score = f"{show(each.revised_tsr, 'rate')} against {show(each.best_tsr, 'rate')}"
         yield f"Round {each.round}, step {each.step}: {each.result}. {each.refusal or score}"
-    if outcome.stopped:
-        yield f"Stopped early: {outcome.stopped}."
+    if result.stopped:
+        yield f"Stopped early: {result.stopped}."
     yield ""
     if test is None:
         yield "No revision won on dev, so there is no new SOP, and test was not used."
     else:
         yield (
             f"On {test['pairs']} test tasks: {show(test['baseline_tsr'], 'rate')} for the original, "
-            f"{show(test['mode_tsr'], 'rate')} for round {outcome.winner}."
+            f"{show(test['mode_tsr'], 'rate')} for round {result.winner}."
         )
         lift, low, high = (show(test[name], "points") for name in ("lift", "ci_low", "ci_high"))
         yield f"Test lift: {lift} points, 95% interval [{low}, {high}], p {show(test['p_value'], 'p')}"
@@ -88,7 +93,7 @@ def _lines(outcome: Outcome) -> Iterator[str]:
         else:
             verdict = "better" if test["lift"] > 0 else "worse"
             yield f"The revision is {verdict} on tasks that the reviser never saw."
-        yield f"Revised SOP: {outcome.sop}"
-        yield f"Diff: {outcome.diff}"
-    if outcome.cost_usd is not None:
-        yield f"Spent: {show(outcome.cost_usd, 'usd')}"
+        yield f"Revised SOP: {result.sop}"
+        yield f"Diff: {result.diff}"
+    if result.cost_usd is not None:
+        yield f"Spent: {show(result.cost_usd, 'usd')}"

@@ -14,7 +14,8 @@ from sopeval.core.store.manifest import Manifest
 from sopeval.core.store.spend import Spend
 from sopeval.core.values import to_text
 from sopeval.domain.model import Domain
-from sopeval.experiments.optimize.guards import TaskNames
+from sopeval.experiments.measures import Revision
+from sopeval.experiments.optimize.guards import TaskDetector
 from sopeval.experiments.optimize.splice import Refused
 from sopeval.models.base import (
     LOCAL_PREFIX,
@@ -31,20 +32,19 @@ from sopeval.models.registry import make_model
 from sopeval.runner.plan import Plan
 from sopeval.sop.model import Sop, Step
 
-_OWN_FLAGS = {"--model": "--reviser", "--base-url": "--reviser-url", "--price": "--reviser-price"}
+_REVISER_FLAGS = {"--model": "--reviser", "--base-url": "--reviser-url", "--price": "--reviser-price"}
 
 
-def in_own_flags(problem: Exception) -> UsageError:
-    """A model's complaint, naming the reviser's flags."""
+def with_reviser_flags(problem: Exception) -> UsageError:
+    """Return a model's error with its flags replaced by the reviser's."""
     message = str(problem)
-    for flag, own in _OWN_FLAGS.items():
+    for flag, own in _REVISER_FLAGS.items():
         message = message.replace(flag, own)
     return UsageError(message)
 
 
 def check_starts(reviser: ModelSettings) -> None:
-    """A mistyped reviser would otherwise show only once the original's trials were paid for."""
-
+    """Raise UsageError if the reviser cannot start, before the original's trials are paid for."""
     if reviser.is_reference:
         return
 
@@ -58,11 +58,11 @@ def check_starts(reviser: ModelSettings) -> None:
     try:
         asyncio.run(start())
     except (ModelUnusable, UsageError) as problem:
-        raise in_own_flags(problem) from None
+        raise with_reviser_flags(problem) from None
 
 
 def check_priced(reviser: ModelSettings, spend: Spend) -> None:
-    """The runner learns that a model has no price from its first trial, and a round is only one."""
+    """Raise UsageError if the reviser has no price. One trial a round is too few for the runner's check."""
     runs_here = reviser.base_url is None and reviser.name.startswith(LOCAL_PREFIX)
     if spend.replies and not spend.priced and not runs_here:
         raise UsageError(
@@ -87,18 +87,23 @@ _MOST_CALLS = 12
 
 @dataclass(frozen=True)
 class Evidence:
+    """What the reviser is shown of one step's failures."""
+
     causes: Sequence[Cause]
     traces: Sequence[Attempt]
     tried: Sequence[str]
     """Earlier rewrites of the step that did not win."""
 
 
-def briefing(domain: Domain, sop: Sop, step: Step, evidence: Evidence, held_out: TaskNames) -> list[Message]:
+def revision_prompt(
+    domain: Domain, sop: Sop, step: Step, evidence: Evidence, held_out: TaskDetector
+) -> list[Message]:
+    """Return the messages that ask for a rewrite of `step`. They name no held-out task."""
     lines = list(_findings(evidence.causes))
     for number, attempt in enumerate(evidence.traces, 1):
         lines += _trace(number, attempt)
     # A dev trial can come upon another task's row, through a guessed id or a tool that lists them.
-    safe = [line for line in lines if not held_out.are_in(line)]
+    safe = [line for line in lines if not held_out.mentioned_in(line)]
     specs = [domain.tools[use.name].spec for use in step.tools if use.name in domain.tools]
     parts = [
         f"The SOP:\n\n{sop.text if len(sop.text) <= _LONGEST_SOP else _outline(sop)}",
@@ -136,7 +141,6 @@ def _trace(number: int, attempt: Attempt) -> Iterator[str]:
     yield f"- It answered {in_words(attempt.answer)}. The right answer is {in_words(attempt.label)}."
 
 
-REVISION = "revision"
 _TRIES = 3
 # At 0, a round that follows a refused one would get the same replies.
 _TEMPERATURE = 0.7
@@ -147,8 +151,8 @@ def round_id(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Revising(Plan):
-    """One round's conversation with the reviser. It is recorded as a trial, so it is paid for only once."""
+class RevisionPlan(Plan):
+    """One round's conversation with the reviser. It is recorded as a trial, so it is paid for once."""
 
     reviser: ModelSettings
     domain: str
@@ -164,7 +168,7 @@ class Revising(Plan):
         return [self.reviser]
 
     def keys(self, model: str) -> Iterator[TrialKey]:
-        yield TrialKey(model, self.domain, round_id(self.round), REVISION, 0)
+        yield TrialKey(model, self.domain, round_id(self.round), Revision.experiment, 0)
 
     def manifest(self) -> Manifest:
         models = {self.reviser.label: self.reviser.conditions}
@@ -199,16 +203,18 @@ class Revising(Plan):
             cost_usd=total_cost(replies),
             latency_s=round(time.perf_counter() - began - sum(reply.waited_s for reply in replies), 6),
             turns=len(replies),
-            experiment=REVISION,
-            measures={"step": self.step, "sop": text, "refusal": refusal},
+            experiment=Revision.experiment,
+            measures=Revision(step=self.step, sop=text, refusal=refusal).model_dump(),
         )
         return trial, Transcript(**key._asdict(), conversations=[messages])
 
     async def _converse(self, model: Model, messages: list[Message], replies: list[Reply]) -> str:
+        """Return the revised file's text. Raise Refused if every try is refused."""
         temperature = _TEMPERATURE if self.reviser.temperature == 0 else None
         while True:
             sampling = Sampling(temperature, seed=self.round * _TRIES + len(replies))
-            replies.append(reply := await model.complete(messages, [], sampling))
+            reply = await model.complete(messages, [], sampling)
+            replies.append(reply)
             messages.append({"role": "assistant", "content": reply.text or "(nothing)"})
             try:
                 if reply.truncated:
