@@ -353,3 +353,9 @@ def test_any_reply_is_refused_or_leaves_the_rest_of_the_file(lines):
     assert text.startswith("# T\n\n### 1. A\n")
     assert text.endswith("## Notes\nKept.\n")
     assert "\n### 2. B\n" in text
+
+
+def test_a_splice_keeps_a_section_between_steps_and_a_label_in_a_fence():
+    rest = "**Expected Output:**\n```\n**Constraints:** quoted\n```\n\n## Part two\n### 2. B\nEnd.\n"
+    text = f"### 1. A\n**Constraints:**\n- old\n\n{rest}"
+    assert spliced(text, parse_sop(text, Path("t")), "- new", 1) == text.replace("- old", "- new")

@@ -1,12 +1,16 @@
 """Parse an SOP file into its front matter, preamble and steps."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
 import yaml
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, html_block
 
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
@@ -20,7 +24,30 @@ _LOOSE_HEADING = re.compile(
     r"(?:#{1,6}\s+)?(?:\*\*)?step\s+([0-9]{1,6})\s*(?:[:.)\u2013\u2014-](?![0-9])|$)(?:\*\*)?(.*?)(?:\*\*)?$",
     re.IGNORECASE,
 )
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
+_BULLET = re.compile(r"\s*(?:[-*+]|[0-9]+[.)])\s+(.*)")
+
+# The grammar of tools, outputs and Next lines.
+_TOOL = re.compile(r"`([^`]+)`(\s*\(optional\))?", re.IGNORECASE)
+_OUTPUT = re.compile(r"`([^`]+)`\s*\(((?:[^()]|\([^()]*\))*)\)\s*:?(.*)")
+_SOURCE = re.compile(r"from\s+`([^`]+)`", re.IGNORECASE)
+_VALUE = r"(?:`([^`]*)`|([^\s,`]+))"
+_TEST = rf"`([^`]+)` (is not|is below|is above|is at least|is at most|is) {_VALUE}"
+_SETTING = rf"`([^`]+)` ?= ?{_VALUE}"
+_BRANCH = re.compile(
+    rf"(?:if (?P<tests>{_TEST}(?: and {_TEST})*),? (?:then )?|otherwise,? )?"
+    rf"(?:go to step (?P<target>[0-9]{{1,6}})"
+    rf"|finish(?: with (?P<settings>{_SETTING}(?:(?:,| and|, and) {_SETTING})*))?)",
+    re.IGNORECASE,
+)
+_PLAIN_KINDS = ("text", "number", "yes/no", "list")
+
+
+class SopSyntaxError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(line, problem)
+        self.line = line
+        self.problem = problem
 
 
 class UnreadableSop(UsageError):
@@ -45,6 +72,7 @@ def parse_sop(text: str, path: Path) -> Sop:
             preamble, written = _split(lines, _LOOSE_HEADING)
         elif written[0].number > 1:
             _refuse_stray_heading(lines, written[0])
+        _refuse_unclosed_quote(lines)
         if not written:
             raise SopSyntaxError(1, "no steps found. Start each with a heading such as `### 1. Check stock`")
         sop = Sop(
@@ -60,25 +88,48 @@ def parse_sop(text: str, path: Path) -> Sop:
 
 
 def steps_in(text: str) -> list[Step]:
-    """The steps in any text that quotes some, under the numbers in their headings."""
-    return _split(list(_lines(text.split("\n"), start=1)), _STEP_HEADING)[1]
+    """Return the steps that any text quotes, numbered as their headings are."""
+    return _split(markdown_lines(text.split("\n")), _STEP_HEADING)[1]
 
 
-def _lines(raw: list[str], start: int) -> Iterator[Line]:
-    fence = None
-    for place, text in enumerate(raw, start):
-        marker = match[1] if (match := _FENCE.match(text)) else ""
-        yield Line(place, text.rstrip(), quoted=bool(fence or marker))
-        if fence is None:
-            fence = marker if marker and text.count(marker) == 1 else None
-        elif marker.startswith(fence):
-            fence = None
+def markdown_lines(raw: Sequence[str], start: int = 1) -> list[Line]:
+    """Number the lines, and mark as quoted those in a code fence or an HTML comment."""
+    tokens = _markdown().parse("\n".join(text.replace("\r", " ") for text in raw))
+    spans = (token.map for token in tokens if token.map and token.type in ("fence", "html_block"))
+    quoted = {index for span in spans for index in range(*span)}
+    return [Line(start + index, text.rstrip(), index in quoted) for index, text in enumerate(raw)]
+
+
+@cache
+def _markdown() -> MarkdownIt:
+    """Return a parser of only fences and comments, so that an indent or a tag hides nothing."""
+
+    def comment(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+        is_comment = state.src.startswith("<!--", state.bMarks[line] + state.tShift[line])
+        return is_comment and html_block(state, line, end, silent)
+
+    markdown = MarkdownIt("zero", {"html": True}).enable(["fence", "html_block"])
+    markdown.block.ruler.at("html_block", comment, {"alt": ["paragraph"]})
+    markdown.core.ruler.enableOnly(["block"])
+    return markdown
+
+
+def split_blocks(body: Sequence[Line]) -> list[tuple[str, list[Line]]]:
+    """Split a step's body at each label, such as `**Tools:**`. The opening prose has an empty label."""
+    blocks: list[tuple[str, list[Line]]] = [("", [])]
+    for line in body:
+        if not line.quoted and line.text.startswith(("# ", "## ")):
+            break  # a section after the step
+        if not line.quoted and (match := LABEL.match(line.text)):
+            blocks.append((match[1].casefold(), []))
+        blocks[-1][1].append(line)
+    return blocks
 
 
 def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[Line]]:
     first = next((i for i, text in enumerate(raw) if text.strip()), 0)
     if raw[first].strip() != "---":
-        return {}, list(_lines(raw, start=1))
+        return {}, markdown_lines(raw)
     end = next((i for i in range(first + 1, len(raw)) if raw[i].strip() == "---"), None)
     if end is None:
         raise SopSyntaxError(first + 1, "the front matter is not closed. End it with a line of `---`")
@@ -89,7 +140,7 @@ def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[Line]]:
     if not isinstance(front, dict):
         raise SopSyntaxError(first + 2, "the front matter is not valid YAML. Write `name: value` lines")
     fields = {name: value for name, value in front.items() if isinstance(value, str)}
-    return fields, list(_lines(raw[end + 1 :], start=end + 2))
+    return fields, markdown_lines(raw[end + 1 :], start=end + 2)
 
 
 def _version(written: str) -> int:
@@ -99,7 +150,7 @@ def _version(written: str) -> int:
 
 
 def _split(lines: list[Line], heading: re.Pattern[str]) -> tuple[str, list[Step]]:
-    """The text before the first step, then each step as it is numbered there."""
+    """Return the text before the first step, and the steps as they are numbered there."""
     headings = [
         (index, match)
         for index, line in enumerate(lines)
@@ -107,21 +158,29 @@ def _split(lines: list[Line], heading: re.Pattern[str]) -> tuple[str, list[Step]
     ]
     bounds = [index for index, _ in headings] + [len(lines)]
     steps = [
-        parse_step(int(match[1]), match[2].strip(), lines[index].number, lines[index + 1 : end])
+        _step(int(match[1]), match[2].strip(), lines[index].number, lines[index + 1 : end])
         for (index, match), end in zip(headings, bounds[1:], strict=True)
     ]
     return "\n".join(line.text for line in lines[: bounds[0]]).strip(), steps
 
 
 def _refuse_stray_heading(lines: list[Line], first: Step) -> None:
-    """A step that is headed unlike the rest would pass for preamble, and its tools would not be expected."""
+    """Refuse a step headed unlike the rest: it would pass for preamble, with no tools expected."""
     for line in lines:
         if line.number < first.line and not line.quoted and _LOOSE_HEADING.match(line.text):
             raise SopSyntaxError(line.number, "this step's heading is unlike the others. Start it with `###`")
 
 
+def _refuse_unclosed_quote(lines: list[Line]) -> None:
+    """Refuse a fence or comment that runs to the end of the file and so hides steps or blocks."""
+    tail = list(takewhile(lambda line: line.quoted, (line for line in reversed(lines) if line.text)))
+    hides = any(_STEP_HEADING.match(line.text) or LABEL.match(line.text) for line in tail)
+    if hides and markdown_lines([*(line.text for line in reversed(tail)), "end"])[-1].quoted:
+        raise SopSyntaxError(tail[-1].number, "this code fence or comment is never closed. Close it")
+
+
 def _by_position(written: list[Step]) -> Iterator[Step]:
-    """Steps count by position, so with a jump in the SOP a stray number would be ambiguous."""
+    """Yield the steps numbered by position. With a jump in the SOP, a stray number is refused."""
     has_jumps = any(branch.go_to for step in written for branch in step.branches)
     for position, step in enumerate(written, 1):
         if has_jumps and step.number != position:
@@ -147,32 +206,8 @@ def _check_branches(sop: Sop) -> None:
                     )
 
 
-_LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
-_BULLET = re.compile(r"\s*(?:[-*+]|[0-9]+[.)])\s+(.*)")
-_TOOL = re.compile(r"`([^`]+)`(\s*\(optional\))?", re.IGNORECASE)
-_OUTPUT = re.compile(r"`([^`]+)`\s*\(((?:[^()]|\([^()]*\))*)\)\s*:?(.*)")
-_SOURCE = re.compile(r"from\s+`([^`]+)`", re.IGNORECASE)
-_VALUE = r"(?:`([^`]*)`|([^\s,`]+))"
-_TEST = rf"`([^`]+)` (is not|is below|is above|is at least|is at most|is) {_VALUE}"
-_SETTING = rf"`([^`]+)` ?= ?{_VALUE}"
-_BRANCH = re.compile(
-    rf"(?:if (?P<tests>{_TEST}(?: and {_TEST})*),? (?:then )?|otherwise,? )?"
-    rf"(?:go to step (?P<target>[0-9]{{1,6}})"
-    rf"|finish(?: with (?P<settings>{_SETTING}(?:(?:,| and|, and) {_SETTING})*))?)",
-    re.IGNORECASE,
-)
-_PLAIN_KINDS = ("text", "number", "yes/no", "list")
-
-
-class SopSyntaxError(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(line, problem)
-        self.line = line
-        self.problem = problem
-
-
-def parse_step(position: int, title: str, heading_line: int, lines: list[Line]) -> Step:
-    items = list(_items(lines))
+def _step(position: int, title: str, heading_line: int, lines: list[Line]) -> Step:
+    items = [item for label, block in split_blocks(lines) for item in _items(label, block)]
 
     def under(label: str) -> list[Line]:
         return [item for name, item in items if name == label]
@@ -197,17 +232,14 @@ def _is_markup(label: str, item: Line) -> bool:
     return label in ("tools", "next") or (label == "expected output" and _output(item) is not None)
 
 
-def _items(lines: list[Line]) -> Iterator[tuple[str, Line]]:
-    """Each bullet or inline value with the label that it stands under, wrapped lines joined."""
+def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
+    """Return a block's bullets and paragraphs, each on one line and with its label."""
     items: list[tuple[str, Line]] = []
-    label, continues = "", False
-    for line in lines:
+    continues = False
+    for line in block:
         if line.quoted or not line.text:
             continues = False
-        elif line.text.startswith(("# ", "## ")):
-            break  # a section after the last step
-        elif match := _LABEL.match(line.text):
-            label = match[1].casefold()
+        elif match := LABEL.match(line.text):
             if continues := bool(match[2].strip()):
                 items.append((label, Line(line.number, match[2])))
         elif match := _BULLET.match(line.text):
@@ -217,7 +249,7 @@ def _items(lines: list[Line]) -> Iterator[tuple[str, Line]]:
             last = items[-1][1]
             items[-1] = (label, Line(last.number, f"{last.text} {line.text}"))
         else:
-            if items and items[-1][0] == label:
+            if items:
                 label = ""  # a paragraph after a block ends it
             items.append((label, line))
             continues = True
@@ -225,7 +257,7 @@ def _items(lines: list[Line]) -> Iterator[tuple[str, Line]]:
 
 
 def _output(item: Line) -> Output | None:
-    """A declared output, or None for free prose, which is legal and unchecked."""
+    """Parse a declared output. Return None for free prose, which is legal and unchecked."""
     if not (match := _OUTPUT.match(item.text)):
         return None
     kind, *traits = (part.strip() for part in match[2].split(";"))
@@ -260,6 +292,7 @@ def _output(item: Line) -> Output | None:
 
 
 def _branch(item: Line) -> Branch:
+    """Parse a Next line."""
     if not (match := _BRANCH.fullmatch(item.text.removesuffix("."))):
         raise SopSyntaxError(
             item.number,
