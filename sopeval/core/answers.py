@@ -21,13 +21,13 @@ _PLACEHOLDERS = ("", "...", "\N{HORIZONTAL ELLIPSIS}")
 
 
 def read_answer(message: str, fields: Sequence[str]) -> Answer | None:
-    """The answer that a message gives in tags, or None unless it gives every field."""
+    """Return the answer that a message gives in tags, or None unless it gives every field."""
     answer = gather(_mentions(without_thinking(message), fields))
     return answer if len(answer) == len(fields) else None
 
 
 def gather(mentions: Iterable[tuple[str, Json]]) -> Answer:
-    """A field that is given several different values gets them all, as a list, which matches no label."""
+    """Return each field's value. Conflicting values become a list, which matches no label."""
     found: dict[str, dict[object, Json]] = {}
     for field, value in mentions:
         if not (isinstance(value, str) and value.strip() in _PLACEHOLDERS):
@@ -37,20 +37,20 @@ def gather(mentions: Iterable[tuple[str, Json]]) -> Answer:
 
 
 def pick_fields(given: Mapping[str, Json], fields: Sequence[str]) -> Answer:
-    """The answer fields that `given` fills, under their proper names."""
+    """Return the answer fields that `given` fills, under their declared names."""
     by_key = {normalize_name(name): value for name, value in given.items()}
     return {field: by_key[normalize_name(field)] for field in fields if normalize_name(field) in by_key}
 
 
 def is_correct(answer: Mapping[str, Json] | None, expected: Mapping[str, Json]) -> bool:
-    """Whether every expected field has the same whole value in the answer."""
+    """True if the answer has the expected whole value in every field."""
     if answer is None:
         return False
     return all(field in answer and values_equal(answer[field], value) for field, value in expected.items())
 
 
 def without_thinking(message: str) -> str:
-    """What follows the last think block. An unclosed block runs to the end."""
+    """Return what follows the last think block. An unclosed block runs to the end."""
     return _THINK_START.split(_THINK_END.split(message)[-1])[0]
 
 
@@ -90,7 +90,7 @@ def _innermost_blocks(message: str, tags: set[str]) -> Iterator[tuple[str, str]]
 
 
 def _pairs(body: str) -> list[tuple[str, Json]]:
-    """The names and values of an object, be it JSON or the loose style of SOP-Bench's samples."""
+    """Return an object's names and values, from JSON or the loose style of SOP-Bench's samples."""
     if isinstance(strict := structure(body), dict):
         try:  # again, to see a name that stands twice
             return [(name, _plain(value)) for name, value in json.loads(body, object_pairs_hook=tuple)]

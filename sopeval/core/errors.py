@@ -1,4 +1,4 @@
-"""The failures that are meant to be read: by the user, or by the model."""
+"""Define the errors that a user or a model reads, and write notices to the terminal."""
 
 import sys
 from collections.abc import Iterable
@@ -6,26 +6,47 @@ from difflib import get_close_matches
 
 
 class UsageError(Exception):
-    """Bad input from the user. The message is one line that names the cause and the fix."""
+    """Bad input from the user, such as a flag, a file or a domain folder.
+
+    Catch it around any public function. Its message is one line that names the cause and the fix.
+
+    Example:
+        try:
+            trials = sopeval.load_trials("runs/first")
+        except sopeval.UsageError as error:
+            print(error)
+    """
 
 
 class ToolError(Exception):
-    """A tool could not give a result. The message goes back to the model and the trial goes on."""
+    """Raise it in a tool that was called rightly but cannot give a result.
+
+    The model sees the message, and the trial goes on. For a fault of the caller's, raise `BadCall`.
+
+    Example:
+        raise ToolError("The credit bureau is not answering.")
+    """
 
 
 class BadCall(ToolError):
-    """A tool error that the caller could mend: an unknown tool or id, or a wrong argument."""
+    """Raise it in a tool for a fault that the caller could mend: an unknown id or a wrong argument.
+
+    The model sees the message, and the trial goes on.
+
+    Example:
+        raise BadCall(f"No order has the id {order_id!r}.")
+    """
 
 
 def innermost(error: Exception) -> Exception:
-    """The MCP client's task groups wrap whatever is raised inside them."""
+    """Return the first error inside nested exception groups, as the MCP client raises them."""
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
-    """Refuse a name that is not among the known ones, and offer the nearest."""
+    """Return the error for a name that is not among the known ones, with the nearest as a hint."""
     names = list(known)
     nearest = get_close_matches(name, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -33,7 +54,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spell out control characters, such as the escape that starts a colour code, except those in `keep`."""
+    """Escape control characters, such as the start of a colour code, except those in `keep`."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)

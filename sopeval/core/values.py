@@ -1,4 +1,4 @@
-"""How names and values are compared, everywhere: in answers, branch conditions and tool arguments."""
+"""Compare names and values, in the same way for answers, Next lines and tool arguments."""
 
 import ast
 import json
@@ -22,12 +22,12 @@ _LONGEST_LITERAL = 100_000
 
 @lru_cache(maxsize=4096)
 def normalize_name(name: str) -> str:
-    """Reduce a field or column name, so that `Final Status` and `final_status` are one name."""
+    """Return a name in snake case, so that `Final Status` and `final_status` are one name."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def number(value: Json) -> Decimal | None:
-    """The number that a value spells, or None."""
+    """Return the number that a value spells, or None."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return None
     text = str(value).strip().replace("\N{MINUS SIGN}", "-")
@@ -35,7 +35,7 @@ def number(value: Json) -> Decimal | None:
 
 
 def canonical(value: Json) -> object:
-    """A hashable form in which two spellings of one value are equal."""
+    """Return a hashable form in which two spellings of one value are equal."""
     if isinstance(value, str):
         return _canonical_text(value)
     if isinstance(value, list | tuple):
@@ -58,12 +58,12 @@ def _canonical_text(text: str) -> object:
 
 
 def values_equal(a: Json, b: Json) -> bool:
-    """Whether two whole values are equal, apart from case, quoting, and `_` or `-` for a space."""
+    """True if two whole values are equal, apart from case, quoting, and `_` or `-` for a space."""
     return canonical(a) == canonical(b)
 
 
 def structure(text: str) -> list[Json] | dict[str, Json] | None:
-    """Read a list or an object written as JSON or in Python's style. None if it is neither."""
+    """Return the list or object that a text spells, as JSON or in Python's style, or None."""
     try:
         value = from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError):
@@ -78,12 +78,12 @@ def structure(text: str) -> list[Json] | dict[str, Json] | None:
 
 
 def as_object(value: Json) -> dict[str, Json] | None:
-    """An object, or text that spells one: a model cannot tell the two apart in a tool's result."""
+    """Return a value as an object, or None. Text that spells one counts, as it looks the same to a model."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = structure(value)
     return value if isinstance(value, dict) else None
 
 
 def to_text(value: Json) -> str:
-    """A value as a model is shown it: text as it is, anything else as JSON."""
+    """Return a value as a model sees it: text as it is, anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Parts for writing a task generator whose labels are balanced and whose ids say nothing."""
+"""Helpers for a task generator: balanced labels, and ids that reveal nothing."""
 
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
@@ -11,7 +11,15 @@ Generator = Callable[[Random], Iterator[dict[str, object]]]
 
 
 def deck(rng: Random, items: Iterable[T]) -> Iterator[T]:
-    """Deal the items for ever, reshuffled each round, so that every prefix is nearly balanced."""
+    """Yield the items for ever, reshuffled each round, so that every prefix is nearly balanced.
+
+    Args:
+        rng: The seeded source of randomness that `generate` is given.
+        items: What to deal. Repeat an item to make it more frequent.
+
+    Example:
+        for decision in deck(rng, ["approve", "approve", "reject"]): ...
+    """
     cards = list(items)
     while True:
         rng.shuffle(cards)
@@ -19,7 +27,15 @@ def deck(rng: Random, items: Iterable[T]) -> Iterator[T]:
 
 
 def serials(rng: Random, digits: int) -> Iterator[str]:
-    """Random strings of digits that never repeat, until all are used."""
+    """Yield random strings of digits that never repeat, until all are used.
+
+    Args:
+        rng: The seeded source of randomness that `generate` is given.
+        digits: The length of each string.
+
+    Example:
+        order_ids = (f"ORD{serial}" for serial in serials(rng, 6))
+    """
     used: set[int] = set()
     while len(used) < 10**digits:
         if (serial := rng.randrange(10**digits)) not in used:

@@ -26,7 +26,7 @@ def builtin_domains() -> dict[str, Path]:
 
 
 def find_folders(names: Sequence[str]) -> list[Path]:
-    """What `--domain` names: built-in domains, `all` of them, or folders."""
+    """Return the folders that `--domain` names: built-in domains, `all` of them, or paths."""
     builtin = builtin_domains()
     folders: list[Path] = []
     for name in names:
@@ -114,7 +114,7 @@ def _informal(path: Path, config: DomainConfig) -> Sop:
 
 
 def _refuse_leaks(config: DomainConfig, sop: Sop, path: Path) -> None:
-    """A tool may read an answer only where `facts` says so, and nothing may read the expected tools."""
+    """Refuse settings that expose the expected tools, or an answer that `facts` does not list."""
     answers, facts = set(map(normalize_name, sop.answer_fields)), set(map(normalize_name, config.facts))
     for setting, names in (
         ("id_column", [config.id_column]),

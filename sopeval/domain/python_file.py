@@ -1,4 +1,4 @@
-"""Run a domain's Python."""
+"""Import a domain's Python files, and turn their failures into one-line errors."""
 
 import hashlib
 import importlib

@@ -25,6 +25,7 @@ def sop_path(folder: Path) -> Path:
 
 
 def check_target(folder: Path) -> None:
+    """Refuse a folder that has files in it, or whose name cannot be a domain's."""
     name = folder.resolve().name
     if not re.fullmatch(r"\w[\w.-]{0,99}", name):
         raise UsageError(f"{name!r} cannot name a domain. Use up to 100 letters, digits, `_`, `-` and `.`.")
@@ -69,7 +70,7 @@ def write_draft(folder: Path, sop: str, informal: str, domain: Domain | None) ->
 
 
 def _files_of(folder: Path) -> list[Path]:
-    """All that a domain's code may read: not its SOPs, hidden files, caches, runs or environments."""
+    """Return what a domain's code may read: not its SOPs, hidden files, caches, runs or environments."""
     files = []
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__pycache__")) or path.name.endswith(".sop.md"):

@@ -44,7 +44,7 @@ def read_metadata(folder: Path) -> Metadata:
 
 
 def derive_config(folder: Path) -> DomainConfig:
-    """The domain.toml that the folder would have. No answer is an input, whatever the metadata says."""
+    """Return the domain.toml that the folder would have. No answer is ever an input."""
     metadata, table = read_metadata(folder), _task_file(folder)
     rows = read_table(table, [*metadata.output_columns, *(metadata.input_columns or [])])
     if not rows:
@@ -57,7 +57,7 @@ def derive_config(folder: Path) -> DomainConfig:
     return DomainConfig(
         description=metadata.description,
         tasks=table.name,
-        id_column=columns[0] if _tells_apart(columns[0], rows) else ROW_NUMBER,
+        id_column=columns[0] if _is_unique(columns[0], rows) else ROW_NUMBER,
         inputs=inputs,
         answers=metadata.output_columns,
     )
@@ -74,7 +74,7 @@ def _task_file(folder: Path) -> Path:
 
 
 def _also_without_answers(folder: Path, columns: list[str]) -> list[str]:
-    """A column that the authors cut from their copy without answers is likely to give the answer away."""
+    """Return the columns that the authors' copy without answers keeps. The others may leak the answer."""
     try:
         rows = read_table(folder / _WITHOUT_ANSWERS, columns[:1])
     except UsageError:
@@ -84,12 +84,12 @@ def _also_without_answers(folder: Path, columns: list[str]) -> list[str]:
     ]
 
 
-def _tells_apart(column: str, rows: Sequence[TableRow]) -> bool:
+def _is_unique(column: str, rows: Sequence[TableRow]) -> bool:
     return len({row.cells[column] for row in rows} - {""}) == len(rows)
 
 
 def specified_tools(path: Path, module: ModuleType | None) -> tuple[list[Tool], SpecFile]:
-    """The tools in a toolspecs.json. As in SOP-Bench, arguments reach the code unchecked."""
+    """Return the tools in a toolspecs.json. As in SOP-Bench, arguments reach the code unchecked."""
     written = read_json(path)
     entries = written.get("tools") if isinstance(written, dict) else written
     if not isinstance(entries, list):
@@ -102,7 +102,7 @@ def specified_tools(path: Path, module: ModuleType | None) -> tuple[list[Tool], 
 
 
 def _spec(entry: Json, position: int, path: Path) -> ToolSpec:
-    """Bedrock's `toolSpec`, or the flat shape, whose `parameters` may each say `required`."""
+    """Read Bedrock's `toolSpec`, or the flat shape, whose `parameters` may each say `required`."""
     try:
         spec = entry.get("toolSpec") or entry.get("function") or entry
         schema = spec.get("inputSchema") or spec.get("input_schema") or spec.get("parameters") or {}
@@ -141,7 +141,7 @@ def public_functions(module: ModuleType) -> dict[str, Callable[..., Json]]:
 
 
 def _functions(module: ModuleType) -> dict[str, Callable[..., Json]]:
-    """The methods of the file's manager class, or else its functions."""
+    """Return the methods of the file's manager class, or else its functions."""
     for name, value in vars(module).items():
         is_own_class = inspect.isclass(value) and value.__module__ == module.__name__
         if is_own_class and (name.endswith("Manager") or hasattr(value, DISPATCHER)):

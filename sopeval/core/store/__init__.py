@@ -1,1 +1,1 @@
-"""The run folder: docs/run-folder.md."""
+"""Read and write the run folder, as docs/run-folder.md describes it."""

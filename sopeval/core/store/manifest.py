@@ -1,4 +1,4 @@
-"""`run.json`: what is needed to repeat a run, and to tell whether another may continue it."""
+"""Read and compare `run.json`, which holds what is needed to repeat or resume a run."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ class Manifest(BaseModel):
     domains: dict[str, DomainEntry]
 
     def differences(self, new: "Manifest") -> Iterator[str]:
-        """Why the new run's trials could not be set beside this one's. Additions are no difference."""
+        """Yield each reason why `new` cannot resume this run. Added models, modes and tasks are none."""
         yield from _changed("", self.conditions, new.conditions)
         for name in self.models.keys() & new.models.keys():
             yield from _changed(f" of {name}", self.models[name], new.models[name])
@@ -61,6 +61,7 @@ class Manifest(BaseModel):
                 yield f"task {edited[0]} of {name} has changed"
 
     def extended_by(self, new: "Manifest") -> "Manifest":
+        """Return the manifest of this run once `new` has resumed it."""
         domains = self.domains | new.domains
         for name in self.domains.keys() & new.domains.keys():
             hashes = self.domains[name].task_hashes | new.domains[name].task_hashes

@@ -18,7 +18,7 @@ Warn = Callable[[str], None]
 
 
 def read_lines(path: Path, warn: Warn | None = None) -> Numbered:
-    """Each record with its line number. A last line that a crash cut short is passed over."""
+    """Yield each record of a UTF-8 JSONL file with its line number, skipping a torn last line."""
     try:
         with path.open("rb") as file:
             yield from parse_lines(file, path, warn)
@@ -46,7 +46,7 @@ def parse_lines(lines: Iterable[bytes], path: Path, warn: Warn | None) -> Number
 
 
 def read_transcript(folder: Path, offset: int) -> Transcript:
-    """The transcript that a trial's `transcript_at` points to."""
+    """Return the transcript that a trial's `transcript_at` points to."""
     with (folder / TRANSCRIPTS_FILE).open("rb") as file:
         file.seek(offset)
         return Transcript.model_validate_json(file.readline())

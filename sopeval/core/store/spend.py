@@ -1,4 +1,4 @@
-"""`spend.jsonl`: every request of a run, so that its total holds attempts that no trial's record shows."""
+"""Total `spend.jsonl`, which logs every request, including attempts that no trial's record shows."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class Spend:
 
     @property
     def cost_usd(self) -> float | None:
-        """None if any reply had no price."""
+        """The total cost, or None if any reply had no price."""
         return self.known_usd if self.priced == self.replies else None
 
     @property
@@ -62,7 +62,7 @@ class Spend:
 
 
 def read_spend(folder: Path) -> defaultdict[str, Spend]:
-    """What every command on the folder has spent, by model."""
+    """Return what all commands on the folder have spent, by model."""
     spend: defaultdict[str, Spend] = defaultdict(Spend)
     path = folder / SPEND_FILE
     for number, event in read_lines(path) if path.is_file() else ():
