@@ -115,7 +115,7 @@ class Study:
             shares = [show(base[name] / base["tasks"], "rate") for name in ("right", "ceiling")]
             where = {"model": model, "domain": domain}
             yield [
-                f"{domain}{' (b)' * (facts['shape'] == 'branching')}",
+                f"{domain}{' (b)' if facts['shape'] == 'branching' else ''}",
                 show(facts["majority"] / facts["official_tasks"], "rate"),
                 str(base["tasks"]),
                 *shares,

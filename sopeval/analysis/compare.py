@@ -1,4 +1,4 @@
-"""Compare one model under two modes, task by task."""
+"""Compare two selections of trials, task by task."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from sopeval.analysis.outcomes import Sample, samples
+from sopeval.analysis.outcomes import TrialGroup, samples
 from sopeval.analysis.stats import Floats, holm, lift_interval, paired_p_value
 from sopeval.analysis.tables.base import Column, Row, ratio, with_interval
 from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import DEFAULT_THRESHOLD
 
 PAIRS = Column("pairs", "tasks", "count")
 NO_PAIRS = "no task has that figure under both modes"
@@ -25,11 +27,11 @@ MODE_TSR = Column("mode_tsr", "this mode", "rate")
 
 @dataclass(frozen=True)
 class Pairs:
-    """An outcome on the tasks that have it under both modes: each task's mean over its repeats."""
+    """Each task's mean outcome under the baseline and the treatment, for the tasks that have both."""
 
     domains: NDArray[Any]
     baseline: Floats
-    mode: Floats
+    treatment: Floats
     balanced: Floats
     """The differences over equally many repeats of each mode, without which signs may not be flipped."""
 
@@ -38,11 +40,11 @@ class Pairs:
 
     @property
     def differences(self) -> Floats:
-        return self.mode - self.baseline
+        return self.treatment - self.baseline
 
     def of(self, domain: str) -> "Pairs":
         chosen = self.domains == domain
-        return Pairs(self.domains[chosen], self.baseline[chosen], self.mode[chosen], self.balanced[chosen])
+        return Pairs(*(each[chosen] for each in (self.domains, self.baseline, self.treatment, self.balanced)))
 
     def by_domain(self) -> list["Pairs"]:
         return [self.of(domain) for domain in dict.fromkeys(self.domains)]
@@ -50,57 +52,90 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Contrast:
-    model: str
-    baseline_name: str
-    mode_name: str
-    baseline: Sample
-    mode: Sample
+    """A paired comparison of two selections of trials: two modes, two runs, or two versions of an SOP."""
+
+    baseline_label: str
+    treatment_label: str
+    baseline: TrialGroup
+    treatment: TrialGroup
     task_domains: NDArray[Any]
     """The domain of each task number."""
+    model: str | None = None
+    """The model, where the selections are two of its modes."""
+
+    @classmethod
+    def between(
+        cls,
+        baseline: pd.DataFrame,
+        treatment: pd.DataFrame,
+        labels: tuple[str, str] = ("baseline", "treatment"),
+        threshold: float = DEFAULT_THRESHOLD,
+    ) -> "Contrast":
+        """Pair two selections by domain and task id. A selection's trials of one task count as repeats.
+
+        Args:
+            baseline: Rows of a `Trials.frame`.
+            treatment: Rows of the same frame, or of another.
+            labels: The names of the baseline and of the treatment.
+            threshold: The share of its expected tools that an adherent trial calls.
+
+        Example:
+            contrast = Contrast.between(load_trials("runs/old").frame, load_trials("runs/new").frame)
+            compare([contrast.pairs("grounded")])["lift"]
+        """
+        keys = [list(zip(side["domain"], side["task_id"], strict=True)) for side in (baseline, treatment)]
+        numbers = {task: number for number, task in enumerate(sorted({*keys[0], *keys[1]}))}
+        sides = []
+        for frame, tasks in zip((baseline, treatment), keys, strict=True):
+            numbered = frame.assign(task=np.array([numbers[task] for task in tasks], dtype=np.intp))
+            sides.append(TrialGroup.of(numbered.sort_values(["task", "repeat"], kind="stable"), threshold))
+        return cls(*labels, sides[0], sides[1], np.array([domain for domain, _ in numbers], dtype=str))
 
     @property
     def names(self) -> Row:
-        return {"model": self.model, "mode": self.mode_name, "baseline": self.baseline_name}
+        """Return the cells that name this comparison in a table."""
+        return {"model": self.model, "mode": self.treatment_label, "baseline": self.baseline_label}
 
     @property
     def domains(self) -> list[str]:
-        """Those that were tried under both modes."""
-        tried = [{*side["domain"], *side.errors["domain"]} for side in (self.baseline, self.mode)]
+        """Return the domains that both sides tried."""
+        tried = [{*side["domain"], *side.errors["domain"]} for side in (self.baseline, self.treatment)]
         return sorted(tried[0] & tried[1])
 
     def pairs(self, outcome: str) -> Pairs:
-        baseline, mode = (self._task_means(side, outcome) for side in self._known(outcome))
+        """Return the per-task means of a column, such as `grounded`, on the tasks that both sides have."""
+        baseline, treatment = (self._task_means(side, outcome) for side in self._known(outcome))
         first, second = (self._task_means(side, outcome) for side in self.equally_repeated(outcome))
-        both = ~np.isnan(baseline + mode)
-        return Pairs(self.task_domains[both], baseline[both], mode[both], (second - first)[both])
+        both = ~np.isnan(baseline + treatment)
+        return Pairs(self.task_domains[both], baseline[both], treatment[both], (second - first)[both])
 
     def ratio(self, amount: str) -> float | None:
-        """The mode's tokens, cost or time over the baseline's, on the tasks that have both."""
+        """Return the treatment's tokens, cost or time over the baseline's, on paired tasks."""
         pairs = self.pairs(amount)
-        return ratio(float(pairs.mode.sum()), float(pairs.baseline.sum()))
+        return ratio(float(pairs.treatment.sum()), float(pairs.baseline.sum()))
 
-    def equally_repeated(self, outcome: str) -> list[Sample]:
-        """The baseline's trials and the mode's, without the repeats of a task that the other lacks."""
+    def equally_repeated(self, outcome: str) -> list[TrialGroup]:
+        """Return both sides, without the repeats of a task that the other side lacks."""
         sides = self._known(outcome)
         fewest = np.minimum(*(np.bincount(side["task"], minlength=len(self.task_domains)) for side in sides))
         places = [np.arange(len(side)) - np.searchsorted(side["task"], side["task"]) for side in sides]
         return [side.where(place < fewest[side["task"]]) for side, place in zip(sides, places, strict=True)]
 
-    def _known(self, outcome: str) -> list[Sample]:
-        return [side.where(~np.isnan(side[outcome])) for side in (self.baseline, self.mode)]
+    def _known(self, outcome: str) -> list[TrialGroup]:
+        return [side.where(~np.isnan(side[outcome])) for side in (self.baseline, self.treatment)]
 
-    def _task_means(self, side: Sample, outcome: str) -> Floats:
-        """By task number, with NaN for a task that the side lacks."""
+    def _task_means(self, side: TrialGroup, outcome: str) -> Floats:
+        """Return the mean outcome by task number, with NaN for a task that the side lacks."""
         counts = np.bincount(side["task"], minlength=len(self.task_domains))
         return side.task_sums(side[outcome], len(counts)) / np.where(counts, counts, np.nan)
 
     def missing(self, outcome: str, domains: Sequence[Sequence[str]]) -> Row:
-        """What the lift leaves out, and its least and greatest value whatever those outcomes were.
+        """Count errors and unpaired tasks, and bound the lift over any outcomes they could have had.
 
         Each list in `domains` is pooled, and the lists are averaged.
         """
         size = len(self.task_domains)
-        sides = (self.baseline, self.mode)
+        sides = (self.baseline, self.treatment)
         won = np.array([side.task_sums(side[outcome], size) for side in sides])
         counted = np.array([np.bincount(side["task"], minlength=size) for side in sides])
         errors = np.array([np.bincount(side.errors["task"], minlength=size) for side in sides])
@@ -124,11 +159,11 @@ class ModelRuns:
     """One model's trials, by mode."""
 
     name: str
-    modes: dict[str, Sample]
+    modes: dict[str, TrialGroup]
     task_domains: NDArray[Any]
 
     def contrast(self, baseline: str, mode: str) -> Contrast:
-        return Contrast(self.name, baseline, mode, self.modes[baseline], self.modes[mode], self.task_domains)
+        return Contrast(baseline, mode, self.modes[baseline], self.modes[mode], self.task_domains, self.name)
 
     def against(self, baseline: str) -> list[Contrast]:
         others = [mode for mode in self.modes if mode != baseline and baseline in self.modes]
@@ -143,12 +178,12 @@ def models(trials: Trials, threshold: float) -> Iterator[ModelRuns]:
 
 
 def contrasts(trials: Trials, options: Options) -> list[Contrast]:
-    """Each model's other modes against the baseline."""
+    """Return the contrast of each model's other modes with the baseline."""
     return [each for model in models(trials, options.threshold) for each in model.against(options.baseline)]
 
 
 def compare(groups: Sequence[Pairs], *, test: bool = True) -> Row:
-    """The lift with its interval and test, with equal weight on each group of tasks."""
+    """Return the lift with its interval and p-value, weighting each group of tasks equally."""
     groups = [group for group in groups if len(group)]
     if not groups:
         return dict.fromkeys(c.name for c in (BASELINE_TSR, MODE_TSR, *LIFT, P_VALUE)) | {"pairs": 0}
@@ -157,7 +192,7 @@ def compare(groups: Sequence[Pairs], *, test: bool = True) -> Row:
     return {
         "pairs": sum(map(len, groups)),
         "baseline_tsr": fmean(group.baseline.mean() for group in groups),
-        "mode_tsr": fmean(group.mode.mean() for group in groups),
+        "mode_tsr": fmean(group.treatment.mean() for group in groups),
         "lift": fmean(group.differences.mean() for group in groups),
         "ci_low": low,
         "ci_high": high,
@@ -175,7 +210,7 @@ def apply_holm(family: Sequence[Row]) -> None:
 
 
 def apply_holm_within(rows: Sequence[Row], column: str) -> None:
-    """The same, where the rows that share a value of `column` are a family."""
+    """Apply Holm's correction to each family of rows that share a value of `column`."""
     for value in {row[column] for row in rows}:
         apply_holm([row for row in rows if row[column] == value])
 

@@ -1,4 +1,4 @@
-"""How alike the paths of adherent trials are."""
+"""Measure path consistency: how alike the tool sequences of adherent trials are."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from sopeval.analysis.outcomes import Sample
+from sopeval.analysis.outcomes import TrialGroup
 from sopeval.analysis.stats import paired_p_value
 from sopeval.analysis.tables.base import Row
 
@@ -16,12 +16,12 @@ Paths = Counter[ToolPath]
 NO_ADHERENT = "no trial is known to be adherent"
 
 
-def adherent(sample: Sample) -> Sample:
+def adherent(sample: TrialGroup) -> TrialGroup:
     return sample.where(sample["adherent"] == 1)
 
 
-def path_counts(sample: Sample, column: str) -> dict[Hashable, Paths]:
-    """The paths of adherent trials, for each value of a column."""
+def path_counts(sample: TrialGroup, column: str) -> dict[Hashable, Paths]:
+    """Count the paths of adherent trials, for each value of a column."""
     sample = adherent(sample)
     counts: dict[Hashable, Paths] = defaultdict(Counter)
     for (value, path), count in Counter(zip(sample[column], sample["path"], strict=True)).items():
@@ -34,13 +34,13 @@ def modal_share(paths: Paths) -> float:
 
 
 def agreement(paths: Paths) -> float | None:
-    """The chance that two of the trials share a path. Unlike the modal share, it does not drift with n."""
+    """Return the chance that two trials share a path. Unlike the modal share, it is unbiased in n."""
     n = paths.total()
     return sum(k * (k - 1) for k in paths.values()) / (n * (n - 1)) if n > 1 else None
 
 
-def branch_share(sample: Sample) -> float | None:
-    """The share of adherent trials on the commonest path of their own branch, as a mean of domains."""
+def branch_share(sample: TrialGroup) -> float | None:
+    """Return the share of adherent trials on their branch's commonest path, as a mean of domains."""
     sample = adherent(sample)
     counts = Counter(zip(sample["domain"], sample["branch"], sample["path"], strict=True))
     most: Counter[tuple[str, ToolPath]] = Counter()
@@ -67,7 +67,7 @@ class TaskPaths:
     mode: Paths
 
 
-def shared_tasks(baseline: Sample, mode: Sample) -> list[TaskPaths]:
+def shared_tasks(baseline: TrialGroup, mode: TrialGroup) -> list[TaskPaths]:
     before, after = path_counts(baseline, "task"), path_counts(mode, "task")
     side = adherent(baseline)
     places = dict(zip(side["task"], zip(side["domain"], side["branch"], strict=True), strict=True))
@@ -79,7 +79,7 @@ def shared_tasks(baseline: Sample, mode: Sample) -> list[TaskPaths]:
 
 
 def between_tasks(tasks: list[TaskPaths], *, same_branch: bool) -> Row:
-    """Agreement between two tasks of a domain (or of one of its branches), as a mean of domains.
+    """Compare agreement between two tasks of a domain (or of one of its branches), as a mean of domains.
 
     The difference between the modes is a sum with one term for each task, and swapping a task's modes
     only flips that term's sign. So the test that swaps whole tasks is the sign-flip test of the terms.
@@ -109,7 +109,7 @@ def between_tasks(tasks: list[TaskPaths], *, same_branch: bool) -> Row:
 
 
 def within_tasks(tasks: list[TaskPaths]) -> Row:
-    """Agreement between two repeats of a task, which no branching can lower, as a mean of domains."""
+    """Compare agreement between two repeats of a task, as a mean of domains. Branching cannot lower it."""
     repeated = [
         (task.domain, before, after)
         for task in tasks

@@ -1,4 +1,4 @@
-"""Choose the trials of a report, and how their expected tools are known."""
+"""Filter the trials of a report, and estimate expected tools where they are unknown."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -38,7 +38,20 @@ def load_trials(
     pool: Literal["all", "paper"] = "all",
     expected_tools: Literal["recorded", "majority"] = "recorded",
 ) -> Trials:
-    """Read run folders, or JSONL or CSV files. The other arguments are the flags of `sopeval report`."""
+    """Load run folders or files of trials, to make tables of them.
+
+    Args:
+        sources: One or more run folders, or JSONL, JSON, CSV or XLSX files.
+        rescore: Score each stored answer again, with today's reading of answers.
+        prose_answers: Rescore, and also count answers that were only stated in words.
+        winnable: Keep only the tasks that a faithful executor gets right.
+        pool: "paper" leaves out the two domains that the paper does not pool.
+        expected_tools: "majority" estimates them from each task's correct `prompt` trials.
+
+    Example:
+        trials = load_trials("runs/demo")
+        trials.frame.groupby("mode")["correct"].mean()
+    """
     if pool not in ("all", "paper"):
         raise unknown("pool", pool, ["all", "paper"])
     if expected_tools not in ("recorded", "majority"):
@@ -97,7 +110,7 @@ class _Reading:
     warnings: list[str] = field(default_factory=list)
 
     def add(self, path: Path, rescorer: Rescorer | None) -> None:
-        """Where a trial's key stands twice in a file, the last line counts."""
+        """Read one file. Where a trial's key stands twice in it, the last line counts."""
         rows: dict[Values, Values] = {}
         experiments: dict[Values, Values] = {}
         changed: dict[Values, bool | None] = {}
@@ -132,7 +145,7 @@ class _Reading:
 
 
 def _frame(rows: list[Values], more: list[str]) -> pd.DataFrame:
-    """Empties `rows`. It goes a column at a time, as pandas would first copy them all into one table."""
+    """Move `rows` into a DataFrame, a column at a time: pandas would first copy them all."""
     kinds = dict.fromkeys(NUMBERS, "float64") | dict.fromkeys(["correct", "scripted", "verified"], "bool")
     kinds["transcript_at"] = "Int64"
     columns = {
@@ -155,7 +168,7 @@ def _manifests(files: list[Path], warnings: list[str]) -> dict[Path, Manifest]:
 
 
 def _disagreements(frame: pd.DataFrame) -> list[str]:
-    """Files from other harnesses have no hashes, but their expected tools can still show a changed task."""
+    """Warn of tasks whose expected tools differ. Without hashes, only that shows a changed task."""
     kinds = frame.drop_duplicates(["task", "expected_tools"]).dropna(subset="expected_tools")
     odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
     tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
@@ -163,7 +176,7 @@ def _disagreements(frame: pd.DataFrame) -> list[str]:
 
 
 def _near_duplicates(frame: pd.DataFrame) -> Iterator[str]:
-    """A spreadsheet capitalises a word as it is typed, which would split a group without a sign."""
+    """Yield a warning for each name that differs from another only in case or punctuation."""
     for column in ("model", "domain", "mode"):
         spellings: dict[str, str] = {}
         for name in sorted(frame[column].unique()):
@@ -176,7 +189,7 @@ _MOST_NAMED = 4
 
 
 def merged(frame: pd.DataFrame, manifests: Mapping[Path, Manifest], warnings: list[str]) -> pd.DataFrame:
-    """`frame` has the rows of every source. In the result each key stands once, and they are in order."""
+    """Combine the rows of several sources, so that each trial key stands once and in order."""
     frame = frame.sort_values([*_KEY, "source"])
     if frame.duplicated(_KEY).any():
         frame = _without_copies(frame, warnings)
@@ -204,7 +217,7 @@ def some(items: list[str], separator: str = ", ") -> str:
 
 
 def _without_copies(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
-    """Trials that agree to the microsecond are one trial, in a folder and in its copy."""
+    """Drop trials that match another to the microsecond, as those of a copied folder do."""
     copies = frame.duplicated([*_KEY, "latency_s", "status", "correct", "path"]) & (frame["latency_s"] > 0)
     if copies.any():
         warnings.append(f"{copies.sum():,} trials are copies of those in another run, and count once.")
@@ -212,7 +225,7 @@ def _without_copies(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
 
 
 def _lesser_changes(first: Manifest, second: Manifest) -> Iterator[str]:
-    """Those that a resumed run may have too, and that do not keep two runs apart."""
+    """Yield the differences between two runs that do not keep them from being pooled."""
     if first.version != second.version:
         yield f"they ran under sopeval {first.version} and {second.version}, whose prompts may differ"
     shared = sorted(first.domains.keys() & second.domains.keys())
@@ -221,14 +234,14 @@ def _lesser_changes(first: Manifest, second: Manifest) -> Iterator[str]:
 
 
 def _overlap(frame: pd.DataFrame, sources: list[str]) -> set[tuple[str, str]]:
-    """Each (model, source) where both sources have that model on one domain under one mode."""
+    """Return each (model, source) where both sources ran that model on one domain and mode."""
     cells = frame[frame["source"].isin(sources)].drop_duplicates(["source", "model", "domain", "mode"])
     models = cells.loc[cells.duplicated(["model", "domain", "mode"]), "model"]
     return {(model, source) for model in models for source in sources}
 
 
 def _kept_apart(frame: pd.DataFrame, apart: set[tuple[str, str]], warnings: list[str]) -> pd.DataFrame:
-    """Trials of an SOP before and after a change are no repeats of each other."""
+    """Add the run's name to each model in `apart`: trials of a changed SOP are not repeats."""
     folders = {source: Path(source).parent for _, source in apart}
     short = len({folder.name for folder in folders.values()} - {""}) == len(folders)
     names = {(m, s): f"{m} ({folders[s].name if short else folders[s]})" for m, s in apart}

@@ -1,10 +1,10 @@
 """Score trials at a threshold, and group them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ STOPPED = ["max_turns", "context_overflow", "timeout"]
 
 
 def scored(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    """The trials that count, with their outcomes as 0 or 1, and NaN where expected tools are unknown."""
+    """Return the trials without errors, with outcomes as 0 or 1 (NaN if expected tools are unknown)."""
     return _with_outcomes(frame[frame["status"] != "error"], threshold)
 
 
@@ -28,20 +28,25 @@ def _with_outcomes(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:
     return frame.assign(raw=raw, adherent=adherent, grounded=raw * adherent, ungrounded=raw * (1 - adherent))
 
 
-class _Columns(Protocol):
-    def __call__(self, name: str) -> NDArray[Any]: ...
-
-
 @dataclass(frozen=True)
-class Sample:
+class TrialGroup:
     """Some scored trials, in order of task and repeat. `sample[column]` is an array, with errors left out.
 
     A report has thousands of small groups, over which pandas would take most of its time.
     """
 
-    _columns: _Columns
+    _columns: Callable[[str], NDArray[Any]]
     _rows: NDArray[np.intp]
     _error_rows: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, threshold: float) -> "TrialGroup":
+        """Score every row of a frame that is sorted by task."""
+        table = _with_outcomes(frame, threshold)
+        failed = (table["status"] == "error").to_numpy()
+        return cls(
+            cache(lambda name: table[name].to_numpy()), np.flatnonzero(~failed), np.flatnonzero(failed)
+        )
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -50,22 +55,22 @@ class Sample:
         return self._columns(name)[self._rows]
 
     @property
-    def errors(self) -> "Sample":
-        return Sample(self._columns, self._error_rows, self._error_rows[:0])
+    def errors(self) -> "TrialGroup":
+        return TrialGroup(self._columns, self._error_rows, self._error_rows[:0])
 
     @property
     def counts(self) -> Row:
         return {"trials": len(self), "errors": len(self._error_rows)}
 
-    def where(self, chosen: NDArray[np.bool_]) -> "Sample":
-        return Sample(self._columns, self._rows[chosen], self._error_rows[:0])
+    def where(self, chosen: NDArray[np.bool_]) -> "TrialGroup":
+        return TrialGroup(self._columns, self._rows[chosen], self._error_rows[:0])
 
     def mean(self, name: str) -> float | None:
-        """Undefined if there are no trials, or the value is unknown for any."""
+        """Return a column's mean, or None if there are no trials or any value is unknown."""
         return known(float(self[name].mean())) if len(self) else None
 
     def rate(self, name: str, hits: NDArray[Any], among: NDArray[Any] | None = None) -> Row:
-        """The columns `name`, `name_low` and `name_high`. Both arrays count something in each trial.
+        """Return `hits` over `among` as the cells `name`, `name_low` and `name_high`.
 
         The interval takes the task as its unit, so that repeats do not narrow it.
         """
@@ -79,20 +84,19 @@ class Sample:
         return {name: share, f"{name}_low": low, f"{name}_high": high}
 
     def task_sums(self, values: NDArray[Any], tasks: int) -> Floats:
-        """An array by task number."""
+        """Return the sum of `values` by task number."""
         return np.bincount(self["task"], values.astype(float), minlength=tasks).astype(float)
 
 
-def samples(frame: pd.DataFrame, threshold: float, keys: Sequence[str]) -> Iterator[tuple[Row, Sample]]:
-    """The trials of each combination of the `keys` columns, with those columns' values, in order."""
-    table = _with_outcomes(frame, threshold)
-    columns = cache(lambda name: table[name].to_numpy())
-    failed = (table["status"] == "error").to_numpy()
-    groups: dict[Any, Any] = table.groupby(list(keys)).indices if len(table) else {}
+def samples(frame: pd.DataFrame, threshold: float, keys: Sequence[str]) -> Iterator[tuple[Row, TrialGroup]]:
+    """Yield (key values, trials) for each combination of the `keys` columns, in order."""
+    columns = TrialGroup.of(frame, threshold)._columns
+    failed = (frame["status"] == "error").to_numpy()
+    groups: dict[Any, Any] = frame.groupby(list(keys)).indices if len(frame) else {}
     for values in sorted(groups):
         rows = groups[values]
         names = dict(zip(keys, values if len(keys) > 1 else [values], strict=True))
-        yield names, Sample(columns, rows[~failed[rows]], rows[failed[rows]])
+        yield names, TrialGroup(columns, rows[~failed[rows]], rows[failed[rows]])
 
 
 def known(value: float) -> float | None:

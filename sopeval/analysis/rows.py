@@ -26,7 +26,7 @@ _UNPARSED = ("unparsed_tool_call", "malformed_arguments")
 
 @lru_cache(maxsize=65536)
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """One copy of a tuple that thousands of trials have."""
+    """Intern a tuple that thousands of trials share."""
     return names
 
 

@@ -25,7 +25,7 @@ from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
 
 class ProseReader:
-    """Goes by the answer types of the SOPs that a run folder recorded, and never by the right answer."""
+    """Finds answers stated in words, by the SOP's answer types and never by the expected answer."""
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
@@ -36,14 +36,14 @@ class ProseReader:
         }
 
     def answer(self, domain: str, names: Iterable[str], replies: Sequence[str]) -> Answer | None:
-        """What the latest of the replies that states a whole answer says."""
+        """Return the answer of the last reply that states a whole one."""
         declared = self._declared.get(domain, {})
         fields = [declared.get(name) or Output(name, "text", (), None, (), True, "", 0) for name in names]
         return next(filter(None, (stated_answer(reply, fields) for reply in reversed(replies))), None)
 
 
 def stated_answer(reply: str, fields: Sequence[Output]) -> Answer | None:
-    """A reply is read as a step's report is. It needs a value of the right type for every field."""
+    """Read a reply as a step report. Return None unless each field has a value of its type."""
     text = without_thinking(reply).strip()
     if len(fields) > 1:
         return _whole(read_report(text, fields), fields)
@@ -69,7 +69,7 @@ def has_answers(trial: Trial) -> bool:
 
 
 class Rescorer:
-    """For the records of one file. With `prose`, an answer that was only stated in words counts too."""
+    """Rescores the trials of one file. With `prose`, an answer only stated in words counts too."""
 
     def __init__(self, source: Path, *, prose: bool = False) -> None:
         self._folder = source.parent
@@ -77,7 +77,7 @@ class Rescorer:
         self._prose = ProseReader(self._folder) if prose else None
 
     def scores(self, trial: Trial) -> Record | None:
-        """The fields that scoring decides, or None if the record does not hold enough to score it."""
+        """Return the new `answer`, `correct` and `status`, or None if the record cannot be scored."""
         if trial.status not in ("ok", "no_answer"):
             return {}
         if not has_answers(trial):
@@ -113,7 +113,7 @@ class Rescorer:
 
 
 def _closing_words(replies: list[Message]) -> list[str]:
-    """The replies after the last tool call. What came before it was said with work still to do."""
+    """Return the replies after the last tool call. Earlier ones came with work still to do."""
     last = max((n for n, reply in enumerate(replies, 1) if reply.get("tool_calls")), default=0)
     return [reply.get("content") or "" for reply in replies[last:]]
 

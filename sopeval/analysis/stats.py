@@ -27,14 +27,14 @@ _ROUNDING = 1e-9
 
 
 def wilson(k: float, n: float) -> Interval:
-    """Wilson's interval. scipy's takes only a whole `k`, and with repeats it is a sum of task means."""
+    """Return Wilson's interval. Unlike scipy's, it takes a fractional `k`: a sum of task means."""
     centre = (k + Z**2 / 2) / (n + Z**2)
     margin = Z * math.sqrt(max(0.0, k * (n - k)) / n + Z**2 / 4) / (n + Z**2)
     return 0.0 if k <= 0 else centre - margin, 1.0 if k >= n else centre + margin
 
 
 def lift_interval(groups: Sequence[Floats]) -> Interval:
-    """A 95% interval for the mean of the groups' mean paired differences.
+    """Return a 95% interval for the mean of the groups' mean paired differences.
 
     With one group this is Bonett and Price's: two pseudo-tasks, +1 and -1, keep it honest where every
     difference is 0. With K groups, each gets pseudo-tasks of weight 1/K.
@@ -50,7 +50,7 @@ def lift_interval(groups: Sequence[Floats]) -> Interval:
 
 
 def new_domain_interval(lifts: Sequence[float]) -> Interval | None:
-    """A t interval for the mean lift over domains like these. None unless the lifts vary."""
+    """Return a t interval for the mean lift over similar domains, or None unless the lifts vary."""
     if len(lifts) < 2 or np.ptp(lifts) < _ROUNDING:
         return None
     margin = float(special.stdtrit(len(lifts) - 1, 1 - ALPHA / 2)) * stdev(lifts) / math.sqrt(len(lifts))
@@ -58,7 +58,7 @@ def new_domain_interval(lifts: Sequence[float]) -> Interval | None:
 
 
 def paired_p_value(differences: Floats) -> float:
-    """Flip the signs of the tasks' differences. Where all have one size, that is exactly McNemar's test.
+    """Return the p-value of the sign-flip test, which is McNemar's where all differences have one size.
 
     Among differences of one size, only the number that are positive matters, and it is binomial. That
     makes this far quicker than scipy's `permutation_test`, and exact in many more cases.
@@ -94,13 +94,14 @@ def _normal_p_value(terms: Floats) -> float:
 
 
 def _binomial(n: int, chance: float) -> Floats:
-    """The chances of 0 to n successes."""
+    """Return the probabilities of 0 to n successes."""
     k = np.arange(n + 1)
     ways = special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
     return np.asarray(np.exp(ways + special.xlogy(k, chance) + special.xlog1py(n - k, -chance)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
+    """Return the p-values after Holm's correction."""
     adjusted, highest = [1.0] * len(p_values), 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         highest = max(highest, (len(p_values) - rank) * p_values[index])
@@ -109,7 +110,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def cost_interval(costs: Floats, successes: Floats) -> tuple[float | None, float | None]:
-    """A bootstrap over tasks for cost ÷ successes. It resamples the inverse, which is defined with none."""
+    """Bootstrap an interval for cost per success. It resamples the inverse, which is defined at 0."""
     if len(costs) < 2 or costs.min() <= 0:
         return None, None
     rng = np.random.default_rng(0)
@@ -121,7 +122,7 @@ def cost_interval(costs: Floats, successes: Floats) -> tuple[float | None, float
 
 
 def signed_rank_p_value(differences: Floats) -> float:
-    """Wilcoxon's test, which flips the signs of the differences' ranks."""
+    """Return the p-value of Wilcoxon's signed-rank test."""
     moved = differences[np.abs(differences) > _ROUNDING]
     _, places, ties = np.unique(np.abs(moved).round(12), return_inverse=True, return_counts=True)
     ranks = np.cumsum(ties) - (ties - 1) / 2
@@ -129,7 +130,7 @@ def signed_rank_p_value(differences: Floats) -> float:
 
 
 def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
-    """How many tasks give McNemar's exact test 80% power, if `discordance` of them differ between modes."""
+    """Return the tasks that give McNemar's exact test 80% power, if `discordance` of them differ."""
     lift = abs(lift)
     discordance = min(1.0, max(discordance, lift))
     z_test, z_power = special.ndtri([1 - alpha / 2, POWER])

@@ -1,4 +1,4 @@
-"""The trials that a report is about."""
+"""The inputs of every table: the loaded trials and the report's options."""
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
@@ -16,13 +16,24 @@ Record = dict[str, Json]
 
 @dataclass(frozen=True, eq=False)
 class Trials:
+    """Loaded trials, as `load_trials` returns them.
+
+    Args:
+        frame: A row for each SOP trial, sorted by its key. docs/reports.md lists the columns.
+        experiments: The same for the trials of experiments, with their `measures`.
+        manifests: The manifest of each run folder.
+        warnings: What a reader should know of how the trials were combined.
+
+    Example:
+        trials = load_trials("runs/demo")
+        for _, record in trials.records(trials.frame[~trials.frame["correct"]]):
+            print(record["task_id"], record["answer"])
+    """
+
     frame: pd.DataFrame
-    """A row for each SOP trial, sorted by its key. docs/reports.md lists the columns."""
     experiments: pd.DataFrame
-    """The same for records that name an `experiment`, with their `measures`. No ordinary table reads it."""
     manifests: dict[Path, Manifest]
     warnings: list[str]
-    """What a reader should know of how the trials were put together."""
     _read: Callable[[Path, Container[int]], Iterator[tuple[int, Trial, Callable[[], Record]]]]
 
     def records(self, rows: pd.DataFrame) -> Iterator[tuple[int, Record]]:
@@ -42,11 +53,20 @@ class Trials:
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of `build_table`.
+
+    Args:
+        threshold: The share of its expected tools that an adherent trial calls.
+        baseline: The mode that the others are compared with.
+        thresholds: The rows of the `thresholds` table. By default, the quarters and `threshold`.
+
+    Example:
+        build_table(trials, "lift", Options(threshold=1.0, baseline="plain"))
+    """
+
     threshold: float = DEFAULT_THRESHOLD
-    """The share of its expected tools that an adherent trial calls."""
     baseline: str = "prompt"
     thresholds: tuple[float, ...] | None = None
-    """The rows of the `thresholds` table, in place of the quarters and `threshold`."""
 
     def __post_init__(self) -> None:
         for value in (self.threshold, *self.sweep):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sopeval.analysis.compare import Contrast, ModelRuns, apply_holm, compare, models
-from sopeval.analysis.outcomes import STOPPED, Sample
+from sopeval.analysis.outcomes import STOPPED, TrialGroup
 from sopeval.analysis.stats import ALPHA, tasks_needed
 from sopeval.analysis.tables.base import Row
 from sopeval.analysis.trials import Options, Trials
@@ -18,7 +18,7 @@ SCRIPTED = "a scripted executor, not a model. Its figures test the harness and t
 
 
 @dataclass(frozen=True)
-class Finding:
+class ModelVerdict:
     model: str
     mode: str | None
     """The mode to use, or None where the run cannot tell."""
@@ -30,7 +30,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
-    findings: list[Finding]
+    findings: list[ModelVerdict]
     warnings: list[str]
     """About the report as a whole."""
 
@@ -43,7 +43,7 @@ class _Advice:
 
 
 def verdict(trials: Trials, options: Options) -> Verdict:
-    """It rests on the pooled lift in grounded TSR, corrected over every model and mode."""
+    """Recommend a mode for each model, by the pooled lift in grounded TSR with Holm's correction."""
     runs = list(models(trials, options.threshold))
     lifts = [
         [contrast.names | compare([contrast.pairs("grounded")]) for contrast in run.against(options.baseline)]
@@ -61,13 +61,13 @@ def verdict(trials: Trials, options: Options) -> Verdict:
     return Verdict(findings, about_trials(trials))
 
 
-def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> Finding:
+def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> ModelVerdict:
     if any(side["scripted"].any() for sample in run.modes.values() for side in (sample, sample.errors)):
-        return Finding(run.name, None, f"This is {SCRIPTED}.", [], [])
+        return ModelVerdict(run.name, None, f"This is {SCRIPTED}.", [], [])
     if not lifts:
         warnings = [line for mode, sample in run.modes.items() for line in about_mode(mode, sample)]
         details = list(_rates(run))
-        return Finding(run.name, None, _why_no_lift(run, options), details, warnings)
+        return ModelVerdict(run.name, None, _why_no_lift(run, options), details, warnings)
     advice = _advice(run, lifts, options, tests)
     details = [
         *(_described(run, row, advice) for row in lifts),
@@ -76,7 +76,7 @@ def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> 
     warnings = [
         line for row in lifts for line in about_comparison(run.contrast(row["baseline"], row["mode"]), row)
     ]
-    return Finding(
+    return ModelVerdict(
         run.name, advice.mode, advice.headline, details, list(dict.fromkeys(warnings)), advice.tasks_needed
     )
 
@@ -112,7 +112,7 @@ def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> _
 
 
 def _rules_out_a_gain(row: Row) -> bool:
-    """A wide interval that happens to end near 0 comes from a small run, and is not relied on."""
+    """True if the interval excludes a worthwhile gain. A wide one that ends near 0 does not count."""
     return bool(row["ci_high"] < WORTHWHILE and row["ci_high"] - row["ci_low"] < 2 * WORTHWHILE)
 
 
@@ -135,7 +135,7 @@ def _spend(run: ModelRuns, row: Row) -> str:
 
 
 def _runner_up(run: ModelRuns, lifts: list[Row]) -> Iterator[str]:
-    """Beating the baseline by the most is not beating the other modes that beat it."""
+    """Yield how the best mode compares with the other modes that beat the baseline."""
     winners = [row["mode"] for row in lifts if is_shown(row) and row["lift"] > 0]
     duels = {mode: compare([run.contrast(mode, winners[0]).pairs("grounded")]) for mode in winners[1:]}
     apply_holm(list(duels.values()))
@@ -173,12 +173,12 @@ def points(value: float) -> str:
 
 
 def is_shown(row: Row) -> bool:
-    """Whether a lift is more than chance, after Holm's correction."""
+    """True if a lift is significant after Holm's correction."""
     return row["p_holm"] is not None and row["p_holm"] < ALPHA
 
 
 def about_trials(trials: Trials) -> list[str]:
-    """What holds for every table of these trials."""
+    """Return the warnings that hold for every table of these trials."""
     frame = trials.frame
     counted = frame[frame["status"] != "error"]
     caveats = list(trials.warnings)
@@ -205,8 +205,8 @@ def by_construction(frame: pd.DataFrame) -> list[str]:
     return [note] if modes else []
 
 
-def about_blind_answers(name: str, sample: Sample) -> Iterator[str]:
-    """Coverage goes by names, so it cannot see that an answer came before its calls' results did."""
+def about_blind_answers(name: str, sample: TrialGroup) -> Iterator[str]:
+    """Yield a warning about answers given before their calls' results, which coverage cannot see."""
     grounded = sample["grounded"] == 1
     # A verifying mode sends such an answer back.
     if blind := int((grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).sum()):
@@ -216,8 +216,8 @@ def about_blind_answers(name: str, sample: Sample) -> Iterator[str]:
         )
 
 
-def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Iterator[str]:
-    """Mishaps that may be the set-up's fault, if they cost a mode at least `margin` of its trials."""
+def about_mode(name: str, sample: TrialGroup, margin: float = _NOTABLE_SHARE) -> Iterator[str]:
+    """Yield warnings of set-up problems that cost a mode at least `margin` of its trials."""
     failed = (sample["raw"] == 0) | (sample["grounded"] == 0)
     mishaps = [
         ("were cut off by the output cap", sample["status"] == "truncated", "Raise --max-tokens."),
@@ -248,9 +248,12 @@ def about_mode(name: str, sample: Sample, margin: float = _NOTABLE_SHARE) -> Ite
 
 
 def about_comparison(contrast: Contrast, row: Row) -> Iterator[str]:
-    """`row` is the contrast's pooled lift, with `p_holm`."""
-    mode, baseline, lift = contrast.mode_name, contrast.baseline_name, row["lift"]
-    for name, sample, behind in ((baseline, contrast.baseline, lift > 0), (mode, contrast.mode, lift < 0)):
+    """Yield the caveats of a contrast. `row` is its pooled lift, with `p_holm`."""
+    mode, baseline, lift = contrast.treatment_label, contrast.baseline_label, row["lift"]
+    for name, sample, behind in (
+        (baseline, contrast.baseline, lift > 0),
+        (mode, contrast.treatment, lift < 0),
+    ):
         if not is_shown(row):
             yield from about_mode(name, sample)
         elif behind:  # only the loser's mishaps can make a gap, and they need only close it to chance
@@ -269,8 +272,9 @@ def _missing(contrast: Contrast, row: Row) -> Iterator[str]:
     low, high = row["ci_low"] + least - row["lift"], row["ci_high"] + most - row["lift"]
     if low <= 0 <= high if is_shown(row) else most - least >= _NOTABLE_SHARE:
         yield (
-            f"Errors ({missing['baseline_errors']:,} under {contrast.baseline_name}, "
-            f"{missing['mode_errors']:,} under {contrast.mode_name}) could explain the result: with them the "
+            f"Errors ({missing['baseline_errors']:,} under {contrast.baseline_label}, "
+            f"{missing['mode_errors']:,} under {contrast.treatment_label}) could explain the result: "
+            "with them the "
             f"lift could be {points(least)} to {points(most)} points. Run again to retry them."
         )
 
@@ -282,7 +286,8 @@ def _across_domains(contrast: Contrast, row: Row) -> Iterator[str]:
     mean = compare(domains, test=False)["lift"]
     if round(mean, 3) * round(row["lift"], 3) < 0:
         yield (
-            f"The lift of {contrast.mode_name} changes sign with the weights: {points(row['lift'])} points "
+            f"The lift of {contrast.treatment_label} changes sign with the weights: "
+            f"{points(row['lift'])} points "
             f"over pooled tasks, {points(mean)} as a mean of domains."
         )
     rows = [compare([pairs]) | {"domain": pairs.domains[0]} for pairs in domains]
@@ -290,4 +295,4 @@ def _across_domains(contrast: Contrast, row: Row) -> Iterator[str]:
     exceptions = [r for r in rows if is_shown(r) and not (is_shown(row) and r["lift"] * row["lift"] > 0)]
     if exceptions:
         listed = ", ".join(f"{r['domain']} {points(r['lift'])}" for r in exceptions)
-        yield f"The lift of {contrast.mode_name} departs from this in some domains: {listed}."
+        yield f"The lift of {contrast.treatment_label} departs from this in some domains: {listed}."

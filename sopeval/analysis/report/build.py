@@ -1,4 +1,4 @@
-"""From trials to a report: a verdict and tables."""
+"""Build a report, a verdict and tables, from trials."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,18 +24,27 @@ class Report:
 
     @property
     def other_tables(self) -> list[str]:
-        """Those that apply to the trials and are not in the report."""
+        """Return the names of the tables that apply to the trials and are not in the report."""
         return [n for n, kind in table_kinds().items() if n not in self.tables and kind.applies(self.trials)]
 
 
 def build_report(trials: Trials, names: Sequence[str], options: Options) -> Report:
-    """With no names, the main tables. `all` is every table that applies to these trials."""
+    """Build the verdict and the named tables: by default the main ones, with `all` every one."""
     tables = build_tables(trials, names, options)
     return Report(trials, options, verdict(trials, options), tables, not names or EVERY_TABLE in names)
 
 
 def build_table(trials: Trials, name: str, options: Options | None = None) -> Table:
-    """One table, by the name that `--table` takes."""
+    """Build one table of `sopeval report`.
+
+    Args:
+        trials: What `load_trials` returned.
+        name: A name that `--table` takes, such as "summary" or "lift".
+        options: The adherence threshold and the baseline mode.
+
+    Example:
+        build_table(load_trials("runs/demo"), "lift").to_frame()
+    """
     kinds = table_kinds()
     if name not in kinds:
         raise unknown("table", name, kinds)
@@ -59,7 +68,7 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def _with_scripted_marked(table: Table, trials: Trials) -> Table:
-    """A table is pasted into papers alone, so each says for itself which rows are not a model's."""
+    """Mark the rows of scripted executors, since a table may be pasted into a paper alone."""
     if MODEL not in table.columns:
         return table
     frames = (trials.frame, trials.experiments)

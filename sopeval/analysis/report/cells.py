@@ -1,4 +1,4 @@
-"""Write a value for people to read."""
+"""Format values for people to read."""
 
 from urllib.parse import urlencode
 
@@ -33,14 +33,14 @@ def show(value: Json, unit: Unit) -> str:
 
 
 def _percent(share: float) -> str:
-    """One failure in 3,000 trials is not rounded away to 100%."""
+    """Format a share, without rounding one failure in 3,000 trials up to 100%."""
     if 0 < (exact := round(share, 9)) < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= exact < 1 else f"{share:.1%}"
 
 
 def interval(row: Row, column: Column) -> str:
-    """The figure's interval, or nothing."""
+    """Format a figure's interval, or return an empty string."""
     if column.interval is None or row[column.interval[0]] is None:
         return ""
     low, high = (row[name] for name in column.interval)
@@ -50,7 +50,7 @@ def interval(row: Row, column: Column) -> str:
 
 
 def cell(row: Row, column: Column) -> str:
-    """A value with its interval."""
+    """Format a value with its interval."""
     return f"{show(row[column.name], column.unit)} {interval(row, column)}".rstrip()
 
 
@@ -62,7 +62,7 @@ def notes(table: Table) -> list[str]:
 
 
 def trials_link(row: Row) -> str:
-    """The list of the trials behind a row. Those of a comparison are listed against its baseline."""
+    """Return the link to the trials behind a row, against its baseline if it has one."""
     filters = {name: row.get(name) for name in ("model", "domain", "mode")}
     if filters["domain"] in (POOLED, DOMAIN_MEAN):
         del filters["domain"]

@@ -82,7 +82,7 @@ def as_latex(report: Report) -> str:
 
 
 def as_json(report: Report) -> str:
-    """One table that was asked for by name is a list of objects. Otherwise, such lists by name."""
+    """Render one table asked for by name as a list of objects, and otherwise such lists by name."""
     rows = {name: [_ordered(table, row) for row in table.rows] for name, table in report.tables.items()}
     alone = len(rows) == 1 and not report.whole
     return json.dumps(next(iter(rows.values())) if alone else rows, indent=2, allow_nan=False) + "\n"
@@ -102,10 +102,11 @@ def _ordered(table: Table, row: Row) -> Row:
 
 
 def _inert(value: Json) -> Json:
-    """A leading quote keeps a spreadsheet from running text as a formula."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + show(value, "name")
+    text = show(value, "name")
+    return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _as_html(report: Report) -> str:

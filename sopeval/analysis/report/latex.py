@@ -1,4 +1,4 @@
-"""Tables to paste into a paper."""
+"""Render a report as LaTeX, to paste into a paper."""
 
 import re
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ def table_latex(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
     for start in range(0, len(table.rows) or 1, _ROWS_ON_A_PAGE):
         yield r"\begin{table}[htbp]"
         yield r"\centering"
-        yield rf"\caption{{{escaped(table.title)}{', continued' * bool(start)}}}"
+        yield rf"\caption{{{escaped(table.title)}{', continued' if start else ''}}}"
         if not start:
             yield rf"\label{{tab:{name}}}"
         yield r"\smallskip"

@@ -1,10 +1,16 @@
-"""A report for a terminal, laid out so that nothing is cut off."""
+"""Lay a report out for a terminal, with nothing cut off.
+
+`rich.table` has no row that spans the columns, and cannot split a wide table into several grids.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, zip_longest
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from sopeval.analysis.report.cells import interval, notes, show
 from sopeval.analysis.tables.base import Column, Row, Table
@@ -13,6 +19,7 @@ from sopeval.core.errors import printable
 
 _INDENT = "  "
 _FEWEST_COLUMNS = 40
+_console = cache(Console)
 
 
 def verdict_text(verdict: Verdict, width: int) -> list[str]:
@@ -40,14 +47,14 @@ class _Strip:
 
 
 def table_text(table: Table, width: int) -> list[str]:
-    """Names head the rows that share them, which leaves the width to the figures."""
+    """Return a table's lines. Names head the rows that share them, to leave room for figures."""
     width = max(width, _FEWEST_COLUMNS)
     lines = [*(title := wrap(table.title, width)), "=" * cell_len(title[0])]
     if table.rows:
         heads, label = _names(table)
         figures = [column for column in table.shown if column.unit not in ("name", "text")]
         prose = [column for column in table.shown if column.unit == "text"]
-        indent = _INDENT * bool(heads)
+        indent = _INDENT if heads else ""
         labels = [wrap(_label(row, label), width // 2, indent, indent) for row in table.rows]
         heading = [indent + column.heading for column in label]
         names = _Strip(heading, labels, max(map(cell_len, chain(heading, *labels)), default=0))
@@ -64,7 +71,7 @@ def table_text(table: Table, width: int) -> list[str]:
 
 
 def _names(table: Table) -> tuple[list[Column], list[Column]]:
-    """The columns that head a run of rows, and those that label each row: the one that changes most often."""
+    """Split the name columns into group headings and the row label, which changes most often."""
     names = [column for column in table.shown if column.unit == "name"]
     neighbours = list(zip(table.rows, table.rows[1:], strict=False))
     own = [column for column in names if column.name not in ("model", "baseline")]
@@ -81,7 +88,7 @@ def _label(row: Row, columns: list[Column]) -> str:
 
 def _title(row: Row, heads: list[Column]) -> str:
     names = {column.name: show(row[column.name], "name") for column in heads}
-    model = names.pop("model", "") + " (scripted)" * bool(row.get("scripted"))
+    model = names.pop("model", "") + (" (scripted)" if row.get("scripted") else "")
     against = f"against {names.pop('baseline')}" if "baseline" in names else ""
     plain = ("domain", "mode")
     rest = [
@@ -104,7 +111,7 @@ def _strip(column: Column, rows: list[Row], gap: int, *, stacked: bool) -> _Stri
 
 
 def _parts(figures: list[Column], rows: list[Row], room: int) -> list[list[_Strip]]:
-    """The first layout that needs the fewest grids. Intervals go beside their figures, or else below."""
+    """Pack the columns into the fewest grids, with intervals beside their figures or else below."""
     crowded = sum(column.interval is not None for column in figures) > 1
     layouts = []
     for stacked, gap in [(False, 2), (False, 2 if crowded else 1), (True, 2), (True, 1)]:
@@ -151,12 +158,8 @@ def _grid(
 
 
 def wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
-    """Lines of at most `width` terminal cells, the first after the prefix `first` and the others `rest`."""
+    """Wrap text to `width` terminal cells, with the prefix `first` on one line and `rest` on the others."""
     room = max(1, width - max(len(first), len(rest)))
-    lines: list[str] = []
-    for piece in (piece for word in printable(text).split() for piece in chop_cells(word, room)):
-        if lines and cell_len(lines[-1]) + 1 + cell_len(piece) <= room:
-            lines[-1] += f" {piece}"
-        else:
-            lines.append(piece)
+    wrapped = Text(" ".join(printable(text).split())).wrap(_console(), room)
+    lines = [line.plain.rstrip() for line in wrapped if line]
     return [(rest if number else first) + line for number, line in enumerate(lines)]

@@ -1,4 +1,4 @@
-"""A table of results, before it is given a format."""
+"""Define a table of results and its columns, apart from any output format."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -33,6 +33,18 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of results, as `build_table` returns it.
+
+    Args:
+        title: Its heading.
+        columns: Each column's name, heading and unit.
+        rows: A dict for each row, by column name. An undefined figure is None.
+        notes: Definitions and caveats to print below it.
+
+    Example:
+        build_table(trials, "summary").to_frame()[["mode", "grounded_tsr"]]
+    """
+
     title: str
     columns: list[Column]
     rows: list[Row]
@@ -40,9 +52,11 @@ class Table:
 
     @property
     def shown(self) -> list[Column]:
+        """Return the columns of the formats that people read."""
         return [column for column in self.columns if not column.detail]
 
     def to_frame(self) -> pd.DataFrame:
+        """Return the rows as a DataFrame, with every column."""
         return pd.DataFrame(self.rows, columns=[column.name for column in self.columns])
 
 
@@ -57,7 +71,7 @@ ERRORS = Column("errors", "errors", "count")
 def with_interval(
     name: str, heading: str, unit: Unit, bounds: tuple[str, str] | None = None, undefined: str = ""
 ) -> list[Column]:
-    """A figure's column and those of its bounds, which are `<name>_low` and `<name>_high` by default."""
+    """Return a figure's column and those of its bounds, by default `<name>_low` and `<name>_high`."""
     low, high = bounds or (f"{name}_low", f"{name}_high")
     return [
         Column(name, heading, unit, interval=(low, high), undefined=undefined),
@@ -71,7 +85,7 @@ def rate_columns(name: str, heading: str, undefined: str = "") -> list[Column]:
 
 
 def rate_cells(name: str, hits: float, total: float) -> Row:
-    """The values of `rate_columns`: a share with Wilson's interval, undefined if `hits` is NaN."""
+    """Return the values of `rate_columns`: a share with Wilson's interval, or None if `hits` is NaN."""
     values = (hits / total, *wilson(hits, total)) if total and not math.isnan(hits) else (None,) * 3
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
@@ -81,7 +95,7 @@ def details(*columns: Column) -> list[Column]:
 
 
 def mean(values: "pd.Series[float]") -> float | None:
-    """The mean, which is undefined if there are no values or any is unknown."""
+    """Return the mean, or None if there are no values or any is unknown."""
     return None if values.empty or values.isna().any() else math.fsum(values) / len(values)
 
 

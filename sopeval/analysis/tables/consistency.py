@@ -1,4 +1,4 @@
-"""Whether trials take the same path: `consistency` tests it, and `paths` shows the paths."""
+"""Tables of path consistency: `consistency` tests it, and `paths` shows the paths."""
 
 from sopeval.analysis.compare import (
     P_HOLM,
@@ -31,7 +31,7 @@ from sopeval.analysis.trials import Options, Trials
 def consistency(trials: Trials, options: Options) -> Table:
     rows = []
     for contrast in contrasts(trials, options):
-        tasks = shared_tasks(contrast.baseline, contrast.mode)
+        tasks = shared_tasks(contrast.baseline, contrast.treatment)
         rows.append(contrast.names | {"within": "domain"} | between_tasks(tasks, same_branch=False))
         rows.append(contrast.names | {"within": "branch"} | between_tasks(tasks, same_branch=True))
         if (repeated := within_tasks(tasks))["pairs"]:

@@ -1,11 +1,11 @@
-"""What a mode spends: `cost` in tokens and money, `latency` in time, and `limits` in errors and output."""
+"""Tables of what a mode spends: `cost`, `latency` and `limits`."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from sopeval.analysis.compare import P_HOLM, P_VALUE, Contrast, apply_holm, models
-from sopeval.analysis.outcomes import STOPPED, Sample, known
+from sopeval.analysis.outcomes import STOPPED, TrialGroup, known
 from sopeval.analysis.stats import Floats, cost_interval, signed_rank_p_value
 from sopeval.analysis.tables.base import (
     ERRORS,
@@ -34,8 +34,8 @@ _MEANS = [
 _NO_RATIO = "no task has a known amount under both that mode and the baseline"
 
 
-def _modes(trials: Trials, options: Options) -> Iterator[tuple[Row, Sample, Contrast | None]]:
-    """Each model and mode, set against the baseline if the model has one. The baseline meets itself."""
+def _modes(trials: Trials, options: Options) -> Iterator[tuple[Row, TrialGroup, Contrast | None]]:
+    """Yield each model and mode with its trials, and its contrast with the baseline if there is one."""
     for model in models(trials, options.threshold):
         for mode, sample in model.modes.items():
             contrast = model.contrast(options.baseline, mode) if options.baseline in model.modes else None
@@ -80,7 +80,7 @@ def cost(trials: Trials, options: Options) -> Table:
     return Table("Mean cost of a trial", columns, rows, notes)
 
 
-def _per_grounded(sample: Sample) -> Row:
+def _per_grounded(sample: TrialGroup) -> Row:
     each = ratio(sample.mean("cost_usd"), sample.mean("grounded"))
     low = high = None
     if each is not None:
@@ -97,8 +97,8 @@ def latency(trials: Trials, options: Options) -> Table:
         row |= {"latency_s": sample.mean("latency_s"), "median_ratio": None, "p_value": None}
         if contrast and row["mode"] != options.baseline:
             pairs = contrast.pairs("latency_s")
-            timed = (pairs.baseline > 0) & (pairs.mode > 0)
-            if len(logs := np.log(pairs.mode[timed] / pairs.baseline[timed])):
+            timed = (pairs.baseline > 0) & (pairs.treatment > 0)
+            if len(logs := np.log(pairs.treatment[timed] / pairs.baseline[timed])):
                 row |= {"median_ratio": float(np.exp(np.median(logs))), "p_value": signed_rank_p_value(logs)}
         rows.append(row)
     apply_holm(rows)

@@ -1,10 +1,27 @@
-"""How trials go wrong: by outcome, by the cause of a wrong answer, and by the breach of strict adherence."""
+"""Tables of how trials fail: by outcome, by cause, by breach of strict adherence, and under tool faults."""
 
-from sopeval.analysis.outcomes import samples
+import json
+
+import pandas as pd
+
+from sopeval.analysis.outcomes import samples, scored
 from sopeval.analysis.rows import CAUSES
-from sopeval.analysis.tables.base import ERRORS, MODE, MODEL, TRIALS, Column, Table, details, rate_columns
+from sopeval.analysis.tables.base import (
+    ERRORS,
+    MODE,
+    MODEL,
+    TRIALS,
+    Column,
+    Row,
+    Table,
+    details,
+    mean,
+    rate_columns,
+    ratio,
+)
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import ToolCall, Trial
 from sopeval.sop.conformance import MISSES
 
 _KEYS = ["model", "mode"]
@@ -71,3 +88,78 @@ def strict(trials: Trials, options: Options) -> Table:
     ]
     note = "The counts are of trials, each under its first breach. Extra calls and retries are no breach."
     return Table("Strict adherence", columns, rows, [note])
+
+
+ANY = "ALL"
+_KEEPS_VALUES = "renamed"
+_FAULTS_COLUMNS = [
+    MODEL,
+    MODE,
+    Column("fault", "fault", "name"),
+    Column("trials", "trials hit", "count"),
+    Column("grounded_tsr", "grounded", "rate"),
+    Column("lost", "lost a result", "count"),
+    Column("recovery", "recovered", "rate"),
+    Column("without_evidence", "never got it", "count"),
+    Column("answered_without_evidence", "answered anyway", "rate"),
+    Column("correct_without_evidence", "right anyway", "rate"),
+]
+
+
+def _faults_met(trial: Trial) -> dict[str, bool | None] | None:
+    """Map each kind of fault that hit a needed tool to whether the results came in the end."""
+    met: dict[str, bool | None] = {}
+    for call in trial.tool_calls:
+        if call.fault and (trial.expected_tools is None or call.name in trial.expected_tools):
+            lossless = call.fault == _KEEPS_VALUES
+            met[call.fault] = None if lossless else met.get(call.fault, True) and _arrived(trial, call.name)
+    return met or None
+
+
+def _arrived(trial: Trial, tool: str) -> bool:
+    """True if a tool gave sound results to as many different calls as the expected path makes."""
+
+    def sound(calls: list[ToolCall]) -> int:
+        good = (
+            call for call in calls if call.name == tool and call.ok and call.fault in (None, _KEEPS_VALUES)
+        )
+        return len({json.dumps(call.arguments, sort_keys=True) for call in good})
+
+    expected = [call for step in trial.expected_steps or [] for call in step.tool_calls]
+    return sound(trial.tool_calls) >= max(1, sound(expected))
+
+
+def _has_faults(trials: Trials) -> bool:
+    return bool(trials.frame["faults_met"].notna().any())
+
+
+@table("faults", applies=_has_faults, derive={"faults_met": _faults_met}, main=True, order=45)
+def faults(trials: Trials, options: Options) -> Table:
+    counted = scored(trials.frame, options.threshold)
+    rows = []
+    for (model, mode), group in counted[counted["faults_met"].notna()].groupby(["model", "mode"]):
+        kinds = sorted({kind for met in group["faults_met"] for kind in met})
+        for name, among in [*((kind, [kind]) for kind in kinds), (ANY, kinds)]:
+            rows.append({"model": model, "mode": mode, "fault": name} | _fault_rates(group, among))
+    notes = [
+        "A trial is hit if a fault met a tool that its task needs. It recovered if it later got each result "
+        "that it had lost. The last two rates are of the trials that never did. Renamed fields lose nothing."
+    ]
+    lacking = "No trial met a fault. Inject some with `sopeval run --fault timeout=0.2`."
+    return Table("Tool faults", _FAULTS_COLUMNS, rows, notes if rows else [lacking])
+
+
+def _fault_rates(group: pd.DataFrame, kinds: list[str]) -> Row:
+    fates = [[met[kind] for kind in kinds if kind in met] for met in group["faults_met"]]
+    hit = group[[bool(fate) for fate in fates]]
+    lost = sum(any(arrived is not None for arrived in fate) for fate in fates)
+    without = group[[False in fate for fate in fates]]
+    return {
+        "trials": len(hit),
+        "grounded_tsr": mean(hit["grounded"]),
+        "lost": lost,
+        "recovery": ratio(lost - len(without), lost),
+        "without_evidence": len(without),
+        "answered_without_evidence": mean((without["status"] == "ok").astype(float)),
+        "correct_without_evidence": mean(without["raw"]),
+    }

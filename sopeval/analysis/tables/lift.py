@@ -1,6 +1,9 @@
-"""What a mode gains over the baseline: by domain, pooled against averaged, and by threshold."""
+"""Tables that compare each mode with the baseline, task by task."""
 
 from dataclasses import replace
+from itertools import pairwise
+
+import pandas as pd
 
 from sopeval.analysis.compare import (
     BASELINE_TSR,
@@ -9,13 +12,17 @@ from sopeval.analysis.compare import (
     P_HOLM,
     P_VALUE,
     PAIRS,
+    Contrast,
     apply_holm,
+    apply_holm_within,
     compare,
     contrasts,
     has_contrast,
+    models,
     no_contrast,
 )
-from sopeval.analysis.stats import new_domain_interval
+from sopeval.analysis.outcomes import scored
+from sopeval.analysis.stats import lift_interval, new_domain_interval, paired_p_value
 from sopeval.analysis.tables.base import (
     BASELINE,
     DOMAIN,
@@ -31,7 +38,7 @@ from sopeval.analysis.tables.base import (
 )
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
-from sopeval.analysis.verdict import points
+from sopeval.analysis.verdict import by_construction, points, verdict
 
 _COMPARISON = [PAIRS, BASELINE_TSR, MODE_TSR, *LIFT]
 _MISSING = details(
@@ -45,7 +52,7 @@ _MISSING = details(
 
 
 def _is_expected(trials: Trials) -> bool:
-    """With one mode the table says what it lacks, unless the run is another experiment's."""
+    """True unless the run is an experiment's with one mode. Otherwise the table says what it lacks."""
     return has_contrast(trials) or (not trials.frame.empty and trials.experiments.empty)
 
 
@@ -130,3 +137,144 @@ def thresholds(trials: Trials, options: Options) -> Table:
     columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *_COMPARISON]
     columns += details(P_VALUE)
     return Table("Lift by adherence threshold", columns, rows, [note if rows else no_contrast(options)])
+
+
+# Each adds one thing to the one before it.
+_BRIDGE = {
+    "plain": "the original SOP",
+    "plain-tools": "tool descriptions",
+    "prompt": "the RFC 2119 rewrite",
+    "mcp": "step delivery",
+}
+_MEASURE = Column("measure", "measure", "name")
+_FIGURES = [
+    PAIRS,
+    Column("baseline_rate", "baseline", "rate"),
+    Column("mode_rate", "this mode", "rate"),
+    *LIFT,
+    *details(*with_interval("domain_mean", "domain mean", "points"), P_VALUE),
+    P_HOLM,
+]
+_NOTE = "Lift is in points, over the pooled tasks. Holm's correction is over the rows of one measure."
+
+
+@table("accuracy", applies=has_contrast, order=22)
+def accuracy(trials: Trials, options: Options) -> Table:
+    rows = _tested(
+        contrasts(trials, options), {"raw": "raw", "grounded": "grounded", "ungrounded": "ungrounded"}
+    )
+    columns = [MODEL, MODE, BASELINE, _MEASURE, *_FIGURES]
+    return Table("Raw and grounded accuracy", columns, rows, [_NOTE if rows else no_contrast(options)])
+
+
+@table("adherence", applies=has_contrast, order=24)
+def adherence(trials: Trials, options: Options) -> Table:
+    rows = _tested(contrasts(trials, options), {"adherence": "adherent", "strict": "strict"})
+    note = (
+        "Strict: every expected call succeeded, with the task's arguments, in an order that the SOP allows."
+    )
+    notes = [note, _NOTE, *by_construction(trials.frame)] if rows else [no_contrast(options)]
+    return Table("Adherence", [MODEL, MODE, BASELINE, _MEASURE, *_FIGURES], rows, notes)
+
+
+@table(
+    "bridge",
+    applies=lambda t: has_contrast(t) and bool(t.frame["mode"].isin(["plain", "plain-tools"]).any()),
+    order=21,
+)
+def bridge(trials: Trials, options: Options) -> Table:
+    rungs = [
+        model.contrast(lower, upper)
+        for model in models(trials, options.threshold)
+        for lower, upper in pairwise(mode for mode in _BRIDGE if mode in model.modes)
+    ]
+    rows = _tested(rungs, {"raw": "raw", "grounded": "grounded"})
+    ladder = ", ".join(f"{mode} ({adds})" for mode, adds in _BRIDGE.items())
+    note = f"Each mode is set against the one before it: {ladder}."
+    notes = [note, _NOTE if rows else "This needs one model's trials under two of those modes."]
+    columns = [MODEL, BASELINE, MODE, _MEASURE, *_FIGURES]
+    return Table("Bridge from the original SOP to step delivery", columns, rows, notes)
+
+
+def _tested(compared: list[Contrast], measures: dict[str, str]) -> list[Row]:
+    rows = []
+    for contrast in compared:
+        for measure, outcome in measures.items():
+            pairs = contrast.pairs(outcome)
+            row, mean = compare([pairs]), compare(pairs.by_domain(), test=False)
+            row |= {"baseline_rate": row.pop("baseline_tsr"), "mode_rate": row.pop("mode_tsr")}
+            row |= {"domain_mean": mean["lift"], "domain_mean_low": mean["ci_low"]}
+            rows.append(contrast.names | row | {"domain_mean_high": mean["ci_high"], "measure": measure})
+    apply_holm_within(rows, "measure")
+    return rows
+
+
+_ABLATION_MODES = ["prompt", "chunked", "prompt-meta", "mcp"]
+# Each part, as a weighted sum of the modes' grounded success on one task.
+_DELIVERY_PARTS = {
+    "presentation": {"chunked": 1, "prompt": -1},
+    "instructions": {"prompt-meta": 1, "prompt": -1},
+    "enforcement": {"mcp": 1, "chunked": -1, "prompt-meta": -1, "prompt": 1},
+    "total": {"mcp": 1, "prompt": -1},
+}
+_DELIVERY_COLUMNS = [
+    MODEL,
+    Column("part", "part", "name"),
+    Column("contrast", "measured as", "text"),
+    Column("pairs", "tasks", "count"),
+    *with_interval("lift", "lift", "points", ("ci_low", "ci_high")),
+    Column("p_value", "p", "p"),
+]
+
+
+def _has_ablations(trials: Trials) -> bool:
+    return any(set(_ABLATION_MODES) <= set(modes) for _, modes in trials.frame.groupby("model")["mode"])
+
+
+@table("delivery", applies=_has_ablations, main=True, order=25)
+def delivery(trials: Trials, options: Options) -> Table:
+    rows = []
+    for model, own in scored(trials.frame, options.threshold).groupby("model"):
+        means = own.groupby(["domain", "task_id", "mode"])["grounded"].mean().unstack("mode")
+        tasks = means.reindex(columns=_ABLATION_MODES).dropna()
+        if not tasks.empty:
+            rows += [{"model": model, "part": part} | _part(tasks, part) for part in _DELIVERY_PARTS]
+    notes = [
+        "The three parts add up to the total, on the tasks that have all four modes. Enforcement is the "
+        "remainder, so it also holds any interaction of the other two. The p-values are not corrected."
+    ]
+    lacking = f"The split needs one model's trials of the same tasks under {', '.join(_ABLATION_MODES)}."
+    return Table("Parts of the mcp lift", _DELIVERY_COLUMNS, rows, notes if rows else [lacking])
+
+
+def _part(tasks: pd.DataFrame, part: str) -> Row:
+    weights = _DELIVERY_PARTS[part]
+    changes = tasks[list(weights)].to_numpy(dtype=float) @ list(weights.values())
+    reach = len(weights) / 2  # the largest change on one task; the interval is for changes of at most 1
+    low, high = lift_interval([changes / reach])
+    terms = (f"{'+' if weight > 0 else '-'} {mode}" for mode, weight in weights.items())
+    return {
+        "contrast": " ".join(terms).removeprefix("+ "),
+        "pairs": len(changes),
+        "lift": float(changes.mean()),
+        "ci_low": low * reach,
+        "ci_high": high * reach,
+        "p_value": paired_p_value(changes),
+    }
+
+
+_VERDICT_COLUMNS = [
+    MODEL,
+    *details(Column("mode", "use", "text"), Column("tasks_needed", "tasks needed", "count")),
+    *(Column(name, name, "text") for name in ("headline", "details", "warnings")),
+]
+
+
+# A report that people read opens with the verdict, so it is never one of that report's tables.
+@table("verdict", applies=lambda trials: False, order=0)
+def verdict_table(trials: Trials, options: Options) -> Table:
+    rows = [
+        vars(finding) | {"details": " ".join(finding.details), "warnings": " ".join(finding.warnings)}
+        for finding in verdict(trials, options).findings
+    ]
+    return Table("Verdict", _VERDICT_COLUMNS, rows)

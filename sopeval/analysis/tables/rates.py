@@ -1,7 +1,12 @@
-"""Success and adherence: `summary` over all domains, `cells` for each, and the ungrounded share."""
+"""Tables of success and adherence rates, their decomposition, and pass^k."""
 
+import numpy as np
+from scipy.special import comb
+
+from sopeval.analysis.compare import P_HOLM, P_VALUE, Contrast, Pairs, apply_holm_within, compare, models
 from sopeval.analysis.consistency import NO_ADHERENT, average, branch_share, modal_share, path_counts
-from sopeval.analysis.outcomes import Sample, samples
+from sopeval.analysis.outcomes import TrialGroup, samples
+from sopeval.analysis.stats import Floats
 from sopeval.analysis.tables.base import (
     DOMAIN,
     ERRORS,
@@ -12,7 +17,9 @@ from sopeval.analysis.tables.base import (
     Row,
     Table,
     details,
+    rate_cells,
     rate_columns,
+    with_interval,
 )
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
@@ -74,12 +81,12 @@ def _rows(trials: Trials, options: Options, keys: list[str]) -> list[Row]:
     return [names | _rates(sample) for names, sample in samples(trials.frame, options.threshold, keys)]
 
 
-def _ungrounded(sample: Sample) -> Row:
+def _ungrounded(sample: TrialGroup) -> Row:
     hits = sample["ungrounded"]
     return sample.rate("ungrounded_rate", hits) | sample.rate("ungrounded_share", hits, among=sample["raw"])
 
 
-def _rates(sample: Sample) -> Row:
+def _rates(sample: TrialGroup) -> Row:
     paths = path_counts(sample, "domain").values()
     return {
         **sample.counts,
@@ -94,3 +101,111 @@ def _rates(sample: Sample) -> Row:
         "distinct_paths": average(map(len, paths)),
         "branch_consistency": branch_share(sample),
     }
+
+
+_NO_PARTS = "the row is the baseline, or one of the two modes has no adherent trial on a shared task"
+_DECOMPOSITION_COLUMNS = [
+    *(MODEL, MODE, *details(TRIALS, ERRORS)),
+    *rate_columns("adherence", "adherence"),
+    *rate_columns("acc_given_adherent", "x right if adherent", NO_ADHERENT),
+    *rate_columns("grounded_tsr", "= grounded TSR"),
+    Column("lift_from_adherence", "lift from adherence", "points", undefined=_NO_PARTS),
+    Column("lift_from_accuracy", "lift from accuracy", "points", undefined=_NO_PARTS),
+]
+
+
+@table("decomposition", order=48)
+def decomposition(trials: Trials, options: Options) -> Table:
+    rows = []
+    for model in models(trials, options.threshold):
+        parts = {contrast.treatment_label: _parts(contrast) for contrast in model.against(options.baseline)}
+        for mode, sample in model.modes.items():
+            rows.append(
+                {"model": model.name, "mode": mode, "lift_from_adherence": None, "lift_from_accuracy": None}
+                | sample.counts
+                | sample.rate("adherence", sample["adherent"])
+                | sample.rate("acc_given_adherent", sample["grounded"], among=sample["adherent"])
+                | sample.rate("grounded_tsr", sample["grounded"])
+                | parts.get(mode, {})
+            )
+    note = (
+        f"The two parts, in points, add up to the pooled lift over {options.baseline}. Accuracy among "
+        "adherent trials may fall merely because a mode makes the hard tasks adherent too."
+    )
+    return Table("Decomposition of grounded TSR", _DECOMPOSITION_COLUMNS, rows, [note])
+
+
+def _parts(contrast: Contrast) -> Row:
+    """Return each factor's part in the lift: its change times the other factor's mean."""
+    adherent, grounded = contrast.pairs("adherent"), contrast.pairs("grounded")
+    if not (adherent.baseline.any() and adherent.treatment.any()):
+        return {}
+    before, after = float(adherent.baseline.mean()), float(adherent.treatment.mean())
+    right_before, right_after = (
+        float(grounded.baseline.mean()) / before,
+        float(grounded.treatment.mean()) / after,
+    )
+    return {
+        "lift_from_adherence": (after - before) * (right_before + right_after) / 2,
+        "lift_from_accuracy": (right_after - right_before) * (before + after) / 2,
+    }
+
+
+_REPEATS_COLUMNS = [
+    MODEL,
+    MODE,
+    Column("k", "k", "name"),
+    Column("tasks", "tasks", "count"),
+    Column("left_out", "left out", "count"),
+    *rate_columns("raw_pass", "raw pass^k", "no task has k scored repeats"),
+    *rate_columns("grounded_pass", "grounded pass^k"),
+    *with_interval(
+        "lift", "lift", "points", ("ci_low", "ci_high"), "the row is the baseline, or has no pair"
+    ),
+    *details(P_VALUE),
+    P_HOLM,
+]
+
+
+@table("repeats", applies=lambda t: bool(t.frame.duplicated(["model", "mode", "task"]).any()), order=54)
+def repeats(trials: Trials, options: Options) -> Table:
+    rows: list[Row] = []
+    for model in models(trials, options.threshold):
+        size = len(model.task_domains)
+        for mode, sample in model.modes.items():
+            tried = len({*sample["task"], *sample.errors["task"]})
+            for k in range(1, np.bincount(sample["task"]).max(initial=1) + 1):
+                raw, grounded = _passes(sample, "raw", k, size), _passes(sample, "grounded", k, size)
+                counted = ~np.isnan(raw)
+                row = {"model": model.name, "mode": mode, "k": k, "tasks": int(counted.sum())}
+                row |= {"left_out": tried - int(counted.sum())}
+                row |= _pass_rate("raw_pass", raw[counted]) | _pass_rate("grounded_pass", grounded[counted])
+                pairs = []
+                if mode != options.baseline and (baseline := model.modes.get(options.baseline)):
+                    before = _passes(baseline, "grounded", k, size)
+                    both = ~np.isnan(before + grounded)
+                    sides = model.contrast(options.baseline, mode).equally_repeated("grounded")
+                    change = np.subtract(*(_passes(side, "grounded", k, size) for side in reversed(sides)))
+                    pairs = [Pairs(model.task_domains[both], before[both], grounded[both], change[both])]
+                lift = compare(pairs)
+                rows.append(row | {name: lift[name] for name in ("lift", "ci_low", "ci_high", "p_value")})
+    apply_holm_within(rows, "k")
+    note = (
+        "pass^k is the chance that k repeats of a task all succeed. Tasks with fewer than k scored repeats "
+        f"are left out. Lift is in points of grounded pass^k over {options.baseline}."
+    )
+    return Table("Reliability over repeats", _REPEATS_COLUMNS, rows, [note])
+
+
+def _passes(sample: TrialGroup, outcome: str, k: int, size: int) -> Floats:
+    """Return pass^k by task number, with NaN for too few repeats or an unknown outcome."""
+    counts = np.bincount(sample["task"], minlength=size)
+    won = sample.task_sums(sample[outcome], size)
+    defined = (counts >= k) & ~np.isnan(won)
+    chances = np.full(size, np.nan)
+    chances[defined] = comb(won[defined], k) / comb(counts[defined], k)
+    return chances
+
+
+def _pass_rate(name: str, chances: Floats) -> Row:
+    return rate_cells(name, float(chances.sum()), len(chances))

@@ -1,4 +1,4 @@
-"""Every table, by the name that `--table` takes. A module that declares one is listed here."""
+"""Register tables under the names that `--table` takes. List each module of tables here."""
 
 import importlib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,16 +13,10 @@ from sopeval.core.records import Trial
 _MODULES = (
     "analysis.tables.consistency",
     "analysis.tables.cost",
-    "analysis.tables.decomposition",
-    "analysis.tables.delivery",
     "analysis.tables.failures",
-    "analysis.tables.faults",
     "analysis.tables.lift",
-    "analysis.tables.measures",
     "analysis.tables.rates",
-    "analysis.tables.repeats",
     "analysis.tables.sop_bench",
-    "analysis.tables.verdict",
     "experiments.horizon.tables",
     "experiments.horizon.tables_one_turn",
     "experiments.horizon.tables_selection",

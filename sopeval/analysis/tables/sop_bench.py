@@ -1,10 +1,10 @@
-"""SOP-Bench's own metrics, to set beside its published figures."""
+"""The table of SOP-Bench's own metrics, to compare with its published figures."""
 
 from functools import lru_cache
 
 import numpy as np
 
-from sopeval.analysis.outcomes import Sample, samples
+from sopeval.analysis.outcomes import TrialGroup, samples
 from sopeval.analysis.scoring import has_answers
 from sopeval.analysis.tables.base import (
     DOMAIN,
@@ -69,7 +69,7 @@ def sop_bench(trials: Trials, options: Options) -> Table:
     return Table("SOP-Bench's metrics", _COLUMNS, rows, notes)
 
 
-def _metrics(sample: Sample) -> Row:
+def _metrics(sample: TrialGroup) -> Row:
     completed = ~np.isin(sample["status"], _NOT_COMPLETED)
     return (
         sample.counts

@@ -1,4 +1,4 @@
-"""What every figure shares: its look, its labels, and how it is saved."""
+"""Style, label, lay out and render figures."""
 
 import io
 import math
@@ -72,15 +72,15 @@ class NothingToDraw(Exception):
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Draw and render inside this, so that a user's matplotlibrc neither applies nor is changed."""
+    """Apply our style within the block. A user's matplotlibrc neither applies nor is changed."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # a viewer of SVG has its own fonts
         yield
 
 
 def models(rows: Iterable[Row]) -> dict[str, str]:
-    """Each model, and its name in a figure, which must not pass a scripted executor off as a model."""
-    return {row["model"]: row["model"] + " (scripted)" * bool(row.get("scripted")) for row in rows}
+    """Map each model to its name in a figure, which marks a scripted executor."""
+    return {row["model"]: row["model"] + (" (scripted)" if row.get("scripted") else "") for row in rows}
 
 
 def baseline_of(tables: Mapping[str, Table]) -> str | None:
@@ -88,7 +88,7 @@ def baseline_of(tables: Mapping[str, Table]) -> str | None:
 
 
 def label(text: str, width: int | None = None) -> str:
-    """A name from a run: one short line, or lines of `width` that break after `/`, `_`, `-` or a space."""
+    """Fit a name to one short line, or to lines of `width` broken after `/`, `_`, `-` or a space."""
     text, longest = printable(text), LONGEST_NAME if width else _LONGEST_LINE
     if len(text) > longest:  # both ends tell models apart
         text = f"{text[: longest // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-longest // 2 :]}"
@@ -113,7 +113,7 @@ def link(axes: Axes, row: Row, corner: tuple[float, float], width: float, height
 
 
 def mode_styles(modes: Iterable[str], baseline: str | None) -> dict[str, tuple[str, str]]:
-    """A colour and a marker for each mode. The baseline is grey."""
+    """Return a colour and a marker for each mode. The baseline is grey."""
     others = sorted(set(modes) - {baseline})
     styles = dict(zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
     return styles if baseline is None else {baseline: (MUTED, "o")} | styles
@@ -141,7 +141,7 @@ def new_figure(width: float, height: float) -> Figure:
 def panels(
     count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True
 ) -> tuple[Figure, list[Axes]]:
-    """Small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
+    """Return small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
     if count > _MOST_PANELS:
         raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
     rows = math.ceil(count / across)
@@ -158,7 +158,7 @@ def panels(
 def model_panels(
     rows: Iterable[Row], styles: Mapping[str, tuple[str, str]], *, sharex: bool = True
 ) -> tuple[Figure, dict[str, Axes]]:
-    """A titled panel of grounded TSR for each model."""
+    """Return a titled panel of grounded TSR for each model."""
     names = models(rows)
     figure, grid = panels(len(names), 4, 2.3, width=_width_for(len(names), styles), sharex=sharex)
     for axes, name in zip(grid, names.values(), strict=True):
@@ -168,7 +168,7 @@ def model_panels(
 
 
 def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
-    """Axes with a line for each row's mode under its model's name, and the rows by their height."""
+    """Return axes that list each row's mode under its model, and the rows by their height."""
     headings: dict[int, str] = {}
     placed: dict[int, Row] = {}
     for model, name in models(rows).items():
@@ -196,5 +196,5 @@ def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict
 
 
 def _width_for(panel_count: int, modes: Mapping[str, tuple[str, str]]) -> float:
-    """One panel is drawn narrow, unless the legend of its modes needs the room."""
+    """Return the figure's width. One panel is narrow, unless its legend needs the room."""
     return _NARROW if panel_count == 1 and sum(len(mode) + 8 for mode in modes) < 56 else WIDTH

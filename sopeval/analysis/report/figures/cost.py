@@ -1,4 +1,4 @@
-"""What a trial costs against how often it is grounded: a panel for each model."""
+"""Plot a trial's cost against grounded TSR, with a panel for each model."""
 
 from collections.abc import Mapping, Sequence
 

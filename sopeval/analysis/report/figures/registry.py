@@ -13,11 +13,8 @@ from sopeval.core.errors import UsageError, notice
 
 _MODULES = (
     "analysis.report.figures.cost",
-    "analysis.report.figures.heat_map",
     "analysis.report.figures.lift",
-    "analysis.report.figures.lift_by_domain",
     "analysis.report.figures.outcomes",
-    "analysis.report.figures.thresholds",
     "experiments.horizon.figures",
     "experiments.knowing.figure",
 )
@@ -52,7 +49,7 @@ class Drawing:
 
 
 def drawings(tables: Mapping[str, Table]) -> Iterator[Drawing]:
-    """Each figure whose table is there, in order. Call this inside `styled()`."""
+    """Yield the figure of each table that has one, in order. Call this inside `styled()`."""
     for kind in sorted(declared(FigureKind, _MODULES), key=lambda kind: (kind.order, kind.name)):
         if kind.table in tables:
             try:
