@@ -1,4 +1,4 @@
-"""`sopeval.run`: a study from Python, whether or not an event loop is running."""
+"""`sopeval.run`: run a study from Python, whether or not an event loop is running."""
 
 import asyncio
 import os
@@ -29,13 +29,20 @@ def run(
     quiet: bool = False,
     **settings: Any,
 ) -> Trials:
-    """Run the trials that the folder `out` lacks, and return all that it holds.
+    """Run the trials that a run folder lacks, and return all the trials that it holds.
 
-    The keywords are the keys of a study file, such as `models`, `domains`, `modes` and `limit`. They
-    override those of the file `config`. Progress goes to stderr; `quiet` leaves only the closing notices.
+    Args:
+        out: The run folder. The same call resumes it after an error or an interrupt.
+        config: A study file, as TOML.
+        quiet: Print only the closing notices, and no progress. Both go to stderr.
+        **settings: Keys of a study file, such as `models`, `domains`, `modes` and `limit`. They
+            override those of `config`.
 
-    Raises UsageError for bad input, or a model that had to stop. After that, or an interrupt, every
-    finished trial is in the folder, and the same call resumes.
+    Raises:
+        UsageError: For bad input, or a model that had to stop. Every finished trial is kept.
+
+    Example:
+        trials = sopeval.run("runs/check", models="reference", modes=["prompt", "mcp"], limit=5)
     """
     folder = Path(out).expanduser()
     values = (read_study(Path(config).expanduser())[0] if config else {}) | settings
@@ -43,15 +50,15 @@ def run(
     plan = make_plan(RunSettings(**{name: getattr(study, name) for name in values}))
     # In Jupyter, rich would otherwise draw each line as a widget of its own.
     progress = ProgressView(Console(stderr=True, force_jupyter=False))
-    state = _on_its_own_loop(run_batch(plan, folder, plan.settings, None if quiet else progress))
+    state = _run_in_thread(run_batch(plan, folder, plan.settings, None if quiet else progress))
     for line in closing_lines(state, folder):
         progress.say(line)
     state.raise_if_stopped()
     return load_trials(folder)
 
 
-def _on_its_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for `coroutine` on another thread. An interrupt cancels it, and lets it close its files first."""
+def _run_in_thread(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on another thread. An interrupt cancels it, and lets it close its files first."""
     interrupted = threading.Event()
 
     async def watched() -> T:

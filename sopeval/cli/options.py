@@ -1,4 +1,4 @@
-"""Flags and value types that several commands share, so that they mean the same everywhere."""
+"""The flags that several commands share, and the settings that are made from them."""
 
 import argparse
 import math
@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sopeval.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from sopeval.domain.tasks import Selection
+    from sopeval.models.base import ModelSettings
+
+M = TypeVar("M", bound="BaseModel")
+_FLAG_NAMES = {"name": "model", "prices": "price", "faults": "fault"}
 
 
 def count(text: str) -> int:
@@ -39,7 +45,7 @@ def _number(text: str) -> float:
 
 
 def add_threshold(add: Callable[..., object]) -> None:
-    """`add` is the `add_argument` of the parser or group that the flag belongs in."""
+    """Add `--threshold`, given the `add_argument` of a parser or group."""
     add(
         "--threshold",
         type=fraction,
@@ -54,7 +60,7 @@ def add_format(add: Callable[..., object], others: Sequence[str] = ("json",)) ->
 
 
 def add_trial_flags(parser: argparse.ArgumentParser, modes: str) -> Callable[..., object]:
-    """`modes` ends the help of `--mode`. Returns the group's `add_argument`, for the command's own flags."""
+    """Add the trial flags, and return their group's `add_argument`. `modes` ends the help of `--mode`."""
     add = parser.add_argument_group("trials").add_argument
     add("--mode", action="append", dest="modes", metavar="MODE", help=f"how the SOP is delivered{modes}")
     add("--repeats", type=count, metavar="N", help="trials of each task in each mode (default: 1)")
@@ -70,8 +76,7 @@ def add_trial_flags(parser: argparse.ArgumentParser, modes: str) -> Callable[...
 def add_task_flags(
     parser: argparse.ArgumentParser, default_domain: str, generated: int = 30, split: bool = True
 ) -> None:
-    group = parser.add_argument_group("tasks")
-    add = group.add_argument
+    add = parser.add_argument_group("tasks").add_argument
     add(
         "--domain",
         action="append",
@@ -103,24 +108,15 @@ def add_task_flags(
 
 
 def selection(args: argparse.Namespace) -> "Selection":
-    """What the flags of `add_task_flags` ask for."""
+    """Return the selection of tasks that the flags of `add_task_flags` ask for."""
     from sopeval.domain.tasks import Selection
 
-    given = {name: getattr(args, name, None) for name in ("data", "tools", "split", "limit", "seed")}
-    return Selection(source=args.tasks, **{name: value for name, value in given.items() if value is not None})
-
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
-
-    from sopeval.models.base import ModelSettings
-
-M = TypeVar("M", bound="BaseModel")
-_FLAG_NAMES = {"name": "model", "prices": "price", "faults": "fault"}
+    flags = {name: getattr(args, name, None) for name in ("data", "tools", "split", "limit", "seed")}
+    return Selection(source=args.tasks, **{name: value for name, value in flags.items() if value is not None})
 
 
 def add_model_flags(parser: argparse.ArgumentParser, temperature: float = 0, max_tokens: int = 4096) -> None:
-    """`temperature` and `max_tokens` are for the help. Pass the same to `model_settings`."""
+    """Add the model flags. `temperature` and `max_tokens` are the defaults that the help shows."""
     add = parser.add_argument_group("models").add_argument
     add(
         "--model",
@@ -171,11 +167,12 @@ def prices(text: str) -> dict[str, str]:
 
 
 def given(args: argparse.Namespace, kind: "type[BaseModel]") -> dict[str, Any]:
-    """The flags that were typed and that are fields of `kind`."""
+    """Return the flags that were typed and that are fields of `kind`."""
     return {name: value for name in kind.model_fields if (value := getattr(args, name, None)) is not None}
 
 
 def checked(kind: type[M], values: Mapping[str, Any]) -> M:
+    """Return the values as settings of this kind, or raise a UsageError that names the flag."""
     from pydantic import ValidationError
 
     try:
@@ -188,14 +185,14 @@ def checked(kind: type[M], values: Mapping[str, Any]) -> M:
 
 
 def model_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """The typed flags that are settings of a model."""
+    """Return the typed flags that are settings of a model."""
     from sopeval.models.base import ModelSettings
 
     return {k: value for k, value in given(args, ModelSettings).items() if k not in ("concurrency", "name")}
 
 
 def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSettings]":
-    """The models that the flags name. `defaults` are the command's own, for settings that were not typed."""
+    """Return the settings of each `--model`. `defaults` are the command's own, for flags not typed."""
     from sopeval.models.base import DEFAULT_MODEL, ModelSettings
 
     if args.base_url is not None and not args.model_names:

@@ -1,4 +1,4 @@
-"""Write a command's result."""
+"""What commands print: a result, a dry run's estimate, and a batch's progress and report."""
 
 import signal
 import sys
@@ -9,9 +9,14 @@ from typing import TYPE_CHECKING
 
 from sopeval.core.errors import UsageError, notice
 
+if TYPE_CHECKING:
+    from sopeval.runner.plan import Plan
+    from sopeval.runner.progress import RunState
+    from sopeval.runner.settings import BatchOptions
 
-def write_result(content: str, out: Path | None, sources: Sequence[Path] = ()) -> None:
-    """Send a command's result to `--out`, or to stdout. It never replaces `sources`, or any run's records."""
+
+def write_result(content: str, out: Path | None = None, sources: Sequence[Path] = ()) -> None:
+    """Write a result to `--out`, or to stdout. It never replaces `sources`, or any run's records."""
     if out is None:
         sys.stdout.write(content)
         return
@@ -33,12 +38,6 @@ def _refuse_overwriting(out: Path, sources: Sequence[Path]) -> None:
         raise UsageError(f"--out: {out} holds the records of a run, which would be lost. Name another file.")
 
 
-if TYPE_CHECKING:
-    from sopeval.runner.plan import Plan
-    from sopeval.runner.progress import RunState
-    from sopeval.runner.settings import BatchOptions
-
-
 def dry_run(plan: "Plan", folder: Path, size_flag: str = "--limit") -> int:
     import asyncio
 
@@ -47,7 +46,7 @@ def dry_run(plan: "Plan", folder: Path, size_flag: str = "--limit") -> int:
     estimates = asyncio.run(estimate(plan, folder))
     for line in plan.describe():
         notice(line)
-    write_result(as_text(estimates, size_flag), None)
+    write_result(as_text(estimates, size_flag))
     return 0
 
 
@@ -85,7 +84,7 @@ def conclude(state: "RunState", folder: Path) -> int:
         from sopeval.analysis.report.formats import as_text
         from sopeval.analysis.trials import Options
 
-        write_result(as_text(build_report(load_trials(folder), [], Options())), None)
+        write_result(as_text(build_report(load_trials(folder), [], Options())))
         sys.stdout.flush()  # so that on a terminal the notices come last
     for line in closing_lines(state, folder):
         notice(line)

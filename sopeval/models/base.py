@@ -1,4 +1,4 @@
-"""What the agent loop needs of a model."""
+"""The interface of a model: its settings, its replies and its errors."""
 
 import json
 import re
@@ -19,8 +19,8 @@ CHARACTERS_PER_TOKEN = 4  # for estimates
 _DEFAULT_CAP = 4096
 _DEFAULT_MODEL_CAP = 512  # it writes ten tokens a second, so one rambling reply could take minutes
 _SECRET_FIELD = re.compile(r'([_-]key|_token|secret|password|authorization)": "', re.IGNORECASE)
-_OUR_FIELDS = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_completion_tokens"}
-_OUR_FIELDS |= {"temperature", "top_p", "logprobs", "timeout", "max_retries", "num_retries", "logger_fn"}
+_RESERVED = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_completion_tokens"}
+_RESERVED |= {"temperature", "top_p", "logprobs", "timeout", "max_retries", "num_retries", "logger_fn"}
 
 
 class Prices(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -29,12 +29,12 @@ class Prices(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     input: float = Field(ge=0)
     output: float = Field(ge=0)
     cached_input: float | None = Field(default=None, ge=0)
-    """None is the price of any input, and so for `cache_write`."""
+    """None means the price of `input`, here and for `cache_write`."""
     cache_write: float | None = Field(default=None, ge=0)
 
 
 class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """docs/models.md describes each setting for users."""
+    """One model's settings, each described in docs/models.md."""
 
     name: str = Field(min_length=1)
     alias: str | None = Field(default=None, min_length=1)
@@ -76,7 +76,7 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     def _check_extra(cls, extra: dict[str, Json]) -> dict[str, Json]:
         if _SECRET_FIELD.search(json.dumps(extra)):
             raise ValueError("it is recorded, so it may hold no key. Use api_key_env")
-        if taken := sorted(extra.keys() & _OUR_FIELDS):
+        if taken := sorted(extra.keys() & _RESERVED):
             raise ValueError(f"sopeval sets `{taken[0]}` itself, so take it out")
         return extra
 
@@ -101,7 +101,7 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 
     @property
     def conditions(self) -> dict[str, Json]:
-        """The settings that change a trial, for `run.json`. A server may come back on another port."""
+        """The settings that change a trial. The port is left out, as a restarted server may take another."""
         host = urlsplit(self.base_url).hostname if self.base_url else None
         return self.model_dump(
             include={"name", "temperature", "top_p", "extra", "logprobs", "prompt_cache", "recover_calls"}
@@ -110,7 +110,7 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 
 @dataclass(frozen=True)
 class Sampling:
-    """What one request asks for beyond the model's settings. None keeps the setting."""
+    """One request's overrides of the model's settings. None keeps the setting."""
 
     temperature: float | None = None
     seed: int | None = None
@@ -148,7 +148,7 @@ class Reply:
 
 
 def total_cost(replies: Sequence[Reply]) -> float | None:
-    """Unknown if there is no reply, or any has no price."""
+    """Return the replies' cost in USD, or None if there are none or any has no price."""
     costs = [reply.cost_usd for reply in replies if reply.cost_usd is not None]
     return sum(costs) if costs and len(costs) == len(replies) else None
 
@@ -160,7 +160,7 @@ class ContextOverflow(Exception):
 
 
 class ModelError(Exception):
-    """No reply could be had. The trial is an `error`, to be tried again on resume."""
+    """A request failed for good. The trial is an `error`, and is retried on resume."""
 
 
 class ModelUnusable(ModelError):
@@ -170,7 +170,7 @@ class ModelUnusable(ModelError):
 class Model:
     scripted = False
     """Whether this is a test instrument, whose figures must never pass for a model's."""
-    most_at_once: int | None = None
+    max_concurrency: int | None = None
     list_prices: Prices | None = None
 
     def for_domain(self, name: str) -> "Model":
@@ -178,7 +178,7 @@ class Model:
         return self
 
     async def start(self) -> None:
-        """Get ready, or raise ModelUnusable quickly."""
+        """Load or connect, or raise ModelUnusable quickly."""
 
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None

@@ -1,4 +1,4 @@
-"""Write a chat-completions request, in the dialect that the endpoint turns out to speak."""
+"""The Chat Completions format: write a request in the endpoint's dialect, and read the reply."""
 
 import hashlib
 import math
@@ -40,7 +40,7 @@ def write_request(
 
 
 class Dialect:
-    """The rewrites that one endpoint has asked for by refusing a request. None changes what is asked."""
+    """The rewrites that an endpoint's refusals have called for. None changes a request's meaning."""
 
     def __init__(self) -> None:
         self._learned: dict[str, Callable[[Request], Request]] = {}
@@ -51,7 +51,7 @@ class Dialect:
         return request
 
     def learn(self, refusal: str, request: Request) -> str | None:
-        """The name of a rewrite that answers the refusal, if there is one that changes this request."""
+        """Adopt a rewrite that answers the refusal and changes this request. Return its name, or None."""
         for name, (complaint, rewrite) in _REWRITES.items():
             if re.search(complaint, refusal, re.IGNORECASE) and rewrite(request) != request:
                 self._learned[name] = rewrite
@@ -115,7 +115,7 @@ _REWRITES: dict[str, tuple[str, Callable[[Request], Request]]] = {
 
 
 def read_choice(body: Json, usage: Usage, settings: ModelSettings, offered_tools: bool) -> Reply:
-    """Raises RequestFailed for an error in the body, and whatever a body of the wrong shape causes."""
+    """Return the first choice as a Reply. Raises RequestFailed, or a built-in error for a bad shape."""
     _raise_inner_error(body.get("error"))
     choice = body["choices"][0]
     _raise_inner_error(choice.get("error"))
@@ -123,30 +123,25 @@ def read_choice(body: Json, usage: Usage, settings: ModelSettings, offered_tools
     if ending == "error":
         raise RequestFailed(None, "the reply ended in an error")
     # Some servers say `stop` or `tool_calls` of a reply that the cap cut short.
-    at_cap = usage.output_tokens == settings.output_cap
-    text_calls = "recover" if settings.recover_calls else "flag"
-    reply = read_reply(
-        message,
-        usage,
-        truncated=ending == "length" or at_cap,
-        text_calls=text_calls if offered_tools else "ignore",
-    )
+    truncated = ending == "length" or usage.output_tokens == settings.output_cap
+    policy = "recover" if settings.recover_calls else "flag"
+    reply = read_reply(message, usage, truncated=truncated, text_calls=policy if offered_tools else "ignore")
     if ending == "content_filter":
         reply.anomalies.append("content_filter")
     if host := body.get("provider"):
         reply.message.setdefault(AS_RECEIVED, {})["provider"] = host
-    return replace(reply, logprobs=logprobs) if (logprobs := _logprobs(choice.get("logprobs"))) else reply
+    return replace(reply, logprobs=_logprobs(choice.get("logprobs")) or None)
 
 
 def _raise_inner_error(error: Json) -> None:
-    """An error inside a reply whose own status was 200."""
+    """Raise RequestFailed for an error inside an HTTP 200 response."""
     if error and (not isinstance(error, dict) or any(error.values())):
         code = str(error.get("code")) if isinstance(error, dict) else ""
         raise RequestFailed(int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502, str(error))
 
 
 def reported_cost(usage: Json) -> float | None:
-    """Gateways report 0 for a model that they have no price for, so 0 is unknown."""
+    """Return the cost that a gateway reports, or None. They report 0 for a model with no price."""
     cost = usage.get("cost") if isinstance(usage, dict) else None
     return cost if isinstance(cost, int | float) and 0 < cost < math.inf else None
 

@@ -1,4 +1,4 @@
-"""Price each reply, and tell the run of every request."""
+"""Price replies, and log every request to the run's spend file."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from sopeval.models.base import Model, ModelSettings, Prices, Reply, Sampling
 
 
 def cost_of(usage: Usage, prices: Prices, cache_writes: int = 0) -> float | None:
-    """Cached and cache-written tokens are part of the input, and reasoning is part of the output."""
+    """Return the cost in USD, or None with no token counts. Cache reads and writes are part of the input."""
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
     cached = usage.cached_tokens or 0
@@ -35,7 +35,7 @@ class Meter:
         self.note({"model": self.settings.label, "event": "refused" if status else "lost", "status": status})
 
     def replied(self, usage: Usage, reported: float | None, cache_writes: int = 0) -> float | None:
-        """The reply's cost: by the user's prices, or else as it was reported, or else by list prices."""
+        """Log a reply and return its cost: by the user's prices, else as reported, else by list prices."""
         prices = self.settings.prices or (self.list_prices if reported is None else None)
         priced = cost_of(usage, prices, cache_writes) if prices else None
         cost = reported if priced is None else priced
@@ -47,7 +47,7 @@ class Metered(Model):
     """A model that runs in this process, metered like one behind an API."""
 
     def __init__(self, model: Model, meter: Meter) -> None:
-        self.scripted, self.most_at_once = model.scripted, model.most_at_once
+        self.scripted, self.max_concurrency = model.scripted, model.max_concurrency
         self._model = model
         self._meter = meter
 

@@ -1,4 +1,4 @@
-"""What a failed request means: wait and try again, give up on the trial, or stop the model."""
+"""Classify a failed request: retry it, fail the trial, or stop the model."""
 
 import math
 import re
@@ -37,12 +37,12 @@ class RequestFailed(Exception):
 
     @property
     def is_refusal(self) -> bool:
-        """Whether the request itself was found wrong."""
+        """True if the endpoint found the request itself invalid."""
         return self.status in (400, 413, 422)
 
     @property
     def may_be_dialect(self) -> bool:
-        """Whether the same request in other words might pass. OpenAI refuses `logprobs` with a 403."""
+        """True if a rewritten request might pass. OpenAI refuses `logprobs` with a 403."""
         return (self.is_refusal or self.status == 403) and not _OVERFLOW.search(self.detail)
 
     @property
@@ -51,7 +51,7 @@ class RequestFailed(Exception):
 
 
 def fatal_error(failure: RequestFailed, settings: ModelSettings, has_answered: bool) -> Exception | None:
-    """The exception for a failure that another try would not mend, or None."""
+    """Return the exception to raise for a failure, or None if a retry may succeed."""
     status, detail, wait = failure.status, failure.detail, failure.retry_after
 
     def stop(cause: str, fix: str) -> ModelUnusable:
@@ -80,8 +80,8 @@ def fatal_error(failure: RequestFailed, settings: ModelSettings, has_answered: b
         if failure.is_refusal and "temperature" in detail.lower():
             return stop("it refuses this temperature", "Pass --temperature unset.")
     # A model that has answered and is now "not found" is being reloaded or moved.
-    passing = status >= 500 or status in (402, 404, 408, 409, 425, 429)
-    return None if passing else ModelError(str(failure))
+    transient = status >= 500 or status in (402, 404, 408, 409, 425, 429)
+    return None if transient else ModelError(str(failure))
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -1,4 +1,4 @@
-"""Any provider that litellm knows, as `provider/name`."""
+"""The client for any provider that litellm knows, named as `provider/name`."""
 
 import contextlib
 import io
@@ -64,7 +64,7 @@ class ProviderModel(RemoteModel):
 
 
 class _WireLog:
-    """What really crossed the wire. litellm's own reading of a reply hides what went wrong in it."""
+    """Records the raw request and reply, since litellm's parsing hides what was wrong with them."""
 
     def __init__(self) -> None:
         self.completion: str | None = None
@@ -75,21 +75,20 @@ class _WireLog:
         stage = details.get("log_event_type")
         if stage == "pre_api_call":
             sent = (details.get("additional_args") or {}).get("complete_input_dict")
-            self.lacks_temperature = (
-                isinstance(sent, dict) and "messages" in sent and not _holds(sent, "temperature")
-            )
+            self.lacks_temperature = isinstance(sent, dict) and _lacks_temperature(sent)
         elif stage == "post_api_call" and isinstance(raw := details.get("original_response"), str):
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(body := json.loads(raw), dict) and "choices" in body:
                     self.completion = raw
 
 
-def _holds(sent: dict[str, Json], name: str) -> bool:
-    return name in sent or any(isinstance(part, dict) and name in part for part in sent.values())
+def _lacks_temperature(sent: dict[str, Json]) -> bool:
+    parts = [sent, *(part for part in sent.values() if isinstance(part, dict))]
+    return "messages" in sent and not any("temperature" in part for part in parts)
 
 
 def _failure(error: Exception) -> RequestFailed:
-    """The provider's own status and words: litellm guesses another status from the text of some."""
+    """Return the provider's own status and message. litellm guesses another status from some messages."""
     chain = list(_causes(error))
     for cause in reversed(chain):
         if type(cause).__name__.endswith("HTTPStatusError"):
@@ -98,9 +97,8 @@ def _failure(error: Exception) -> RequestFailed:
     if any(word in type(cause).__name__ for cause in chain[1:] for word in _NO_REPLY):
         return RequestFailed(None, str(chain[-1]) or "the connection failed")
     # The deepest status is the one nearest the provider.
-    statuses = [
-        s for cause in chain if isinstance(s := getattr(cause, "status_code", None), int) and s >= 400
-    ]
+    codes = [getattr(cause, "status_code", None) for cause in chain]
+    statuses = [code for code in codes if isinstance(code, int) and code >= 400]
     headers = getattr(error, "litellm_response_headers", None)
     return RequestFailed(statuses[-1] if statuses else None, str(error), headers)
 
@@ -114,7 +112,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def list_prices(name: str) -> Prices | None:
-    """From the list that ships with litellm. `get_model_info` is no use here: it asks some providers."""
+    """Return a model's prices from litellm's bundled list. Its `get_model_info` would use the network."""
     table = _import_litellm().model_cost
     provider, _, bare = name.partition("/")
     entry = table.get(name)

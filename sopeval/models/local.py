@@ -1,4 +1,4 @@
-"""A Hugging Face chat model that runs on this machine, as `local/<hub id or folder>`."""
+"""The client for a Hugging Face chat model on this machine, named as `local/<hub id or folder>`."""
 
 import asyncio
 import importlib.util
@@ -34,7 +34,7 @@ class _Cache:
 
 
 class LocalModel(Model):
-    most_at_once = 1
+    max_concurrency = 1
 
     def __init__(self, settings: ModelSettings) -> None:
         if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
@@ -134,7 +134,7 @@ class LocalModel(Model):
         return replace(reply, logprobs=[row[0].float().log_softmax(-1)[token].item() for row, token in steps])
 
     def _take_cache(self, prompt: list[int]) -> tuple[Any, int]:
-        """The attention state that shares most with the prompt, cut to that part, and its length."""
+        """Take the KV cache that shares most with the prompt. Return it cropped, and its length."""
 
         def shared(cache: _Cache) -> int:
             pairs = enumerate(zip(cache.tokens, prompt[:-1], strict=False))
@@ -151,7 +151,7 @@ class LocalModel(Model):
 
 
 def _for_template(message: Message) -> Message:
-    """Chat templates want text for content, and arguments as an object."""
+    """Return the message as chat templates expect it: content as text, and arguments as an object."""
     calls = [
         call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
         for call in message.get("tool_calls", [])
@@ -166,6 +166,5 @@ def _read_text(text: str, usage: Usage, truncated: bool, offered_tools: bool) ->
         call.setdefault("id", new_call_id())
         if not isinstance(arguments := call["function"].get("arguments"), str | None):
             call["function"]["arguments"] = json.dumps(arguments)
-    return read_reply(
-        {"content": prose, "tool_calls": calls}, usage, truncated=truncated, text_calls="ignore"
-    )
+    message = {"content": prose, "tool_calls": calls}
+    return read_reply(message, usage, truncated=truncated, text_calls="ignore")

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible endpoint, through the `openai` library."""
+"""The client for any OpenAI-compatible endpoint."""
 
 import aiohttp
 import httpx2

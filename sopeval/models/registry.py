@@ -1,4 +1,4 @@
-"""Pick the adapter for a model's name. Each adapter's library is imported only when it is picked."""
+"""Pick the client for a model's name. A client's library is imported only when it is picked."""
 
 from sopeval.core.errors import UsageError
 from sopeval.models.base import LOCAL_PREFIX, REFERENCE, Model, ModelSettings, Prices
@@ -24,7 +24,7 @@ def make_model(settings: ModelSettings) -> Model:
 
 
 def known_prices(settings: ModelSettings) -> Prices | None:
-    """The prices that are known before any request. This needs no key."""
+    """Return the user's prices or the list prices, or None. This needs no key and makes no request."""
     name = settings.name
     if settings.prices or settings.base_url or name.startswith(LOCAL_PREFIX) or "/" not in name:
         return settings.prices

@@ -1,4 +1,4 @@
-"""What models behind an HTTP API share: metering each request, and trying it again."""
+"""The base of the HTTP clients: throttle, meter and retry each request, and test that tools work."""
 
 import asyncio
 import math
@@ -49,7 +49,7 @@ class Response:
 
 
 class _SizedMessage(dict[str, Json]):
-    """An assistant message that remembers its request, so that the next can be seen to have shrunk."""
+    """An assistant message with the size of its request, so that a shrinking context can be detected."""
 
     __slots__ = ("input_tokens", "place")
     input_tokens: int
@@ -57,7 +57,7 @@ class _SizedMessage(dict[str, Json]):
 
 
 class Throttle:
-    """The limit falls when the endpoint says it is overloaded, and climbs back as replies come."""
+    """Limits a model's open requests and their rate. The limit falls on overload, and grows with replies."""
 
     def __init__(
         self, requests_per_minute: float | None = None, tokens_per_minute: float | None = None
@@ -73,7 +73,7 @@ class Throttle:
         self._pacing = asyncio.Lock()
 
     async def enter(self, tokens: int) -> None:
-        """Wait for a turn. `tokens` is an estimate, which `replied` corrects."""
+        """Wait until a request may start. `tokens` is an estimate, which `replied` corrects."""
         if self._waiting or self._open + 1 > self.limit:
             self._waiting.append(turn := asyncio.get_running_loop().create_future())
             self._admit()
@@ -158,15 +158,14 @@ class RemoteModel(Model):
                 await self._wait_or_raise(failure, failures, sent_at - began)
             else:
                 reply.anomalies.extend(rewrites)
-                return replace(reply, message=_remembering(reply, messages), waited_s=sent_at - began)
+                return replace(reply, message=_with_size(reply, messages), waited_s=sent_at - began)
 
     async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
-        """A request that is not worth a second try. Raises ModelError."""
+        """Send a request with no retry. Raises ModelError."""
         await self.throttle.enter(0)
+        request = write_request(self.settings, messages, tools, None)
         try:
-            return await self._attempt(
-                write_request(self.settings, messages, tools, None), time.monotonic(), 0
-            )
+            return await self._attempt(request, time.monotonic(), 0)
         except RequestFailed as failure:
             if isinstance(problem := fatal_error(failure, self.settings, self._has_answered), ModelUnusable):
                 raise problem from None
@@ -241,21 +240,21 @@ class RemoteModel(Model):
             usage, cache_writes = read_usage(body.get("usage"))
         except (ValueError, AttributeError):
             raise RequestFailed(None, f"not a chat completion: {text}") from None
-        reported = reported_cost(body.get("usage"))
+        reported = reported_cost(body.get("usage")) or response.cost_usd
         try:
             reply = read_choice(body, usage, self.settings, offered_tools)
         except (RequestFailed, LookupError, TypeError, AttributeError, ValueError) as problem:
             if usage.input_tokens:  # it is of no use, but it is billed
-                self.meter.replied(usage, reported or response.cost_usd, cache_writes)
+                self.meter.replied(usage, reported, cache_writes)
             if isinstance(problem, RequestFailed):
                 raise
             raise RequestFailed(None, f"not a chat completion: {text}") from None
         reply.anomalies.extend(response.anomalies)
-        return replace(reply, cost_usd=self.meter.replied(usage, reported or response.cost_usd, cache_writes))
+        return replace(reply, cost_usd=self.meter.replied(usage, reported, cache_writes))
 
 
-def _remembering(reply: Reply, messages: Sequence[Message]) -> Message:
-    """Ollama cuts a conversation that is too long without a word. Only the count of tokens shows it."""
+def _with_size(reply: Reply, messages: Sequence[Message]) -> Message:
+    """Return the reply's message, flagging a fall in input tokens: Ollama truncates a context silently."""
     if (tokens := reply.usage.input_tokens) is None:
         return reply.message
     for place in range(len(messages) - 1, -1, -1):
@@ -269,6 +268,7 @@ def _remembering(reply: Reply, messages: Sequence[Message]) -> Message:
 
 
 async def tool_call_warning(model: RemoteModel) -> str | None:
+    """Ask the model for one test call. Return a warning if it makes none."""
     spec = ToolSpec(
         name=TOOL,
         description="Confirm that tools work.",

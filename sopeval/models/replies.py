@@ -1,4 +1,4 @@
-"""Read an assistant message, whichever library or server it came from. docs/models.md lists the repairs."""
+"""Read and repair an assistant message, and any tool calls written as text. docs/models.md has the rules."""
 
 import json
 import re
@@ -35,18 +35,18 @@ _FIRST_MARKER = re.compile(
 def read_reply(
     message: Mapping[str, Json], usage: Usage, *, truncated: bool = False, text_calls: str = "flag"
 ) -> Reply:
-    """`text_calls` says what to do with a call written as text: `flag`, `recover` or `ignore` it."""
+    """Return a raw message as a Reply. `text_calls` is `flag`, `recover` or `ignore`, for calls in text."""
     anomalies: list[str] = []
     content = text = _text_of(message.get("content"), anomalies)
     raw_calls = message.get("tool_calls") or []
     reasoning = {name: message[name] for name in REASONING_FIELDS if message.get(name) is not None}
-    if not raw_calls and text_calls != "ignore":
-        thoughts = str(reasoning.get("reasoning_content") or reasoning.get("reasoning") or "")
-        if _holds_call(text, thoughts) and text_calls == "recover":
+    thoughts = str(reasoning.get("reasoning_content") or reasoning.get("reasoning") or "")
+    if not raw_calls and text_calls != "ignore" and _holds_call(text, thoughts):
+        if text_calls == "recover":
             content, raw_calls = split_calls(text)
             text, raw_calls = content, raw_calls or split_calls(thoughts)[1]
             anomalies.append("recovered_tool_call")
-        elif _holds_call(text, thoughts):
+        else:
             text = _UNPARSED  # so that nothing in it can be taken for an answer
             content = content or _UNPARSED
             anomalies.append("unparsed_tool_call")
@@ -61,7 +61,7 @@ def read_reply(
 
 
 def read_usage(usage: Json) -> tuple[Usage, int]:
-    """The usage, and how much of the input was written to a prompt cache."""
+    """Return the token counts, and how many input tokens were written to a prompt cache."""
     if not _count(usage, "prompt_tokens"):  # litellm reports 0 for unknown
         return Usage(), 0
     details = usage.get("prompt_tokens_details")
@@ -76,7 +76,7 @@ def read_usage(usage: Json) -> tuple[Usage, int]:
 
 
 def new_call_id() -> str:
-    """Nine letters and digits, as Mistral demands."""
+    """Return a random id of nine letters and digits, the form that Mistral requires."""
     return secrets.token_hex(5)[:9]
 
 
@@ -111,11 +111,8 @@ def _read_call(raw: Mapping[str, Json], anomalies: list[str]) -> RequestedCall:
         anomalies.append("missing_call_id")
     if name != _portable(name):
         anomalies.append("invalid_tool_name")
-    return RequestedCall(
-        id=str(raw.get("id") or new_call_id()),
-        name=name,
-        arguments=_read_arguments(function.get("arguments"), anomalies),
-    )
+    arguments = _read_arguments(function.get("arguments"), anomalies)
+    return RequestedCall(str(raw.get("id") or new_call_id()), name, arguments)
 
 
 def _read_arguments(arguments: Json, anomalies: list[str]) -> dict[str, Json] | None:
@@ -139,13 +136,10 @@ def _read_arguments(arguments: Json, anomalies: list[str]) -> dict[str, Json] | 
 
 
 def _replayed(call: RequestedCall, raw: Mapping[str, Json]) -> Json:
-    """Broken JSON or a bad name is not sent back: some servers would refuse every later request."""
+    """Return a call to send back, with valid JSON and name. Otherwise some servers refuse later requests."""
     arguments = to_json(call.arguments or {}, inf_nan_mode="null").decode()
-    replay = {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": _portable(call.name), "arguments": arguments},
-    }
+    function = {"name": _portable(call.name), "arguments": arguments}
+    replay = {"id": call.id, "type": "function", "function": function}
     return replay | {name: raw[name] for name in _SIGNATURE_FIELDS if raw.get(name)}
 
 
@@ -158,7 +152,7 @@ def _holds_call(text: str, reasoning: str) -> bool:
 
 
 def split_calls(text: str) -> tuple[str, list[Json]]:
-    """The prose before the first call, and the calls in the wire format, broken ones included."""
+    """Return the prose before the first call, and the calls in the wire format, broken ones included."""
     calls: list[Json] = []
     for marker, read in zip(_MARKERS, (_kimi, _deepseek, _mistral, _tagged), strict=True):
         for block in text.split(marker)[1:]:
@@ -196,18 +190,16 @@ def _mistral(block: str) -> Iterator[Json]:
 
 
 def _tagged(block: str) -> Iterator[Json]:
-    """Hermes puts JSON in the tag, and GLM a name followed by keys and values."""
+    """Yield the call in a `<tool_call>` tag: JSON for Hermes, or a name with keys and values for GLM."""
     body = block.partition("</tool_call>")[0].strip()
     name, *pairs = body.split("<arg_key>")
     if isinstance(parsed := structure(body), dict):
         yield {"function": parsed}
     elif re.fullmatch(r"[\w-]+\s*", name):
-        arguments = {
-            pair.partition("</arg_key>")[0].strip(): _decoded(
-                pair.partition("<arg_value>")[2].partition("</arg_value>")[0]
-            )
-            for pair in pairs
-        }
+        arguments = {}
+        for pair in pairs:
+            value = pair.partition("<arg_value>")[2].partition("</arg_value>")[0]
+            arguments[pair.partition("</arg_key>")[0].strip()] = _decoded(value)
         yield {"function": {"name": name.strip(), "arguments": arguments}}
     else:
         yield _broken(body)

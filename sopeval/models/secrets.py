@@ -1,4 +1,4 @@
-"""Read API keys, and keep them out of everything that is written. Providers echo them."""
+"""Read API keys, and redact them from errors and replies, in which providers echo them."""
 
 import json
 import os
@@ -24,21 +24,16 @@ def read_key(variable: str, required: bool) -> str | None:
 
 class Redactor:
     def __init__(self, variable: str | None) -> None:
-        values = {
-            name: value.strip() for name, value in os.environ.items() if len(value.strip()) >= _SHORTEST
-        }
-        self._secrets = _spellings(
-            [v for name, v in values.items() if name == variable or _SECRET_NAME.search(name)]
-        )
-        # A reply is changed only for what surely is a key, and not for a stand-in such as "anything".
-        self._keys = _spellings(
-            [
-                value
-                for name, value in values.items()
-                if (name == variable or name.endswith("_API_KEY"))
-                and (len(value) >= 16 or (len(value) >= 8 and not value.isalpha() and not value.isdigit()))
-            ]
-        )
+        secrets, keys = [], []
+        for name, raw in os.environ.items():
+            value = raw.strip()
+            if len(value) >= _SHORTEST and (name == variable or _SECRET_NAME.search(name)):
+                secrets.append(value)
+            # A reply is changed only for what surely is a key, and not for a stand-in such as "anything".
+            like_a_key = len(value) >= 16 or (len(value) >= 8 and not (value.isalpha() or value.isdigit()))
+            if like_a_key and (name == variable or name.endswith("_API_KEY")):
+                keys.append(value)
+        self._secrets, self._keys = _spellings(secrets), _spellings(keys)
 
     def error(self, text: str) -> str:
         return _without(self._secrets, text)
@@ -48,16 +43,9 @@ class Redactor:
 
 
 def _spellings(values: list[str]) -> list[str]:
-    found = {
-        spelling
-        for value in values
-        for spelling in (
-            value,
-            quote(value, safe="", errors="replace"),
-            json.dumps(value)[1:-1],
-            value.replace("/", "\\/"),
-        )
-    }
+    found = set(values)
+    for value in values:
+        found |= {quote(value, safe="", errors="replace"), json.dumps(value)[1:-1], value.replace("/", "\\/")}
     return sorted(found, key=len, reverse=True)
 
 

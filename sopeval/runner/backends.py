@@ -1,10 +1,10 @@
-"""The place where trials run: this process, or each worker of a cluster."""
+"""The interface of a backend, which runs trials, and the backend that runs them in this process."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from sopeval.core.errors import UsageError
 from sopeval.core.records import Transcript, Trial, TrialKey
@@ -14,13 +14,15 @@ from sopeval.models.cost import Meter, Metered
 from sopeval.models.remote import RemoteModel, tool_call_warning
 from sopeval.runner.plan import Plan
 
+_RATE_LIMITS = {"requests_per_minute", "tokens_per_minute"}
+
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What the runner must know of a model that may live in another process."""
+    """What a batch needs to know about a model, which may live in another process."""
 
     remote: bool
-    most_at_once: int | None
+    max_concurrency: int | None
     prices: Prices | None
 
 
@@ -67,21 +69,24 @@ async def start_local(
         for label, settings in models_by_label(plan).items():
             if label not in labels:
                 continue
-            rates = settings.model_dump(
-                include={"requests_per_minute", "tokens_per_minute"}, exclude_none=True
-            )
-            model = plan.make_model(
-                settings.model_copy(update={n: rate / backends for n, rate in rates.items()})
-            )
+            rates = settings.model_dump(include=_RATE_LIMITS, exclude_none=True)
+            shares = {name: rate / backends for name, rate in rates.items()}
+            model = plan.make_model(settings.model_copy(update=shares))
             stack.push_async_callback(model.close)
             meter = Meter(settings, note, model.list_prices)
             if isinstance(model, RemoteModel):
                 model.meter = meter
             models[label] = model if isinstance(model, RemoteModel) else Metered(model, meter)
             prices = settings.prices or model.list_prices
-            model_info[label] = ModelInfo(isinstance(model, RemoteModel), model.most_at_once, prices)
-        # Every start ends before any model is closed, so that one failure is the only one shown.
-        for problem in await asyncio.gather(*(m.start() for m in models.values()), return_exceptions=True):
-            if problem is not None:
-                raise UsageError(str(problem)) if isinstance(problem, ModelUnusable) else problem
+            model_info[label] = ModelInfo(isinstance(model, RemoteModel), model.max_concurrency, prices)
+        await start_all(model.start() for model in models.values())
         yield LocalBackend(plan, models, model_info)
+
+
+async def start_all(starts: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Return the results, or raise the first failure once all have ended, so that no other is shown."""
+    results = await asyncio.gather(*starts, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise UsageError(str(result)) if isinstance(result, ModelUnusable) else result
+    return results

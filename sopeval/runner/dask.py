@@ -1,4 +1,4 @@
-"""Run trials on Dask workers. The records and the spend come back here, to be written by one process."""
+"""The backend that runs trials on Dask workers. Records and spend come back, for one process to write."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import distributed
@@ -18,7 +19,7 @@ from sopeval.core.records import Transcript, Trial, TrialKey
 from sopeval.core.store.manifest import digest
 from sopeval.core.store.spend import Event
 from sopeval.models.base import ModelUnusable
-from sopeval.runner.backends import LocalBackend, ModelInfo, start_local
+from sopeval.runner.backends import LocalBackend, ModelInfo, start_all, start_local
 from sopeval.runner.plan import Plan
 from sopeval.runner.settings import BatchOptions
 
@@ -33,7 +34,7 @@ _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 class DaskBackend:
     client: Any
     name: str
-    model_info: Mapping[str, ModelInfo] = field(default_factory=dict)
+    model_info: dict[str, ModelInfo] = field(default_factory=dict)
 
     async def run(self, key: TrialKey) -> tuple[Trial, Transcript]:
         result: tuple[Trial, Transcript] = await self._call(lambda backend: backend.run(key))
@@ -44,19 +45,16 @@ class DaskBackend:
         return warning
 
     async def start_models(self, workers: list[str]) -> None:
-        """Start the models on every worker, so that one that cannot run them is found before any trial."""
+        """Start the models on every worker, so that a worker that cannot run them fails before any trial."""
 
         async def model_info(backend: LocalBackend) -> Mapping[str, ModelInfo]:
             return backend.model_info
 
         calls = (self._call(model_info, workers=[worker], allow_other_workers=True) for worker in workers)
-        for result in await asyncio.gather(*calls, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise UsageError(str(result)) if isinstance(result, ModelUnusable) else result
-            self.model_info = {
-                label: replace(each, most_at_once=each.most_at_once and each.most_at_once * len(workers))
-                for label, each in result.items()
-            }
+        for result in await start_all(calls):
+            for label, info in result.items():
+                limit = info.max_concurrency and info.max_concurrency * len(workers)
+                self.model_info[label] = replace(info, max_concurrency=limit)
 
     async def _call(self, action: Callable[[LocalBackend], Any], **where: Any) -> Any:
         try:
@@ -131,7 +129,7 @@ def _fingerprint(plan: Plan) -> str:
 
 @dataclass
 class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
-    """One run's models on one worker, in a thread of their own. Dask gives it to workers that join later."""
+    """Hosts one run's models on a worker, in their own thread. Workers that join later get it too."""
 
     topic: str
     pickled_plan: bytes
@@ -166,11 +164,8 @@ class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
         plan = pickle.loads(self.pickled_plan)
         if _fingerprint(plan) != self.fingerprint:
             raise UsageError("its sopeval, SOPs, tools or tasks differ from these. Give it the same files.")
-        return await self._stack.enter_async_context(
-            start_local(
-                plan, self.labels, lambda event: self._worker.log_event(self.topic, event), self.backends
-            )
-        )
+        note = partial(self._worker.log_event, self.topic)
+        return await self._stack.enter_async_context(start_local(plan, self.labels, note, self.backends))
 
     async def _close(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}

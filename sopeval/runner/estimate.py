@@ -1,4 +1,4 @@
-"""What `--dry-run` prints: the trials that a plan has left, and their likely tokens and cost."""
+"""Estimate the tokens and cost of a plan's outstanding trials, for `--dry-run`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ _Cell = tuple[str, str]  # domain and mode
 
 
 @dataclass(frozen=True)
-class _Use:
-    """Of one trial."""
+class _TrialUsage:
+    """The tokens and cost of one trial."""
 
     input_tokens: float
     output_tokens: float
@@ -36,44 +36,40 @@ class Estimate:
     output_tokens: int
     cost_usd: float | None
     measured: int
-    """How many of the trials are estimated from like ones in the folder."""
+    """How many of the trials are estimated from similar ones in the folder."""
 
 
 async def estimate(plan: Plan, folder: Path) -> list[Estimate]:
-    """No model is called, and the folder is left as it is."""
+    """Return an estimate for each model, without calling one or changing the folder."""
     models_by_label(plan)
     with RunWriter(folder, plan.manifest()) as writer:
         finished = writer.finished
     measured = _measured(folder)
     rehearsed = {
-        cell: _mean([_Use(*tokens) for tokens in await plan.rehearse(*cell)])
+        cell: _mean([_TrialUsage(*tokens) for tokens in await plan.rehearse(*cell)])
         for cell in dict.fromkeys((key.domain, key.mode) for key in plan.keys(plan.models[0].label))
     }
     estimates = []
     for model in plan.models:
         cells = Counter((key.domain, key.mode) for key in plan.keys(model.label) if key not in finished)
-        own, prices = measured[model.label], known_prices(model)
-        uses = [(count, own.get(cell) or rehearsed[cell]) for cell, count in cells.items()]
+        prices = known_prices(model)
+        uses = [
+            (count, measured.get((model.label, cell)) or rehearsed[cell]) for cell, count in cells.items()
+        ]
         costs = []
         for count, use in uses:
             usage = Usage(input_tokens=round(use.input_tokens), output_tokens=round(use.output_tokens))
             cost = cost_of(usage, prices) if use.cost_usd is None and prices else use.cost_usd
             costs.append(None if cost is None else count * cost)
-        estimates.append(
-            Estimate(
-                model.label,
-                cells.total(),
-                round(sum(count * use.input_tokens for count, use in uses)),
-                round(sum(count * use.output_tokens for count, use in uses)),
-                _total(costs),
-                sum(count for cell, count in cells.items() if cell in own),
-            )
-        )
+        sent = round(sum(count * use.input_tokens for count, use in uses))
+        written = round(sum(count * use.output_tokens for count, use in uses))
+        known = sum(count for cell, count in cells.items() if (model.label, cell) in measured)
+        estimates.append(Estimate(model.label, cells.total(), sent, written, _total(costs), known))
     return estimates
 
 
 def as_text(estimates: Sequence[Estimate], size_flag: str) -> str:
-    """`size_flag` is the one that makes the batch smaller."""
+    """Return the estimates as a table with notes. `size_flag` is the flag that makes the batch smaller."""
     total = Estimate(
         "total",
         sum(each.trials for each in estimates),
@@ -85,9 +81,8 @@ def as_text(estimates: Sequence[Estimate], size_flag: str) -> str:
     rows = [["model", "trials", "input tokens", "output tokens", "cost"]]
     for each in [*estimates, total] if len(estimates) > 1 else estimates:
         counts = (f"{count:,}" for count in (each.trials, each.input_tokens, each.output_tokens))
-        rows.append(
-            [printable(each.model), *counts, "unknown" if each.cost_usd is None else usd(each.cost_usd)]
-        )
+        cost = "unknown" if each.cost_usd is None else usd(each.cost_usd)
+        rows.append([printable(each.model), *counts, cost])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     lines += ["", f"{total.trials:,} trials to run. Tokens and cost are estimates."]
@@ -107,25 +102,20 @@ def _total(costs: Sequence[float | None]) -> float | None:
     return None if None in costs else sum(cost or 0.0 for cost in costs)
 
 
-def _mean(uses: Sequence[_Use]) -> _Use:
+def _mean(uses: Sequence[_TrialUsage]) -> _TrialUsage:
     cost = _total([use.cost_usd for use in uses])
-    return _Use(
-        fmean(use.input_tokens for use in uses),
-        fmean(use.output_tokens for use in uses),
-        None if cost is None else cost / len(uses),
-    )
+    sent, written = fmean(use.input_tokens for use in uses), fmean(use.output_tokens for use in uses)
+    return _TrialUsage(sent, written, None if cost is None else cost / len(uses))
 
 
-def _measured(folder: Path) -> defaultdict[str, dict[_Cell, _Use]]:
-    found: defaultdict[tuple[str, _Cell], list[_Use]] = defaultdict(list)
+def _measured(folder: Path) -> dict[tuple[str, _Cell], _TrialUsage]:
+    """Return the mean usage of the folder's trials, by model and cell."""
+    found: defaultdict[tuple[str, _Cell], list[_TrialUsage]] = defaultdict(list)
     path = folder / TRIALS_FILE
     for _, record in read_lines(path) if path.is_file() else ():
         usage = record.get("usage") or {}
         sent, written = usage.get("input_tokens"), usage.get("output_tokens")
         if record["status"] != "error" and sent is not None and written is not None:
-            use = _Use(sent, written, record.get("cost_usd"))
+            use = _TrialUsage(sent, written, record.get("cost_usd"))
             found[record["model"], (record["domain"], record["mode"])].append(use)
-    means: defaultdict[str, dict[_Cell, _Use]] = defaultdict(dict)
-    for (model, cell), uses in found.items():
-        means[model][cell] = _mean(uses)
-    return means
+    return {key: _mean(uses) for key, uses in found.items()}

@@ -1,4 +1,4 @@
-"""Check a run's settings and work out its trials, before anything is spent."""
+"""Check a run's settings and list its trials, before anything is spent."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +23,10 @@ from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import Job, run_trial
 from sopeval.sop.parser import LARGEST_SOP
 
+_PLANNER = "planner"
+_SHORTEST_STALL_S = 10.0
+_REHEARSED_TASKS = 5
+
 
 class Plan:
     """A set of trials. It is pickled once for each Dask worker, and then a trial travels as its key alone."""
@@ -38,7 +42,7 @@ class Plan:
         return ()
 
     def keys(self, model: str) -> Iterator[TrialKey]:
-        """The model's trials, in the order in which to start them."""
+        """Yield a model's trials, in the order in which to start them."""
         raise NotImplementedError
 
     async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
@@ -46,14 +50,14 @@ class Plan:
         raise NotImplementedError
 
     async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
-        """The input and output tokens of some such trials by a scripted executor, for `--dry-run`."""
+        """Return the input and output tokens of a few scripted trials, for `--dry-run`."""
         raise NotImplementedError
 
     def manifest(self) -> Manifest:
         raise NotImplementedError
 
     def describe(self) -> list[str]:
-        """Lines that tell the user what is about to run."""
+        """Return the lines that tell the user what is about to run."""
         return []
 
     def make_model(self, settings: ModelSettings) -> Model:
@@ -61,34 +65,25 @@ class Plan:
 
     @property
     def calls_tools(self) -> bool:
-        """Whether a large batch should first check that each model can call a tool."""
+        """True if a large batch should first check that each model can call a tool."""
         return False
-
-
-_PLANNER = "planner"
-_SHORTEST_STALL_S = 10.0
-_REHEARSED_TASKS = 5
 
 
 @dataclass(frozen=True)
 class SopPlan(Plan):
-    """Models, by domains, by modes, by repeats."""
+    """The trials of every model, task, mode and repeat."""
 
     settings: RunSettings
     modes: dict[str, Mode]
     task_sets: list[TaskSet]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A domain holds code, so each worker loads its own, from paths that hold in any directory."""
+        """Pickle only the settings, with absolute paths. A domain holds code, so each worker loads it."""
         builtin = set(builtin_domains().values())
         domains = [each.domain for each in self.task_sets]
-        found = {
-            "domains": [each.name if each.folder in builtin else str(each.folder) for each in domains],
-            "data": data_folder(self.settings.data)
-            if self.settings.tasks != "generated"
-            else self.settings.data,
-        }
-        return _load, (self.settings.model_copy(update=found),)
+        names = [each.name if each.folder in builtin else str(each.folder) for each in domains]
+        data = self.settings.data if self.settings.tasks == "generated" else data_folder(self.settings.data)
+        return _load, (self.settings.model_copy(update={"domains": names, "data": data}),)
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -103,7 +98,7 @@ class SopPlan(Plan):
         return True
 
     def keys(self, model: str) -> Iterator[TrialKey]:
-        """A task's modes are neighbours, so that a run stopped half way still has fair pairs."""
+        """Yield the trials to run. A task's modes are adjacent, so that a stopped run has fair pairs."""
         for repeat in range(self.settings.repeats):
             for domain, task_id in self._tasks:
                 for mode in self.modes:
@@ -126,9 +121,7 @@ class SopPlan(Plan):
         for task in task_set.tasks[:_REHEARSED_TASKS]:
             trial, _ = await rehearsal.run(TrialKey(REFERENCE, domain, task.id, mode, 0), models)
             scale = 1.0
-            if (
-                trial.status != "ok" and trial.turns
-            ):  # it cannot follow this SOP, so allow a turn for each tool
+            if trial.status != "ok" and trial.turns:  # it cannot follow this SOP: allow a turn for each tool
                 turns = 1 + len(task.expected_tools or task_set.domain.tools)
                 scale = max(1.0, turns / trial.turns)
             uses.append(((trial.usage.input_tokens or 0) * scale, (trial.usage.output_tokens or 0) * scale))
@@ -172,7 +165,7 @@ def make_plan(settings: RunSettings) -> SopPlan:
 
 
 def _with_request_timeouts(settings: RunSettings) -> RunSettings:
-    """A reply that takes twice a trial's whole allowance has stalled, unless its model says otherwise."""
+    """Return the settings with each unset request timeout at twice the trial's timeout."""
     if settings.timeout is None:
         return settings
     default = {"request_timeout": max(_SHORTEST_STALL_S, 2 * settings.timeout)}
@@ -181,13 +174,12 @@ def _with_request_timeouts(settings: RunSettings) -> RunSettings:
         return model if "request_timeout" in model.model_fields_set else model.model_copy(update=default)
 
     executor = settings.executor_model and timed(settings.executor_model)
-    return settings.model_copy(
-        update={"models": list(map(timed, settings.models)), "executor_model": executor}
-    )
+    models = [timed(model) for model in settings.models]
+    return settings.model_copy(update={"models": models, "executor_model": executor})
 
 
 def _load(settings: RunSettings) -> SopPlan:
-    """A plan that has passed its checks before."""
+    """Rebuild a pickled plan, without repeating its checks."""
     task_sets = _task_sets(settings)
     return SopPlan(settings, find_modes(settings.modes, task_sets), task_sets)
 

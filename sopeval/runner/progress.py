@@ -1,4 +1,4 @@
-"""Tell the user, on stderr, what a run is doing."""
+"""Count a batch's trials and spend, and show them on stderr."""
 
 import time
 from collections import Counter
@@ -19,10 +19,17 @@ from sopeval.core.records import Trial
 from sopeval.core.store.spend import Spend
 from sopeval.core.store.writer import is_grounded
 
+_SECONDS_BETWEEN_LINES = 15
+_WARNINGS = {
+    "context_shrank": "the server seems to have cut the conversation short. Raise its context size.",
+    "unparsed_tool_call": "a tool call came as text and was not run. Check the server's tool parser.",
+    "dropped_temperature": "litellm did not send the temperature, so the provider's own was used.",
+}
+
 
 @dataclass
 class ModelQueue:
-    """One model's trials. Each model has its own, so that a slow one holds up no other."""
+    """The counts of one model's trials. Each model has its own queue, so a slow one holds up no other."""
 
     total: int = 0
     done: int = 0
@@ -64,29 +71,25 @@ class RunState:
 
     @property
     def spend(self) -> Spend:
-        """All that the folder has spent, under every command, with attempts that came to nothing."""
+        """The folder's total spend under every command, failed attempts included."""
         return Spend.total(list(self.spend_by_model.values()))
 
     @property
     def left(self) -> int:
-        """Trials that still have no outcome."""
+        """The number of trials that still have no outcome."""
         return sum(queue.left for queue in self.queues.values())
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [label for label, queue in self.queues.items() if queue.left]
 
     def raise_if_stopped(self) -> None:
         if reasons := dict.fromkeys(queue.stopped for queue in self.queues.values() if queue.stopped):
             raise UsageError(" ".join(reasons))
 
 
-_SECONDS_BETWEEN_LINES = 15
-_WARNINGS = {
-    "context_shrank": "the server seems to have cut the conversation short. Raise its context size.",
-    "unparsed_tool_call": "a tool call came as text and was not run. Check the server's tool parser.",
-    "dropped_temperature": "litellm did not send the temperature, so the provider's own was used.",
-}
-
-
 class ProgressView:
-    """A live table on a terminal, an occasional plain line elsewhere, and silence with no console."""
+    """Shows a live table on a terminal, an occasional plain line elsewhere, and nothing with no console."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(quiet=True, force_terminal=False)
@@ -151,7 +154,7 @@ class ProgressView:
 
 
 def closing_lines(state: RunState, folder: Path) -> Iterator[str]:
-    """What was spent, what looks wrong, and what is left."""
+    """Yield the notices that end a run: its cost, warnings, and the trials that are left."""
     spend = state.spend
     if spend.priced:
         line = f"This folder has cost {usd(spend.known_usd)} in all, counting any failed attempts."
@@ -185,4 +188,6 @@ def _dollars(spend: Spend) -> str:
 
 
 def usd(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 1 or amount == 0 else f"${amount:.{6 if amount < 0.001 else 4}f}"
+    if amount >= 1 or amount == 0:
+        return f"${amount:,.2f}"
+    return f"${amount:.6f}" if amount < 0.001 else f"${amount:.4f}"

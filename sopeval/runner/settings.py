@@ -1,4 +1,4 @@
-"""Everything that a run is asked to do."""
+"""The settings of a run, and the study file that may hold them."""
 
 from difflib import get_close_matches
 from pathlib import Path
@@ -63,7 +63,7 @@ class Study(RunSettings, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _known(cls, given: Json) -> Json:
-        """A flag's name is the likely slip, since flags are singular and mix a model's settings in."""
+        """Refuse an unknown key with a hint. People write a flag's name, or a model's setting, at the top."""
         for name in sorted(given.keys() - cls.model_fields.keys()):
             if name in ModelSettings.model_fields:
                 raise ValueError(f"`{name}` is a setting of a model. Put it beside that model's `name`")
@@ -74,7 +74,7 @@ class Study(RunSettings, frozen=True):
     @field_validator("models", "domains", "modes", mode="before")
     @classmethod
     def _listed(cls, given: Json, info: ValidationInfo) -> Json:
-        """One item needs no list around it, and a domain's folder may be a path."""
+        """Accept one item in place of a list, and a Path for a domain's folder."""
         items = given if isinstance(given, list | tuple) else [given]
         if info.field_name == "models":
             return [cls._named(item) for item in items]
@@ -83,12 +83,12 @@ class Study(RunSettings, frozen=True):
     @field_validator("executor_model", mode="before")
     @classmethod
     def _named(cls, model: Json) -> Json:
-        """A model that needs no settings may be just its name."""
+        """Accept a model's name in place of its settings."""
         return {"name": model} if isinstance(model, str) else model
 
 
 def read_study(path: Path) -> tuple[dict[str, Json], Path]:
-    """The settings that the file gives, and its run folder. Its paths start from the file's own folder."""
+    """Return a study file's settings and its run folder. Its paths are relative to the file."""
     study = read_toml(path, Study)
     if not study.model_fields_set:
         raise UsageError(f"{path} holds no settings. Start from examples/paper.toml.")
@@ -98,8 +98,6 @@ def read_study(path: Path) -> tuple[dict[str, Json], Path]:
     if "domains" in values:
         builtin = {"all", *builtin_domains()}
         folders = {name: path.parent / Path(name).expanduser() for name in study.domains}
-        values["domains"] = [
-            name if name in builtin or not folder.is_dir() else str(folder)
-            for name, folder in folders.items()
-        ]
+        own = {name: str(place) for name, place in folders.items() if name not in builtin and place.is_dir()}
+        values["domains"] = [own.get(name, name) for name in folders]
     return values, path.parent / study.out.expanduser() if study.out else Path("runs") / path.stem

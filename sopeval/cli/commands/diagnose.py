@@ -53,7 +53,8 @@ def execute(args: argparse.Namespace) -> int:
         notice(f"No step SOP is recorded for {', '.join(lacking)}, so only the tool calls are diagnosed.")
     found = diagnose(trials, rows, sops, args.threshold, args.examples)
     if args.format == "json":
-        write_result(json.dumps([asdict(each) for each in found], indent=2) + "\n", args.out, [args.source])
+        text = json.dumps([asdict(each) for each in found], indent=2) + "\n"
     else:
-        write_result(as_text(found, shutil.get_terminal_size().columns), args.out, [args.source])
+        text = as_text(found, shutil.get_terminal_size().columns)
+    write_result(text, args.out, [args.source])
     return 0

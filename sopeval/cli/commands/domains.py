@@ -26,9 +26,8 @@ def execute(args: argparse.Namespace) -> int:
     from sopeval.domain.loader import load_domains
     from sopeval.domain.tasks import load_tasks
 
-    task_sets = [
-        load_tasks(domain, options.selection(args)) for domain in load_domains(args.domains or ["all"])
-    ]
+    domains = load_domains(args.domains or ["all"])
+    task_sets = [load_tasks(domain, options.selection(args)) for domain in domains]
     rows = [
         {
             "domain": one.domain.name,

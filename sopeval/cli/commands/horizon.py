@@ -85,17 +85,15 @@ def execute(args: argparse.Namespace) -> int:
                 "--dry-run cannot size the single-turn search, which goes on while the model is right. "
                 "Bound it with --max-cost."
             )
-        return dry_run(
-            (plan_chains if settings.experiment == "sop" else plan_sums)(settings), folder, "--samples"
-        )
+        make_plan = plan_chains if settings.experiment == "sop" else plan_sums
+        return dry_run(make_plan(settings), folder, "--samples")
     if settings.experiment == "sop":
         return conclude(run_watched(plan_chains(settings), folder, settings), folder)
     plan = plan_sums(settings)
     while True:
         state = run_watched(plan, folder, settings)
-        following = plan.next_probes(
-            folder, [model for model, queue in state.queues.items() if not queue.left]
-        )
+        finished = [model for model in state.queues if model not in state.unfinished]
+        following = plan.next_probes(folder, finished)
         if following is None:
             return conclude(state, folder)
         plan = following

@@ -51,7 +51,7 @@ def execute(args: argparse.Namespace) -> int:
         f"  sopeval lint {folder}",
         f"  sopeval run --domain {folder} --model reference",
     ]
-    write_result("".join(f"{printable(line)}\n" for line in lines), None)
+    write_result("".join(f"{printable(line)}\n" for line in lines))
     return 0
 
 
@@ -83,5 +83,5 @@ def _from_informal(args: argparse.Namespace) -> int:
     elif not any(finding.rule in ("syntax", "answer-unset") for finding in findings):
         findings = lint_path(folder.resolve())  # it loads, so its tasks can be checked too
     gaps = [f"  {printable(gap)}\n" for gap in open_thresholds(informal, drafted)] or ["  none found\n"]
-    write_result(f"{as_text(findings)}\nThresholds that the source leaves unstated:\n{''.join(gaps)}", None)
+    write_result(f"{as_text(findings)}\nThresholds that the source leaves unstated:\n{''.join(gaps)}")
     return 1 if findings else 0

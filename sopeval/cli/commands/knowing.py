@@ -25,9 +25,7 @@ def execute(args: argparse.Namespace) -> int:
     from sopeval.experiments.knowing.plan import plan_knowing
     from sopeval.runner.settings import RunSettings
 
-    values = (
-        {"modes": ["prompt"]} | options.given(args, RunSettings) | {"models": options.model_settings(args)}
-    )
+    values = {"modes": ["prompt"], **options.given(args, RunSettings), "models": options.model_settings(args)}
     settings, folder = options.checked(RunSettings, values), options.run_folder(args)
     plan = plan_knowing(settings)
     if args.dry_run:

@@ -31,5 +31,5 @@ def execute(args: argparse.Namespace) -> int:
     for name in args.names:
         paths += [Path(name).resolve()] if Path(name).is_file() else find_folders([name])
     findings = list(dict.fromkeys(finding for path in dict.fromkeys(paths) for finding in lint_path(path)))
-    write_result(as_json(findings) if args.format == "json" else as_text(findings), None)
+    write_result(as_json(findings) if args.format == "json" else as_text(findings))
     return 1 if findings else 0

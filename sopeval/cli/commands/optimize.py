@@ -44,10 +44,8 @@ def execute(args: argparse.Namespace) -> int:
     models, modes = options.model_settings(args), list(dict.fromkeys(args.modes or ["prompt"]))
     if len(models) > 1 or len(modes) > 1:
         raise UsageError("optimize fits an SOP to one model and one mode. Give one --model and one --mode.")
-    settings = options.checked(
-        RunSettings, options.given(args, RunSettings) | {"models": models, "modes": modes}
-    )
-    folder = options.run_folder(args)
+    values = options.given(args, RunSettings) | {"models": models, "modes": modes}
+    settings, folder = options.checked(RunSettings, values), options.run_folder(args)
     optimizer = Optimizer(settings, _reviser(args, models[0]), args.threshold, folder, run_watched)
     try:
         result = optimizer.optimize(args.rounds)
@@ -57,12 +55,10 @@ def execute(args: argparse.Namespace) -> int:
         for label, queue in unfinished.state.queues.items():
             if queue.stopped:
                 problem = UsageError(queue.stopped)
-                raise (
-                    with_reviser_flags(problem) if args.reviser and label != models[0].label else problem
-                ) from None
+                is_reviser = args.reviser and label != models[0].label
+                raise (with_reviser_flags(problem) if is_reviser else problem) from None
         return 1
-    text = json.dumps(asdict(result), indent=2) + "\n" if args.format == "json" else as_text(result)
-    write_result(text, None)
+    write_result(json.dumps(asdict(result), indent=2) + "\n" if args.format == "json" else as_text(result))
     return 0
 
 

@@ -65,7 +65,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
-    """The flags, over the config file, over the defaults."""
+    """Return the run's settings: the flags override the study file, which overrides the defaults."""
     from sopeval.models.base import ModelSettings
     from sopeval.runner.settings import RunSettings
 
@@ -76,7 +76,7 @@ def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
         values["faults"] = dict(args.fault)
     listed = {model.label: model for model in study.get("models", [])}
 
-    def settled(model: str | ModelSettings) -> ModelSettings:
+    def with_flags(model: str | ModelSettings) -> ModelSettings:
         found = listed.get(model) if isinstance(model, str) else model
         own = found.model_dump(exclude_unset=True) if found else {"name": model}
         if args.concurrency:
@@ -84,9 +84,9 @@ def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
         return options.checked(ModelSettings, own | options.model_flags(args))
 
     if listed and not args.model_names:
-        values["models"] = [settled(model) for model in study["models"]]
+        values["models"] = [with_flags(model) for model in study["models"]]
     else:
-        values["models"] = [settled(model.name) for model in options.model_settings(args)]
+        values["models"] = [with_flags(model.name) for model in options.model_settings(args)]
     if executor := args.executor or study.get("executor_model"):
-        values["executor_model"] = settled(executor)
+        values["executor_model"] = with_flags(executor)
     return options.checked(RunSettings, values)

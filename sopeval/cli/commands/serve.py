@@ -68,10 +68,8 @@ def execute(args: argparse.Namespace) -> int:
         stack.enter_context(transport.closing_on_signals(service.close))
         server = make_server(service, server_instructions(scoped=args.mode == "mcp-scoped"))
         if address and listener:
-            place, serving = (
-                transport.url_of(address, listener),
-                transport.serve_http(server, address, listener),
-            )
+            place = transport.url_of(address, listener)
+            serving = transport.serve_http(server, address, listener)
         else:
             place, serving = "stdio", transport.serve_stdio(server)
         if len(catalog) == 1 and (sample := next(iter(catalog.values())).sample):

@@ -1,4 +1,4 @@
-"""Run a user's code so that what it raises, prints or waits for harms nothing else."""
+"""Run a user's tool so that its exceptions, output and hangs affect nothing else."""
 
 import asyncio
 import ctypes
@@ -18,7 +18,7 @@ class ToolCrash(ToolError):
 
 
 class ToolTimeout(ToolCrash):
-    pass
+    """A user's tool ran out of time."""
 
 
 class ToolsDown(UsageError):
@@ -26,7 +26,7 @@ class ToolsDown(UsageError):
 
 
 class _StdoutRedirect:
-    """Points stdout at stderr while anyone holds it. Calls overlap, so the last to leave undoes it."""
+    """Redirects stdout to stderr while any caller holds it. Calls overlap, so the last to leave undoes it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -81,7 +81,7 @@ async def await_isolated(name: str, function: Callable[[], Json], timeout: float
 
 
 class _ToolThread:
-    """One call on a thread of its own: a pool would fill up with hung calls, and block the exit."""
+    """Runs one call on its own thread. A pool would fill up with hung calls, and block the exit."""
 
     def __init__(self, name: str, function: Callable[[], Json], timeout: float) -> None:
         self.future: Future[tuple[Json, Exception | None]] = Future()

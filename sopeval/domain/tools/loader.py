@@ -1,8 +1,8 @@
-"""Gather a folder's tools: typed functions, lookups in the task table, and an MCP server's."""
+"""Load a domain's tools: typed functions, lookups in the task table, and an MCP server's."""
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -56,7 +56,7 @@ def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
 
 def load_tools(folder: Path, config: DomainConfig) -> Toolset:
     module, source = _module(folder, config)
-    coded, spec_file = list(_marked_tools(module)), None
+    coded, spec_file = _marked_tools(module), None
     if not coded and (folder / sop_bench.SPECS_FILE).is_file():
         coded, spec_file = sop_bench.specified_tools(folder / sop_bench.SPECS_FILE, module)
     elif not coded and module is not None:
@@ -84,11 +84,11 @@ def _module(folder: Path, config: DomainConfig) -> tuple[ModuleType | None, str]
     return import_file(path), read_text(path, LARGEST_MODULE)
 
 
-def _marked_tools(module: ModuleType | None) -> Iterator[Tool]:
-    """Every tool at the top level of a module, on its own or in a list, once, in the order written."""
+def _marked_tools(module: ModuleType | None) -> list[Tool]:
+    """Return the tools at the top level of a module, alone or in lists, once each, in the order written."""
     values = vars(module).values() if module else ()
     items = (item for value in values for item in (value if type(value) is list else [value]))
-    return iter({item.spec.name: item for item in items if isinstance(item, Tool)}.values())
+    return list({item.spec.name: item for item in items if isinstance(item, Tool)}.values())
 
 
 def _lookup(name: str, declared: LookupConfig, config: DomainConfig) -> Tool:
@@ -106,7 +106,7 @@ def _lookup(name: str, declared: LookupConfig, config: DomainConfig) -> Tool:
 
 
 def _cell(text: str) -> Json:
-    """Text stays as it is written, so a code keeps its zeros. A blank is null."""
+    """Return a cell as a list, an object, None if blank, or else text, so that a code keeps its zeros."""
     nested = structure(text) if text.startswith(("[", "{")) else None
     return (text or None) if nested is None else nested
 

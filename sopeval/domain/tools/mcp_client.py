@@ -1,4 +1,4 @@
-"""The tools of a user's own MCP server."""
+"""Connect to a user's MCP server, and present its tools as a domain's."""
 
 import asyncio
 import atexit
@@ -27,7 +27,7 @@ _SECONDS_TO_START = 60
 def server_tools(
     command: Sequence[str] = (), url: str = "", cwd: Path | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> dict[str, Tool]:
-    """The tools of the server that `command` starts, or that is at `url`. A process connects only once."""
+    """Return the tools of the server that `command` starts, or at `url`. A process connects only once."""
     server = _connection(tuple(command), url, cwd)
     return {
         listed.name: Tool(_spec(listed), partial(server.call, listed.name, timeout), timeout)
@@ -41,7 +41,7 @@ def _spec(listed: types.Tool) -> ToolSpec:
 
 
 class _Connection:
-    """One connection, on an event loop of its own, since it outlives each trial and each run's loop."""
+    """A connection to one server. It has its own event loop, since it outlives each run's loop."""
 
     def __init__(self, command: tuple[str, ...], url: str, cwd: Path | None) -> None:
         self._command, self._url, self._cwd = command, url, cwd
@@ -64,9 +64,8 @@ class _Connection:
             raise ToolError(text or f"{name} failed.")
         if (content := result.structured_content) is not None:
             # The SDK wraps a value that is not an object.
-            content = (
-                content["result"] if isinstance(content, dict) and set(content) == {"result"} else content
-            )
+            if isinstance(content, dict) and set(content) == {"result"}:
+                content = content["result"]
             if not isinstance(content, str):
                 return content
         return text if (decoded := structure(text)) is None else decoded
@@ -100,7 +99,7 @@ class _Connection:
             return self._client
 
     async def _hold(self, ready: asyncio.Future[Client]) -> None:
-        """The SDK's client must be opened and closed by one task."""
+        """Keep the client open until cancelled. The SDK requires one task to both open and close it."""
         try:
             async with Client(self._url or self._process()) as client:
                 page = await client.list_tools()

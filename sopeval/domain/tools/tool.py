@@ -1,4 +1,4 @@
-"""A tool: a schema for the model, and a function that gets checked arguments."""
+"""Make a tool from a typed function: a schema for the model, and a check of each call's arguments."""
 
 import asyncio
 import inspect
@@ -14,26 +14,38 @@ from sopeval.core.values import Json, structure
 
 Row = Mapping[str, str]
 
+# Models write 2 for "2" and "2" for 2. SOP-Bench's tools take both, so strictness would move scores.
+_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_UNPORTABLE = ("$defs", "title", "anyOf", "pattern")
+DEFAULT_TIMEOUT = 30.0
+
 
 @dataclass(frozen=True)
 class Dataset:
     """A domain's task rows, without the columns that would give the answer away.
 
     A tool gets it by declaring a parameter of this type, which the model does not see.
+
+    Args:
+        rows: Each task's cells, as text, by column.
+        upstream: True to keep the defects of SOP-Bench's own tools.
+        current: The row of the task being run, if there is one.
+
+    Example:
+        Dataset([{"order_id": "A1", "risk": "12"}]).find("order_id", "A1")
     """
 
     rows: Sequence[Row]
     upstream: bool = False
-    """Whether to keep the defects of SOP-Bench's own tools."""
     current: Row | None = None
-    """The row of the task in hand, if there is one."""
     _indexes: dict[str, dict[str, Row]] = field(default_factory=dict, repr=False, compare=False)
 
     def for_task(self, row: Row) -> "Dataset":
         return replace(self, current=row)
 
     def find(self, column: str, value: str) -> Row | None:
-        """The row with this value. Where several have it, the task's own row, or else the first."""
+        """Return the row with this value, or None. Of several, return the task's own, or else the first."""
         if self.current is not None and self.current.get(column) == value:
             return self.current
         if column not in self._indexes:
@@ -41,24 +53,36 @@ class Dataset:
         return self._indexes[column].get(value)
 
 
-# Models write 2 for "2" and "2" for 2. SOP-Bench's tools take both, so strictness would move scores.
-_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-_REQUIRED = inspect.Parameter.empty
-_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-DEFAULT_TIMEOUT = 30.0
-
-
 @dataclass(frozen=True)
 class Tool:
+    """A function that a model can call, with its schema. Make one with `@tool`.
+
+    Args:
+        spec: The name, description and argument schema that the model sees.
+        run: Takes the dataset and a call's raw arguments. A ToolError that it raises goes to the model.
+        timeout: Seconds for an isolated call of a user's tool. None for a built-in tool, run directly.
+
+    Example:
+        get_risk.run(Dataset(rows), {"order_id": "A1"})
+    """
+
     spec: ToolSpec
     run: Callable[[Dataset, Mapping[str, Json]], Json]
-    """Takes a call's raw arguments. Raises ToolError for anything that the model should be told."""
     timeout: float | None = None
-    """Set for a user's tool, whose calls are isolated. None for our own, whose bugs must show as errors."""
 
 
 def tool(function: Callable[..., Json]) -> Tool:
-    """Make a tool of a typed function. Its docstring is the description that the model sees."""
+    """Make a tool of a typed function, as a decorator.
+
+    Args:
+        function: May be async. Its docstring is the tool's description, and its type hints are the schema.
+
+    Example:
+        @tool
+        def get_risk(data: Dataset, order_id: str) -> int:
+            "Return an order's fraud score."
+            return int(find_row(data, "order_id", order_id)["risk"])
+    """
     hints = get_type_hints(function, include_extras=True)
     parameters = inspect.signature(function).parameters
     injected = [name for name in parameters if hints.get(name) is Dataset]
@@ -68,13 +92,9 @@ def tool(function: Callable[..., Json]) -> Tool:
         result = function(**dict.fromkeys(injected, data), **arguments)
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
-    return make_tool(
-        function.__name__,
-        " ".join((function.__doc__ or "").split()),
-        {name: hints.get(name, str) for name in visible},
-        body,
-        defaults={name: p.default for name, p in visible.items() if p.default is not _REQUIRED},
-    )
+    types = {name: hints.get(name, str) for name in visible}
+    defaults = {name: p.default for name, p in visible.items() if p.default is not p.empty}
+    return make_tool(function.__name__, " ".join((function.__doc__ or "").split()), types, body, defaults)
 
 
 def make_tool(
@@ -84,7 +104,17 @@ def make_tool(
     body: Callable[[Dataset, dict[str, Json]], Json],
     defaults: Mapping[str, Json] | None = None,
 ) -> Tool:
-    """Make a tool whose `body` gets every argument in `types`, converted to its type."""
+    """Make a tool whose arguments are not known until run time.
+
+    Args:
+        name, description: What the model sees.
+        types: The type of each argument.
+        body: Gets the dataset and every argument, converted to its type. Returns the result.
+        defaults: The values of the optional arguments.
+
+    Example:
+        make_tool("double", "Double a number.", {"n": int}, lambda data, given: 2 * given["n"])
+    """
     optional = dict(defaults or {})
     adapters = {argument: _adapter(kind) for argument, kind in types.items()}
     schemas = {argument: flat_schema(adapter.json_schema()) for argument, adapter in adapters.items()}
@@ -117,7 +147,7 @@ def make_tool(
 
 
 def suggesting(*labels: str) -> Any:
-    """Metadata for `Annotated[str, ...]` that lists the usual values without refusing others."""
+    """Return metadata that lists usual values but allows others: `Annotated[str, suggesting("a", "b")]`."""
     return Field(json_schema_extra={"enum": list(labels)})
 
 
@@ -138,15 +168,11 @@ def flat_schema(schema: Json, definitions: Mapping[str, Json] | None = None) -> 
         others = {name: value for name, value in definitions.items() if name != target}  # ends recursion
         rest = {name: value for name, value in schema.items() if name != "$ref"}
         return flat_schema(definitions.get(target, {"type": "object"}) | rest, others)
-    flat = {
-        name: value for name, value in schema.items() if name not in ("$defs", "title", "anyOf", "pattern")
-    }
+    flat = {name: value for name, value in schema.items() if name not in _UNPORTABLE}
     if choices := [choice for choice in schema.get("anyOf", []) if choice.get("type") != "null"]:
         return flat_schema(choices[0] | flat, definitions)
     if "items" in flat:
         flat["items"] = flat_schema(flat["items"], definitions)
     if "properties" in flat:
-        flat["properties"] = {
-            name: flat_schema(item, definitions) for name, item in flat["properties"].items()
-        }
+        flat["properties"] = {key: flat_schema(item, definitions) for key, item in flat["properties"].items()}
     return flat

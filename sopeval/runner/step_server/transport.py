@@ -1,4 +1,4 @@
-"""Put a server on stdio, or on streamable HTTP."""
+"""Serve an MCP server over stdio or streamable HTTP."""
 
 import hmac
 import ipaddress
@@ -65,7 +65,7 @@ class Address:
 
 
 def read_address(written: str) -> Address:
-    """Read `[HOST:]PORT`, and the token that any address but loopback needs."""
+    """Parse `[HOST:]PORT`, and read the bearer token that any address but loopback needs."""
     host, _, port = written.rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535) or "/" in host:
         raise UsageError(f"--http: {written!r} is no address. Write a port, such as 8765, or HOST:PORT.")
