@@ -197,7 +197,7 @@ class Dialogue:
         cut_early = reply.truncated and written is not None and written < 0.9 * self.settings.output_cap
         if cut_early and parsed.total is None:
             raise ContextOverflow(f"The reply was cut off after {written} tokens, short of --max-tokens.")
-        self._anomalies.update(reply.oddities)
+        self._anomalies.update(reply.anomalies)
         if parsed.anomaly:
             self._anomalies[parsed.anomaly] += 1
         if reply.truncated:
