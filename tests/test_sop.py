@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sopeval.core.errors import UsageError
+from sopeval.sop.engine import possible_exits
 from sopeval.sop.parser import parse_sop, read_sop
 
 SOP = """\
@@ -70,7 +71,7 @@ def test_every_block_is_read():
     ],
 )
 def test_the_first_matching_next_line_wins(known, taken):
-    branch = parse(SOP).steps[0].branch_taken(known)
+    (branch,) = possible_exits(parse(SOP).steps[0], known)
     assert (branch and (branch.go_to, branch.finish_with)) == taken
 
 

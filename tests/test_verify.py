@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sopeval import BadCall, Dataset, ToolError, tool
 from sopeval.domain.tools.environment import Environment
-from sopeval.runner.step_server.session import RECENT_FACTS, RETRIES, ScopedRun, VerifiedRun
+from sopeval.runner.step_server.session import POLICIES, RECENT_FACTS, RETRIES, StepSession
 from sopeval.sop.parser import parse_sop
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
@@ -42,7 +42,7 @@ You may set the status to `held`.
     Path("s.sop.md"),
 )
 ORDERS = {"A": ("paid", 1250.5), "B": ("unpaid", 20), "C": ("paid", 5)}
-both = pytest.mark.parametrize("kind", [VerifiedRun, ScopedRun])
+both = pytest.mark.parametrize("kind", ["mcp-verified", "mcp-scoped"])
 
 
 @tool
@@ -64,7 +64,7 @@ def note(order_id: str, status: str):
 class Agent:
     def __init__(self, kind, order="A", sop=SOP):
         tools = Environment({"get_order": get_order, "note": note}, Dataset([]))
-        self.run, self.order = kind(sop, tools, {"order_id": order}, "order_id"), order
+        self.run, self.order = StepSession(sop, tools, POLICIES[kind], {"order_id": order}, "order_id"), order
         self.report(0, "")
 
     def call(self, name, **arguments):
@@ -91,7 +91,7 @@ class Agent:
     ],
 )
 def test_a_report_may_take_any_usual_form(text):
-    assert Agent(VerifiedRun).look().report(1, text).ok
+    assert Agent("mcp-verified").look().report(1, text).ok
 
 
 @both
@@ -115,8 +115,8 @@ def test_a_value_that_the_tool_did_not_return_is_refused_without_naming_the_righ
 
 
 def test_only_a_scoped_run_fills_in_what_the_results_hold():
-    assert "no value for: status, total" in Agent(VerifiedRun).look().report(1, "done").error
-    reply = json.loads(Agent(ScopedRun).look().report(1, "done").text)
+    assert "no value for: status, total" in Agent("mcp-verified").look().report(1, "done").error
+    reply = json.loads(Agent("mcp-scoped").look().report(1, "done").text)
     assert (reply["facts"], reply["tools"]) == ({"status": "paid", "total": 1250.5}, ["note"])
 
 
@@ -182,7 +182,7 @@ def test_an_answer_waits_for_the_end_and_is_then_the_models_own(kind):
     assert agent.run.answer == {"decision": "refund"}
 
 
-@pytest.mark.parametrize(("kind", "due"), [(VerifiedRun, 2), (ScopedRun, 3)])
+@pytest.mark.parametrize(("kind", "due"), [("mcp-verified", 2), ("mcp-scoped", 3)])
 def test_only_a_scoped_run_jumps(kind, due):
     agent = Agent(kind, "C").look()
     reply = agent.report(1, "status: paid, total: 5")
@@ -191,9 +191,9 @@ def test_only_a_scoped_run_jumps(kind, due):
 
 
 def test_a_call_ahead_of_its_step_counts_when_verified_and_is_refused_when_scoped():
-    assert "does not use note" in Agent(ScopedRun).call("note", order_id="A", status="paid").error
+    assert "does not use note" in Agent("mcp-scoped").call("note", order_id="A", status="paid").error
     for status, counts in [("paid", True), ("unpaid", False)]:
-        agent = Agent(VerifiedRun).look()
+        agent = Agent("mcp-verified").look()
         agent.call("note", order_id="A", status=status)
         agent.report(1, "status: paid, total: 1250.5")
         assert agent.report(2, "no").ok == counts
@@ -201,14 +201,16 @@ def test_a_call_ahead_of_its_step_counts_when_verified_and_is_refused_when_scope
 
 def test_old_facts_are_kept_only_while_a_later_step_names_them():
     steps = [f"### {n}. S\n**Expected Output:**\n- `v{n}` (number)\n" for n in range(1, 101)]
-    agent = Agent(ScopedRun, sop=parse_sop("".join([*steps, "### 101. End\nUse v3."]), Path("s.sop.md")))
+    agent = Agent("mcp-scoped", sop=parse_sop("".join([*steps, "### 101. End\nUse v3."]), Path("s.sop.md")))
     for n in range(1, 101):
         reply = agent.report(n, str(n))
     assert json.loads(reply.text)["facts"] == {f"v{n}": n for n in [3, *range(101 - RECENT_FACTS, 101)]}
 
 
 def test_a_step_that_declares_nothing_passes_on_its_results_and_words():
-    agent = Agent(ScopedRun, "C", parse_sop("### 1. Look\nLook.\n### 2. Say\nSay.", Path("s.sop.md"))).look()
+    agent = Agent(
+        "mcp-scoped", "C", parse_sop("### 1. Look\nLook.\n### 2. Say\nSay.", Path("s.sop.md"))
+    ).look()
     reply = json.loads(agent.report(1, "It is small.").text)
     assert reply["tools"] == ["get_order", "note"]
     assert reply["facts"] == {

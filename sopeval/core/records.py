@@ -98,6 +98,11 @@ class Trajectory(BaseModel, frozen=True):
     status: Status = "ok"
     error: str | None = None
 
+    def transcript(self, key: TrialKey, conversations: list[list[Message]]) -> "Transcript":
+        """Return the transcript, which holds the parts that a record leaves out."""
+        results = [call.result for call in self.calls]
+        return Transcript(**key._asdict(), conversations=conversations, inputs=self.inputs, results=results)
+
 
 class ScoredTurn(BaseModel, frozen=True):
     tokens: int | None

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from sopeval.core.errors import BadCall
+from sopeval.core.records import ToolCall, result_hash
 from sopeval.core.values import Json, structure, to_text
 
 
@@ -69,6 +70,29 @@ class ToolResult:
             return None
         body = structure(self.text)
         return str(body.get("error", self.text)) if isinstance(body, dict) else self.text
+
+    def of_call(
+        self, name: str, arguments: Mapping[str, Json], turn: int | None = None, step: int | None = None
+    ) -> ToolCall:
+        """Return the record of the call that gave this result."""
+        return ToolCall(
+            name=name,
+            arguments=dict(arguments),
+            ok=self.ok,
+            error=self.error,
+            turn=turn,
+            step=step,
+            fault=self.fault,
+            result_hash=result_hash(self.text) if self.ok else None,
+            result=self.text if self.ok else None,
+            bad_call=self.bad_call,
+        )
+
+
+def result_value(text: str) -> Json:
+    """Return the result that a tool message spells. Only a list, an object or null is more than text."""
+    nested = structure(text) if text[:1] in ("{", "[") else None
+    return {'""': "", "null": None}.get(text, text) if nested is None else nested
 
 
 def result_text(result: Json) -> str:

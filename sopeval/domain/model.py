@@ -120,6 +120,8 @@ class Task(BaseModel, frozen=True):
     expected_steps: list[ExpectedStep] | None
     winnable: bool | None
     """Whether a faithful executor gets it right with these tools."""
+    path_calls: int = 0
+    """How many calls a faithful executor makes, as far as its path is known."""
 
     @property
     def expected_calls(self) -> list[ToolCall]:

@@ -20,7 +20,7 @@ from sopeval.domain.generate import Generator
 from sopeval.domain.loader import builtin_domains
 from sopeval.domain.model import ROW_NUMBER, Domain, Task
 from sopeval.domain.python_file import code_failure
-from sopeval.domain.reference_path import forecast
+from sopeval.domain.reference_path import reference_path
 from sopeval.domain.tools.environment import Environment
 from sopeval.domain.tools.isolation import stdout_to_stderr
 from sopeval.domain.tools.tool import Dataset, Row
@@ -140,7 +140,7 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
     expected = {field: row[field] or None for field in domain.sop.answer_fields}
     tools = Environment(domain.tools, dataset.for_task(facts))
     try:
-        faithful = forecast(
+        faithful = reference_path(
             domain.sop, domain.rules, inputs, tools, row, Counter() if timeouts is None else timeouts
         )
     except CannotFollow as error:
@@ -156,6 +156,7 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
         row=facts,
         expected=expected,
         expected_tools=faithful.tools if listed is None else listed,
+        path_calls=faithful.calls,
         expected_steps=None if overruled else faithful.steps,
         winnable=None if answer is None else is_correct(pick_fields(answer, list(expected)), expected),
     )

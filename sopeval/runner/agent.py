@@ -14,7 +14,6 @@ from sopeval.core.records import (
     Message,
     Status,
     ToolCall,
-    result_hash,
 )
 from sopeval.core.task_message import write_task
 from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
@@ -224,16 +223,5 @@ async def _run(episode: Episode, tools: Toolbox, call: RequestedCall) -> ToolRes
     else:
         result = await tools.call(call.name, call.arguments)
     if call.name not in HARNESS_TOOLS:
-        episode.tool_calls.append(
-            ToolCall(
-                name=call.name,
-                arguments=call.arguments or {},
-                ok=result.ok,
-                error=result.error,
-                turn=len(episode.replies),
-                step=step,
-                fault=result.fault,
-                result_hash=result_hash(result.text) if result.ok else None,
-            )
-        )
+        episode.tool_calls.append(result.of_call(call.name, call.arguments or {}, len(episode.replies), step))
     return result

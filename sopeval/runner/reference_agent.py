@@ -11,11 +11,11 @@ import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import lru_cache
 from typing import Self
 
 from sopeval.core.answers import pick_fields
-from sopeval.core.errors import ToolError
 from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
 from sopeval.core.task_message import read_facts, read_task
 from sopeval.core.tools import ToolSpec
@@ -24,8 +24,9 @@ from sopeval.domain.model import Domain
 from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
 from sopeval.models.replies import read_reply
 from sopeval.runner.step_server.session import COMPLETE
-from sopeval.sop.engine import CannotFollow, Executor
-from sopeval.sop.model import Step
+from sopeval.sop.engine import CannotFollow, Progress, start
+from sopeval.sop.executor import Observation, Oracle, perform
+from sopeval.sop.model import Sop, Step
 from sopeval.sop.parser import SopSyntaxError, steps_in
 from sopeval.sop.rules import Rules
 
@@ -59,9 +60,9 @@ class ReferenceModel(Model):
         return read_reply(message, Usage(input_tokens=sent, output_tokens=_tokens(message)))
 
     def next_message(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
-        view = _View(messages, tools)
+        view = _View(messages, tools, self.domain.rules if self.domain else Rules())
         try:
-            name, arguments = SUBMIT_ANSWER, view.follow(self.domain.rules if self.domain else Rules())
+            name, arguments = SUBMIT_ANSWER, view.follow()
         except _Move as move:
             name, arguments = move.name, move.arguments
         except _Say as words:
@@ -95,11 +96,11 @@ class _Say(Exception):
     """The next move is a reply in words."""
 
 
-class _View:
-    """What the conversation so far tells a reader."""
+class _View(Oracle):
+    """What the conversation so far tells a reader. A call whose result is not in it is the next move."""
 
-    def __init__(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> None:
-        self._specs = {tool.name: tool for tool in tools}
+    def __init__(self, messages: Sequence[Message], tools: Sequence[ToolSpec], rules: Rules) -> None:
+        super().__init__(rules, {tool.name: tool for tool in tools})
         self._steps: dict[int, Step] = {}
         self._results: deque[Json] = deque()
         self._reported = -1  # the last step that `run_sop` accepted; 0 starts the SOP
@@ -120,58 +121,64 @@ class _View:
             elif message["role"] == "user":
                 self._read_steps(message["content"])
 
-    def follow(self, rules: Rules) -> dict[str, Json]:
-        """The answer, once every move that leads to it has been made."""
-        if not self._specs:  # asked for a plan, it gives the steps as they are written
+    def follow(self) -> dict[str, Json]:
+        """Return the answer, once every move that leads to it has been made."""
+        if not self.specs:  # asked for a plan, it gives the steps as they are written
             raise _Say("\n\n".join(step.text for step in self._steps.values()))
-        executor = Executor(self._inputs | self._facts, rules, self._specs)
-        answer = self._follow_one(executor) if self._is_scoped else self._follow_all(executor)
+        steps = tuple(self._steps.get(number) or _unseen(number) for number in range(1, self._total + 1))
+        sop = Sop(self.sop_name, 1, "", steps)
+        progress = start(sop, self._inputs | self._facts)
+        answer = self._follow_one(sop, progress) if self._is_scoped else self._follow_all(sop, progress)
         if not answer:
             raise CannotFollow("no step that I was given yields an answer")
         return answer
 
-    def _follow_all(self, executor: Executor) -> dict[str, Json]:
+    def _follow_all(self, sop: Sop, progress: Progress) -> dict[str, Json]:
         self._report(0, "")
-        number = 1
-        while executor.next_step is not None and number <= self._total:
-            if number < executor.next_step:
-                output: Json = "skipped"
-            elif number in self._steps:
-                output = executor.perform(self._steps[number], self._call).outputs
-            else:
-                raise CannotFollow(f"I was not given step {number}")
+        for number in range(1, self._total + 1):
+            if progress.step is None:
+                break
+            output: Json = "skipped"
+            if number == progress.step.number:
+                if number not in self._steps:
+                    raise CannotFollow(f"I was not given step {number}")
+                progress, output = self._perform(sop, progress)
             self._report(number, output)
-            number += 1
-            if executor.next_step and number <= self._total and number not in self._steps:
+            if progress.step and number + 1 not in self._steps:
                 raise _Say(to_text(output))  # the next step comes as a message
-        return executor.answer
+        return dict(progress.answer)
 
-    def _follow_one(self, executor: Executor) -> dict[str, Json]:
+    def _follow_one(self, sop: Sop, progress: Progress) -> dict[str, Json]:
         outputs: dict[str, Json] = {}
         for step in () if self._is_over else self._steps.values():
-            outputs = executor.perform(step, self._call).outputs
-        if REPORT_STEP in self._specs:
+            progress, outputs = self._perform(sop, replace(progress, step=step))
+        if REPORT_STEP in self.specs:
             raise _Move(REPORT_STEP, self._asked(REPORT_STEP, outputs) or {"step_output": "done"})
-        if SUBMIT_ANSWER not in self._specs:
+        if SUBMIT_ANSWER not in self.specs:
             raise CannotFollow("I am done with this step, but have no means to say so")
-        return self._asked(SUBMIT_ANSWER, self._facts | outputs | executor.answer)
+        return self._asked(SUBMIT_ANSWER, self._facts | outputs | dict(progress.answer))
+
+    def _perform(self, sop: Sop, progress: Progress) -> tuple[Progress, dict[str, Json]]:
+        """Do the due step. Returns the state after it, and its outputs in the order declared."""
+        (progress,) = perform(sop, progress, self)
+        visit = progress.path[-1]
+        return progress, {output.name: visit.outputs[output.name] for output in visit.step.outputs}
 
     def _asked(self, tool: str, values: Mapping[str, Json]) -> dict[str, Json]:
-        return pick_fields(values, list(self._specs[tool].arguments))
+        return pick_fields(values, list(self.specs[tool].arguments))
 
-    def _call(self, name: str, arguments: dict[str, Json]) -> Json:
-        for retries_left in range(RETRIES, -1, -1):
+    def call(self, step: Step, tool: str, arguments: dict[str, Json]) -> Observation:
+        for _ in range(1 + RETRIES):
             if not self._results:
-                raise _Move(name, arguments)
-            result = self._results.popleft()
-            if not _is_error(result):
+                raise _Move(tool, arguments)
+            if not _is_error(result := self._results.popleft()):
+                return Observation(result)
+            if not _INVITES_RETRY.search(error := str(result["error"])):
                 break
-            if not retries_left or not _INVITES_RETRY.search(str(result["error"])):
-                raise ToolError(result["error"])
-        return result
+        return Observation(error=error)
 
     def _report(self, number: int, output: Json) -> None:
-        if RUN_SOP in self._specs and self._reported < number:
+        if RUN_SOP in self.specs and self._reported < number:
             report = {"step_output": to_text(output)} if number else {}
             raise _Move(RUN_SOP, {"sop_name": self.sop_name, "current_step": number} | report)
 
@@ -189,6 +196,12 @@ class _View:
             self._read_steps(result["instruction"])
         elif tool not in (RUN_SOP, REPORT_STEP, SUBMIT_ANSWER):
             self._results.append(result)
+
+
+@lru_cache(maxsize=2048)
+def _unseen(number: int) -> Step:
+    """Return a stand-in for a step that has not been delivered."""
+    return Step(number, "", "", (), (), (), 0)
 
 
 @lru_cache(maxsize=2048)

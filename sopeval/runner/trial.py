@@ -7,7 +7,7 @@ from statistics import fmean
 
 from sopeval.core.answers import is_correct
 from sopeval.core.errors import innermost
-from sopeval.core.records import ScoredTurn, Transcript, Trial, TrialKey, Usage, coverage
+from sopeval.core.records import ScoredTurn, Trajectory, Transcript, Trial, TrialKey, Usage, coverage
 from sopeval.core.tools import Toolbox
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import TaskSet
@@ -31,16 +31,15 @@ class Job:
     """The cap on each reply of the model under test."""
 
 
-def default_max_turns(domain: Domain) -> int:
-    """Twice what step delivery needs, and ten to spare. Every mode gets the same."""
+def default_max_turns(domain: Domain, calls: int) -> int:
+    """Return twice the turns that step delivery needs, plus ten. `calls` is those of the expected path."""
     steps = domain.sop.steps
-    if not any(step.tools for step in steps):  # the SOP does not say which it uses
-        return 10 + 2 * (len(steps) + len(domain.tools))
-    return 10 + 2 * sum(1 + len(step.tools) for step in steps)
+    listed = sum(len(step.tools) for step in steps) or len(domain.tools)  # an SOP need not say which it uses
+    return 10 + 2 * (len(steps) + max(listed, calls))
 
 
 async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tuple[Trial, Transcript]:
-    """Raises ModelUnusable. Any other failure of ours or the provider's is recorded as an `error`."""
+    """Run one trial. Raises ModelUnusable; any other failure of ours or a provider's is an `error`."""
     domain, settings = job.task_set.domain, job.settings
     tools: Toolbox = job.task_set.tools_for(job.task)
     if settings.faults:
@@ -48,9 +47,9 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
     episode = Episode(
         model=model.for_domain(domain.name),
         domain=domain,
-        inputs=job.task.inputs,
+        inputs=dict(job.task.inputs),
         tools=tools,
-        max_turns=settings.max_turns or default_max_turns(domain),
+        max_turns=settings.max_turns or default_max_turns(domain, job.task.path_calls),
         timeout_s=settings.timeout,
         executor=executor and executor.for_domain(domain.name),
         informal_sop=job.task_set.informal_sop,
@@ -63,39 +62,59 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
             raise error from None
         described = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
         outcome = Outcome("error", error=described)
-    trial = _record(job, episode, outcome, scripted=model.scripted or episode.model.scripted)
-    return trial, Transcript(**job.key._asdict(), conversations=episode.conversations)
-
-
-def _record(job: Job, episode: Episode, outcome: Outcome, scripted: bool) -> Trial:
-    task, replies = job.task, episode.replies
-    lengths = [reply.usage.output_tokens for reply in replies if reply.usage.output_tokens is not None]
-    return Trial(
-        **job.key._asdict(),
-        status=outcome.status,
-        expected=task.expected,
+    trajectory = Trajectory(
+        inputs=job.task.inputs,
+        calls=episode.tool_calls,
+        steps=episode.steps,
         answer=outcome.answer,
-        correct=is_correct(outcome.answer, task.expected),
-        expected_tools=task.expected_tools,
-        pa_coverage=coverage(task.expected_tools, (call.name for call in episode.tool_calls)),
-        tool_calls=episode.tool_calls,
-        usage=Usage.total([reply.usage for reply in replies]),
-        cost_usd=total_cost(replies),
-        latency_s=round(episode.latency_s, 6),
+        status=outcome.status,
         error=outcome.error,
-        scripted=scripted,
-        verified=episode.verified,
+    )
+    facts = _measured(episode) | {
+        "scripted": model.scripted or episode.model.scripted,
+        "max_tokens": job.max_tokens,
+    }
+    trial = grade(job.key, job.task, trajectory).model_copy(update=facts)
+    return trial, trajectory.transcript(job.key, episode.conversations)
+
+
+def grade(key: TrialKey, task: Task, trajectory: Trajectory) -> Trial:
+    """Return the record of what an agent did on a task. What it spent is left unknown."""
+    return Trial(
+        **key._asdict(),
+        status=trajectory.status,
+        expected=task.expected,
+        answer=trajectory.answer,
+        correct=is_correct(trajectory.answer, task.expected),
+        expected_tools=task.expected_tools,
+        pa_coverage=coverage(task.expected_tools, (call.name for call in trajectory.calls)),
+        tool_calls=trajectory.calls,
+        usage=Usage(),
+        cost_usd=None,
+        latency_s=0.0,
+        error=trajectory.error,
         split=task.split,
         winnable=task.winnable,
-        turns=len(replies),
-        reminded=episode.reminded,
-        longest_reply_tokens=max(lengths, default=None),
-        max_tokens=job.max_tokens,
-        scored_turns=_scored_turns(replies),
-        oddities=Counter(name for reply in replies for name in reply.anomalies),
-        steps=episode.steps,
+        steps=trajectory.steps,
         expected_steps=task.expected_steps,
     )
+
+
+def _measured(episode: Episode) -> dict[str, object]:
+    """Return the record's fields that only our own loop can see."""
+    replies = episode.replies
+    lengths = [reply.usage.output_tokens for reply in replies if reply.usage.output_tokens is not None]
+    return {
+        "usage": Usage.total([reply.usage for reply in replies]),
+        "cost_usd": total_cost(replies),
+        "latency_s": round(episode.latency_s, 6),
+        "verified": episode.verified,
+        "turns": len(replies),
+        "reminded": episode.reminded,
+        "longest_reply_tokens": max(lengths, default=None),
+        "scored_turns": _scored_turns(replies),
+        "oddities": dict(Counter(name for reply in replies for name in reply.anomalies)),
+    }
 
 
 def _scored_turns(replies: Sequence[Reply]) -> list[ScoredTurn] | None:

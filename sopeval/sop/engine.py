@@ -1,125 +1,126 @@
-"""Carry out an SOP faithfully. This gives each task its expected tools, and `reference` its moves."""
+"""What an SOP means: from a step and its outputs to the next step and the answer.
 
-from collections.abc import Callable, Mapping
+It is pure, with no tools, no prompt text and no I/O. Everything that follows an SOP goes through here.
+"""
 
-from sopeval.core.errors import ToolError
-from sopeval.core.records import ExpectedStep, ToolCall, result_hash
-from sopeval.core.tools import ToolSpec, as_json, result_text
-from sopeval.core.values import Json, normalize_name, number, structure, values_equal
-from sopeval.sop.model import Output, Step
-from sopeval.sop.rules import Facts, Rules
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-# Makes a call and returns its result, or raises ToolError.
-Caller = Callable[[str, dict[str, Json]], Json]
+from sopeval.core.records import ExpectedStep, ToolCall
+from sopeval.core.values import Json, normalize_name, values_equal
+from sopeval.sop.conditions import UNKNOWN, evaluate, is_dressed_number
+from sopeval.sop.graph import END, successor
+from sopeval.sop.model import Branch, Sop, Step
 
 
 class CannotFollow(Exception):
-    """The SOP asks for something that neither its markup nor the domain's rules can supply."""
+    """The SOP asks for something that its markup, its rules and the task's values cannot supply."""
 
 
-class Unstated(CannotFollow):
-    """Nothing supplies it, as opposed to a rule that fails. In an SOP with no rules.py this is usual."""
+@dataclass(frozen=True)
+class Visit:
+    """One pass through a step."""
+
+    step: Step
+    exit: Branch | None
+    """The Next line taken, or None where none matched."""
+    outputs: Mapping[str, Json]
+    """Those that are known."""
+    calls: Sequence[ToolCall] = ()
 
 
-class Executor:
-    """The state of one task on its way through an SOP."""
+@dataclass(frozen=True)
+class Progress:
+    """Where one task stands in an SOP."""
 
-    def __init__(self, inputs: Mapping[str, Json], rules: Rules, specs: Mapping[str, ToolSpec]) -> None:
-        self.known = {normalize_name(name): value for name, value in inputs.items()}
-        self.answer: dict[str, Json] = {}
-        self.next_step: int | None = 1
-        """None once a Next line has finished the SOP. Past the last step, it is over too."""
-        self._rules = rules
-        self._specs = specs
+    step: Step | None
+    """The step that is due, or None at the end."""
+    facts: Mapping[str, Json]
+    """The inputs and the latest outputs, by `normalize_name`. Absent, null and UNKNOWN are three things."""
+    answer: Mapping[str, Json]
+    path: tuple[Visit, ...] = ()
 
-    def perform(self, step: Step, call: Caller) -> ExpectedStep:
-        """Make the step's required calls, work out its outputs, and take its branch.
-
-        Only declared outputs outlive a step, so an SOP that this can follow also works step by step
-        in fresh contexts.
-        """
-        facts, calls = Facts(self.known), []
-        for tool in step.required_tools:
-            for arguments in self._calls_to(tool, step, facts):
-                try:
-                    facts.add_result(tool, result := call(tool, arguments))
-                    calls.append(successful_call(tool, arguments, result))
-                except ToolError as error:
-                    calls.append(ToolCall(name=tool, arguments=arguments, ok=False, error=str(error)))
-        outputs = {}
-        for output in step.outputs:
-            outputs[output.name] = self._value_of(output, step, facts)
-            facts.add(output.name, outputs[output.name])
-            self.known[normalize_name(output.name)] = outputs[output.name]
-            if output.is_answer:
-                self.answer[output.name] = outputs[output.name]
-        branch = step.branch_taken(self.known)
-        self.next_step = branch.go_to if branch else step.number + 1
-        self.answer.update(branch.finish_with if branch else ())
-        return ExpectedStep(step=step.number, tool_calls=calls, outputs=outputs)
-
-    def _calls_to(self, tool: str, step: Step, facts: Facts) -> list[dict[str, Json]]:
-        if tool not in self._specs:
-            raise Unstated(f"step {step.number} names the tool `{tool}`, which does not exist")
-        rule = self._rules.tool_calls.get(tool)
-        calls = []
-        planned = _apply(rule, facts, step) if rule else [{}]
-        if not isinstance(planned, list) or not all(isinstance(given, dict) for given in planned):
-            raise CannotFollow(
-                f"the rule for calls to `{tool}` must return a list of dicts, one for each call"
-            )
-        for given in planned:
-            needed = [name for name in self._specs[tool].required if name not in given]
-            if lacking := [name for name in needed if name not in facts]:
-                raise Unstated(f"step {step.number} has no value for `{lacking[0]}`, which `{tool}` needs")
-            calls.append(self._filled(tool, needed, facts) | given)
-        return calls
-
-    def _filled(self, tool: str, arguments: list[str], facts: Facts) -> dict[str, Json]:
-        schemas = self._specs[tool].arguments
-        return {name: typed(facts[name], schemas.get(name, {})) for name in arguments}
-
-    def _value_of(self, output: Output, step: Step, facts: Facts) -> Json:
-        if output.tool:
-            results = facts.results(output.tool)
-            try:
-                return output.find_in(results[-1]) if results else None
-            except KeyError:
-                return None
-        if rule := self._rules.outputs.get(normalize_name(output.name)):
-            return _apply(rule, facts, step)
-        # The step's own Next lines may state the value: "finish with `decision` = `reject`".
-        branch = step.branch_taken(facts)
-        for name, value in branch.finish_with if branch else ():
-            if normalize_name(name) == normalize_name(output.name):
-                return value
-        raise Unstated(f"step {step.number} yields `{output.name}`, which no tool or rule gives")
+    def facts_with(self, outputs: Mapping[str, Json]) -> dict[str, Json]:
+        """Return the facts once the due step has given these outputs. Its others are UNKNOWN."""
+        declared = self.step.outputs if self.step else ()
+        return {**self.facts, **{normalize_name(o.name): outputs.get(o.name, UNKNOWN) for o in declared}}
 
 
-def successful_call(tool: str, arguments: dict[str, Json], result: Json) -> ToolCall:
-    return ToolCall(name=tool, arguments=arguments, result_hash=result_hash(result_text(result)))
+def start(sop: Sop, inputs: Mapping[str, Json]) -> Progress:
+    facts = {normalize_name(name): value for name, value in inputs.items()}
+    return Progress(sop.steps[0] if sop.steps else None, facts, {})
 
 
-def _apply(rule: Callable[[Facts], Json], facts: Facts, step: Step) -> Json:
-    try:
-        return as_json(rule(facts))
-    except Unstated:
-        raise
-    except Exception as error:  # a user's rule can raise anything
-        raise CannotFollow(
-            f"in step {step.number}, the rule {rule.__name__} failed with {error!r}. Mend it or the task"
-        ) from error
+def possible_exits(step: Step, facts: Mapping[str, Json]) -> list[Branch | None]:
+    """Return the first Next line that matches, after any that may. None is the way on where none does."""
+    exits = []
+    for branch in step.exits:
+        truth = evaluate(branch.conditions, facts) if branch else True
+        if truth is not False:
+            exits.append(branch)
+        if truth is True:
+            break
+    return exits
 
 
-def typed(value: Json, schema: Mapping[str, Json]) -> Json:
-    """Task inputs are text. Pass them as the type that the tool asks for, as a model would."""
-    if not isinstance(value, str):
-        return value
-    kind = schema.get("type")
-    if kind in ("integer", "number") and (exact := number(value)) is not None:
-        return int(exact) if kind == "integer" and exact == int(exact) else float(exact)
-    if kind == "boolean" and (values_equal(value, True) or values_equal(value, False)):
-        return values_equal(value, True)
-    if kind in ("array", "object") and (decoded := structure(value)) is not None:
-        return decoded
-    return value
+def advance(
+    sop: Sop, progress: Progress, outputs: Mapping[str, Json], calls: Sequence[ToolCall] = ()
+) -> list[Progress]:
+    """Close the due step, and return the next state. There are several only where a tested value is UNKNOWN.
+
+    Raises CannotFollow for a value such as `$1,200` in an ordering, which has no safe reading.
+    """
+    step, facts = progress.step, progress.facts_with(outputs)
+    assert step is not None
+    exits = possible_exits(step, facts)
+    for branch in exits if len(exits) > 1 else ():
+        for test in branch.conditions if branch else ():
+            if test.is_ordering and is_dressed_number(value := facts.get(normalize_name(test.name))):
+                raise CannotFollow(f"step {step.number} {plain_number_needed(test.name, value)}")
+    known = {name: value for name, value in outputs.items() if value is not UNKNOWN}
+    return [_leave(sop, progress, facts, Visit(step, branch, known, calls)) for branch in exits]
+
+
+def plain_number_needed(name: str, value: Json) -> str:
+    return f"compares `{name}` with a number, but it is {value!r}. Write it as a plain number, such as 1200.5"
+
+
+def _leave(sop: Sop, progress: Progress, facts: Mapping[str, Json], visit: Visit) -> Progress:
+    given = [(o.name, facts[normalize_name(o.name)]) for o in visit.step.outputs if o.is_answer]
+    stated = visit.exit.finish_with if visit.exit else ()
+    answer = {**progress.answer, **{sop.answer_name(name): value for name, value in (*given, *stated)}}
+    following = successor(sop, visit.step, visit.exit)
+    return Progress(
+        None if following == END else sop.steps[following - 1], facts, answer, (*progress.path, visit)
+    )
+
+
+def merge(states: Sequence[Progress]) -> Progress | None:
+    """Return one state for several that are at one step, with UNKNOWN where their answers differ."""
+    first, *others = states
+    if any(other.step is not first.step for other in others):
+        return None
+    answer = dict(first.answer)
+    for other in others:
+        for name in answer.keys() | other.answer.keys():
+            ours, theirs = answer.get(name, UNKNOWN), other.answer.get(name, UNKNOWN)
+            answer[name] = ours if UNKNOWN not in (ours, theirs) and values_equal(ours, theirs) else UNKNOWN
+    return replace(first, answer=answer) if others else first
+
+
+def retrace(sop: Sop, inputs: Mapping[str, Json], steps: Sequence[ExpectedStep]) -> Iterator[list[Visit]]:
+    """Yield, for each step of a recorded path, the visits that it may have been: one for each exit that fits.
+
+    A record holds the steps and their outputs, but not the Next lines taken. An input that is not given is
+    UNKNOWN. Where no exit fits, as in a record of another SOP, the one visit has None.
+    """
+    recorded = [done for done in steps if 0 < done.step <= len(sop.steps)]
+    progress = start(sop, {**dict.fromkeys(sop.tested_inputs, UNKNOWN), **inputs})
+    for done, following in zip(recorded, [*(later.step for later in recorded[1:]), END], strict=False):
+        step = sop.steps[done.step - 1]
+        progress = replace(progress, step=step, path=())
+        facts = progress.facts_with(done.outputs)
+        exits = [each for each in possible_exits(step, facts) if successor(sop, step, each) == following]
+        visits = [Visit(step, branch, done.outputs, done.tool_calls) for branch in exits or [None]]
+        progress = _leave(sop, progress, facts, visits[0])
+        yield visits

@@ -1,14 +1,13 @@
 """A parsed SOP. Every delivery mode renders its text from this one object."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from sopeval.core.values import Json, as_object, normalize_name, number, values_equal
+from sopeval.core.values import Json, as_object, normalize_name
+from sopeval.sop.conditions import Comparison
 
 Kind = Literal["text", "number", "yes/no", "list", "one of"]
-Operator = Literal["is", "is not", "is below", "is above", "is at least", "is at most"]
 
 
 class Line(NamedTuple):
@@ -58,30 +57,6 @@ def _search(value: Json, wanted: str) -> Json:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    name: str
-    operator: Operator
-    value: str
-
-    def holds(self, known: Mapping[str, Json]) -> bool:
-        """Test the condition on values keyed by `key(name)`. It is false for a value not yet known."""
-        if normalize_name(self.name) not in known:
-            return False
-        actual = known[normalize_name(self.name)]
-        if self.operator in ("is", "is not"):
-            return values_equal(actual, self.value) == (self.operator == "is")
-        left, right = number(actual), number(self.value)
-        if left is None or right is None:
-            return False
-        return {
-            "is below": left < right,
-            "is above": left > right,
-            "is at least": left >= right,
-            "is at most": left <= right,
-        }[self.operator]
-
-
-@dataclass(frozen=True)
 class Branch:
     """A line under **Next**. With no `go_to`, it finishes the SOP."""
 
@@ -112,14 +87,16 @@ class Step:
         return [use.name for use in self.tools if not use.optional]
 
     @cached_property
+    def named_tools(self) -> list[str]:
+        """The tools that the step lists, or takes an output from."""
+        names = (*(use.name for use in self.tools), *(output.tool for output in self.outputs))
+        return list(dict.fromkeys(filter(None, names)))
+
+    @cached_property
     def exits(self) -> tuple[Branch | None, ...]:
         """Each way out: the Next lines down to an Otherwise, or else all of them and None, for no match."""
         last = next((i for i, branch in enumerate(self.branches) if not branch.conditions), None)
         return (*self.branches, None) if last is None else self.branches[: last + 1]
-
-    def branch_taken(self, known: Mapping[str, Json]) -> Branch | None:
-        """The first Next line that matches, or None to go on to the following step."""
-        return next((b for b in self.branches if all(c.holds(known) for c in b.conditions)), None)
 
 
 @dataclass(frozen=True)
@@ -141,6 +118,25 @@ class Sop:
         """The answer's schema. A field that several steps yield counts by its last declaration."""
         outputs = (*self.informal_answers, *(output for step in self.steps for output in step.outputs))
         return {output.name: output for output in outputs if output.is_answer}
+
+    def answer_name(self, name: str) -> str:
+        """Return an answer field's name as it is declared, however `name` spells it."""
+        return next((own for own in self.answer_fields if normalize_name(own) == normalize_name(name)), name)
+
+    @cached_property
+    def tested_inputs(self) -> list[str]:
+        """The names that Next lines test although no step yields them."""
+        yielded = {normalize_name(output.name) for step in self.steps for output in step.outputs}
+        return list(dict.fromkeys(t.name for t in self._tests if normalize_name(t.name) not in yielded))
+
+    @cached_property
+    def ordered_names(self) -> set[str]:
+        """The normalized names that a Next line compares with a number."""
+        return {normalize_name(test.name) for test in self._tests if test.is_ordering}
+
+    @property
+    def _tests(self) -> list[Comparison]:
+        return [test for step in self.steps for branch in step.branches for test in branch.conditions]
 
     def after(self, step: Step, branch: Branch | None) -> Step | None:
         """The step that one of a step's exits leads to, or None where the SOP ends."""

@@ -1,89 +1,111 @@
-"""Check one step against the calls that really happened. The ground truth is out of reach here.
+"""Follow an agent through an SOP, and accept each step only on the evidence of its calls.
 
-A reason names what is missing or wrong, and never the right value.
+The ground truth is out of reach here. A reason names what is missing or wrong, and never the right value.
 """
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import replace
+from decimal import Decimal
 
-from sopeval.core.tools import ToolResult, ToolSpec
-from sopeval.core.values import Json, canonical, normalize_name, structure, to_text, values_equal
-from sopeval.sop.model import Output, Step
+from sopeval.core.records import ToolCall
+from sopeval.core.tools import ToolSpec, result_value
+from sopeval.core.values import Json, canonical, normalize_name, number, to_text, values_equal
+from sopeval.sop.conditions import is_dressed_number
+from sopeval.sop.engine import CannotFollow, Visit, advance, start
+from sopeval.sop.model import Output, Sop
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
 
 class Refusal(Exception):
-    """The model tried something that the step does not allow. The message says why."""
+    """The agent tried something that the SOP does not allow here. The message says why."""
 
 
-@dataclass(frozen=True)
-class Made:
-    """A call that reached its tool."""
+class Monitor:
+    """One agent's way through an SOP, from its calls and reports, live or from a record."""
 
-    name: str
-    arguments: Mapping[str, Json]
-    result: ToolResult
-
-    @cached_property
-    def value(self) -> Json:
-        text = self.result.text
-        nested = structure(text) if text[:1] in ("{", "[") else None
-        return {'""': "", "null": None}.get(text, text) if nested is None else nested
-
-
-@dataclass
-class Ledger:
-    """What a run has established. Names are reduced by `key`."""
-
-    values: dict[str, Json]
-    """The task's inputs, and the outputs accepted so far."""
-    id_name: str | None
-    steps: dict[str, int] = field(default_factory=dict)
-    """The step that gave each output."""
-
-
-@dataclass
-class StepCheck:
-    step: Step
-    specs: Mapping[str, ToolSpec]
-    ledger: Ledger
-    calls: list[Made] = field(default_factory=list)
-    _questioned: set[tuple[str, object]] = field(default_factory=set)
+    def __init__(
+        self, sop: Sop, inputs: Mapping[str, Json], specs: Mapping[str, ToolSpec], id_name: str | None = None
+    ) -> None:
+        """`id_name` is the input that identifies the task. If it is not among `inputs`, a call sets it."""
+        self.sop, self.progress = sop, start(sop, inputs)
+        self.step = sop.steps[0]
+        """The open step, or the last one once the SOP has ended."""
+        self.calls: list[ToolCall] = []
+        """The open step's calls."""
+        self._specs, self._id_name = specs, id_name and normalize_name(id_name)
+        self._results: list[tuple[str, Json]] = []  # of those calls, by tool
+        self._early: list[ToolCall] = []  # calls made ahead of their step
+        self._given_in: dict[str, int] = {}  # the step that gave each output
+        self._questioned: set[tuple[str, object]] = set()
 
     def objection(self, arguments: Mapping[str, Json]) -> str | None:
-        """Why a call with these arguments would be no evidence for this task."""
-        known = self.ledger.values
+        """Return why a call with these arguments would be no evidence for this task, if it would not."""
+        facts = self.progress.facts
         for name, value in arguments.items():
-            held = known.get(normalize_name(name))
-            if (
-                held in (None, "")
-                or isinstance(held, list | dict)
-                or values_equal(value, held)
-                or self._has_seen(value)
-            ):
+            held = facts.get(fact := normalize_name(name))
+            if held in (None, "") or isinstance(held, list | dict) or values_equal(value, held):
                 continue
-            if normalize_name(name) == self.ledger.id_name:
-                if not any(values_equal(value, part) for part in _parts(known)):
+            if f"`{to_text(value)}`" in self.step.body or _holds([r for _, r in self._results], value):
+                continue
+            if fact == self._id_name:
+                if not _holds(facts, value):
                     return f"{name} is not this task's. Pass it unchanged."
             # An argument can share its name with an output by chance, so this doubt is raised only once.
-            elif (
-                normalize_name(name) in self.ledger.steps
-                and (doubt := (name, canonical(value))) not in self._questioned
-            ):
+            elif fact in self._given_in and (doubt := (name, canonical(value))) not in self._questioned:
                 self._questioned.add(doubt)
                 return (
-                    f"{name} is not the value that step {self.ledger.steps[normalize_name(name)]} gave. "
+                    f"{name} is not the value that step {self._given_in[fact]} gave. "
                     "Pass that value, or repeat the call if this step needs another."
                 )
         return None
 
-    def _has_seen(self, value: Json) -> bool:
-        """Whether the step quotes the value, or one of its own results holds it."""
-        results = [call.value for call in self.calls if call.result.ok]
-        return f"`{to_text(value)}`" in self.step.body or any(
-            values_equal(value, part) for part in _parts(results)
-        )
+    def observe(self, call: ToolCall, *, in_step: bool = False) -> None:
+        """Take in a call and its result. One that the open step does not use waits for a step that does."""
+        for name, value in call.arguments.items():
+            if call.ok and normalize_name(name) == self._id_name:
+                self.progress = replace(self.progress, facts={self._id_name: value, **self.progress.facts})
+        if not (self.progress.step and (in_step or call.name in self.step.named_tools)):
+            self._early.append(call)
+            return
+        self.calls.append(call)
+        if call.ok:
+            self._results.append((call.name, result_value(call.result or "")))
+
+    def close(self, report: str, *, fill: bool) -> Visit:
+        """Accept the open step's report and move on, or raise Refusal.
+
+        With `fill`, the outputs that the results hold need not be reported.
+        """
+        self.require_tools()
+        step = self.step
+        wanted = self.wanted if fill else list(step.outputs)
+        given = read_report(report, step.outputs, wanted[0] if len(wanted) == 1 else None)
+        if missing := [output.name for output in wanted if output.name not in given]:
+            raise Refusal(f"The report of step {step.number} has no value for: {', '.join(missing)}.")
+        outputs = self.found | {
+            o.name: self._checked(o, given[o.name]) for o in step.outputs if o.name in given
+        }
+        outputs |= {output.name: None for output in step.outputs if output.name not in outputs}
+        try:
+            (self.progress,) = advance(self.sop, self.progress, outputs, self.calls)
+        except CannotFollow as problem:
+            raise Refusal(f"The report cannot be used: {problem}.") from None
+        self._given_in |= {normalize_name(name): step.number for name in outputs}
+        if self.progress.step:
+            self.step, self.calls, self._results, self._questioned = self.progress.step, [], [], set()
+            early, self._early = self._early, []
+            for call in early:
+                if call.name in self.step.named_tools and not self.objection(call.arguments):
+                    self.observe(call)
+                else:
+                    self._early.append(call)
+        return self.progress.path[-1]
+
+    def require_tools(self) -> None:
+        if pending := self.pending:
+            names = ", ".join(pending)
+            raise Refusal(f"Step {self.step.number} is not done: it needs a successful call to {names}.")
 
     @property
     def pending(self) -> list[str]:
@@ -92,94 +114,108 @@ class StepCheck:
         return [name for name in self.step.required_tools if name not in tried]
 
     @property
-    def asked(self) -> list[Output]:
-        """The outputs that only the model can give: its judgements, and what no result holds."""
-        return [output for output in self.step.outputs if not self._evidence(output)]
-
-    @property
-    def wanted(self) -> list[Output]:
-        """Those of `asked` that may have a value. The rest must be null, which their schemas forbid."""
-        answered = {call.name for call in self.calls if call.result.ok}
-        return [output for output in self.asked if output.tool is None or output.tool in answered]
-
-    @property
     def found(self) -> dict[str, Json]:
         """The outputs that the results hold."""
         return {output.name: values[-1] for output in self.step.outputs if (values := self._evidence(output))}
 
     @property
-    def needs_no_report(self) -> bool:
-        """Whether the results say it all. A last tool that gives an output shows that no call is to come."""
-        sources = {output.tool for output in self.step.outputs}
-        last = self.step.tools[-1].name if self.step.tools else None
-        return last is not None and last in sources and not self.pending and not self.asked
+    def asked(self) -> list[Output]:
+        """The outputs that only the agent can give: its judgements, and what no result holds."""
+        return [output for output in self.step.outputs if not self._evidence(output)]
 
-    def accept(self, report: str, *, fill: bool) -> dict[str, Json]:
-        """The step's outputs, or Refusal. With `fill`, what the calls settle need not be reported."""
-        self.require_tools()
-        wanted = self.wanted if fill else list(self.step.outputs)
-        given = read_report(report, self.step.outputs, wanted[0] if len(wanted) == 1 else None)
-        if missing := [output.name for output in wanted if output.name not in given]:
-            raise Refusal(f"The report of step {self.step.number} has no value for: {', '.join(missing)}.")
-        checked = {o.name: self._checked(o, given[o.name]) for o in self.step.outputs if o.name in given}
-        settled = self.found | checked
-        return settled | {output.name: None for output in self.step.outputs if output.name not in settled}
+    @property
+    def wanted(self) -> list[Output]:
+        """Those of `asked` that may have a value. The rest must be null, which their schemas forbid."""
+        return [output for output in self.asked if output.tool is None or self._results_of(output.tool)]
+
+    @property
+    def can_auto_close(self) -> bool:
+        """True if every required tool was called and tool results supply every output.
+
+        The step's last tool must give one of them, which shows that no call is still to come.
+        """
+        step = self.step
+        is_last_read = bool(step.tools) and any(o.tool == step.tools[-1].name for o in step.outputs)
+        return is_last_read and not self.pending and not self.asked
 
     def reads_as_report(self, text: str) -> bool:
-        """Whether words that a model wrote unasked hold the step's outputs, rather than mere talk."""
+        """True if words that an agent wrote unasked hold the step's outputs, and are not mere talk."""
         asked = self.asked
         if self.pending or not text.strip():
             return False
         is_bare = len(asked) == 1 and asked[0].kind not in ("text", "list") and is_of_type(asked[0], text)
         return not asked or is_bare or bool(read_report(text, self.step.outputs))
 
-    def require_tools(self) -> None:
-        if pending := self.pending:
-            names = ", ".join(pending)
-            raise Refusal(f"Step {self.step.number} is not done: it needs a successful call to {names}.")
-
-    def _is_proper(self, call: Made) -> bool:
-        """A call that failed counts too, if the model is not to blame: the SOP may say how to go on."""
-        if call.result.ok:
+    def _is_proper(self, call: ToolCall) -> bool:
+        """True if the call succeeded, or failed through no fault of the agent's."""
+        if call.ok:
             return True
-        spec, given = self.specs.get(call.name), call.arguments
+        spec, given, facts = self._specs.get(call.name), call.arguments, self.progress.facts
         if spec is None or not set(spec.required) <= set(given) <= set(spec.arguments):
             return False
-        # A tool may turn down the task's own data. The model then has nothing better to pass.
-        return not call.result.bad_call or all(
-            normalize_name(name) in self.ledger.values
-            and values_equal(value, self.ledger.values[normalize_name(name)])
+        # A tool may turn down the task's own data. The agent then has nothing better to pass.
+        return not call.bad_call or all(
+            normalize_name(name) in facts and values_equal(value, facts[normalize_name(name)])
             for name, value in given.items()
         )
 
     def _checked(self, output: Output, value: Json) -> Json:
+        """Return a reported value as later steps see it, or raise Refusal."""
         if output.tool is None:
             if not is_of_type(output, value):
                 form = f"one of: {', '.join(output.labels)}" if output.labels else output.kind
                 raise Refusal(f"{output.name} must be {'a ' if form == 'number' else ''}{form}.")
             return as_declared(output, value)
-        results = [call.value for call in self.calls if call.name == output.tool and call.result.ok]
+        results = self._results_of(output.tool)
         # A result that lacks the output's name may hold its value under another.
-        options = self._evidence(output) or [None, *(part for result in results for part in _parts(result))]
+        options = (
+            self._evidence(output) or self._held(output) or [None, *(p for r in results for p in _parts(r))]
+        )
         for option in reversed(options):
             if values_equal(value, option):
                 return option
+            if (
+                is_dressed_number(option)
+                and (plain := number(value)) is not None
+                and plain in _readings(option)
+            ):
+                return as_declared(replace(output, kind="number"), value)
         if not results:
             raise Refusal(f"{output.tool} gave no result. Call it again, or report {output.name} as null.")
         raise Refusal(f"{output.name} does not agree with what {output.tool} returned.")
 
+    def _results_of(self, tool: str | None) -> list[Json]:
+        return [result for name, result in self._results if name == tool]
+
     def _evidence(self, output: Output) -> list[Json]:
-        """The output's value in each result of its tool that has one."""
+        """Return `_held`, less any such as `$1,200` that a Next line must order. The agent reads those."""
+        is_ordered = normalize_name(output.name) in self.sop.ordered_names
+        return [value for value in self._held(output) if not (is_ordered and is_dressed_number(value))]
+
+    def _held(self, output: Output) -> list[Json]:
+        """Return the output's value in each result of its tool that has one."""
         values = []
-        for call in self.calls:
-            if call.name == output.tool and call.result.ok:
-                try:
-                    value = output.find_in(call.value)
-                except KeyError:
-                    continue
-                is_bare = value is call.value and is_of_type(output, value)  # it came as text, whatever it is
-                values.append(as_declared(output, value) if is_bare else value)
+        for result in self._results_of(output.tool):
+            try:
+                value = output.find_in(result)
+            except KeyError:
+                continue
+            is_bare = value is result and is_of_type(output, value)  # it came as text, whatever it is
+            values.append(as_declared(output, value) if is_bare else value)
         return values
+
+
+def _readings(dressed: str) -> set[Decimal | None]:
+    """Return the numbers that text such as `$1,200` may spell, with a comma or a point for decimals."""
+    bare = re.sub(r"[^0-9.,-]", "", dressed).strip(".,")
+    return {
+        number(bare.replace(",", "")),
+        number(bare.replace(".", "").replace(",", ".")) if "," in bare else None,
+    }
+
+
+def _holds(container: Json, value: Json) -> bool:
+    return any(values_equal(value, part) for part in _parts(container))
 
 
 def _parts(value: Json) -> Iterator[Json]:

@@ -15,7 +15,8 @@ from markdown_it.rules_block import StateBlock, html_block
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name, number
-from sopeval.sop.model import Branch, Comparison, Kind, Line, Operator, Output, Sop, Step, ToolUse
+from sopeval.sop.conditions import Comparison, Operator
+from sopeval.sop.model import Branch, Kind, Line, Output, Sop, Step, ToolUse
 
 LARGEST_SOP = 2 * MEGABYTE
 _STEP_HEADING = re.compile(r"###\s+(?:step\s+)?([0-9]{1,6})\s*[:.)](?![0-9])(.*)", re.IGNORECASE)

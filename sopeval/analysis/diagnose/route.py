@@ -72,7 +72,10 @@ def faithful_route(sop: Sop, attempt: Attempt, inputs: Mapping[str, Json]) -> li
             branch
             for branch in leading
             if not branch
-            or all(test.holds(known) or normalize_name(test.name) not in known for test in branch.conditions)
+            or all(
+                test.evaluate(known) is True or normalize_name(test.name) not in known
+                for test in branch.conditions
+            )
         )
         route.append(Leg(step, next(possible, None)))
     return route

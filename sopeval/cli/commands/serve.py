@@ -55,18 +55,19 @@ def execute(args: argparse.Namespace) -> int:
     from sopeval.runner.step_server.audit_log import Trail
     from sopeval.runner.step_server.catalog import load_catalog, require_tools
     from sopeval.runner.step_server.mcp import make_server
-    from sopeval.runner.step_server.service import VERIFIED, Service
+    from sopeval.runner.step_server.service import Service
+    from sopeval.runner.step_server.session import POLICIES
 
     address = None if args.http is None else transport.read_address(args.http)
     catalog = load_catalog(args.sources, args.data, args.proxy)
-    if args.mode in VERIFIED:
+    if POLICIES[args.mode].verify:
         require_tools(catalog, args.mode)
     with ExitStack() as stack:
         listener = stack.enter_context(transport.listen(address)) if address else None
         trail = stack.enter_context(Trail(args.out or Path(f"runs/serve-{datetime.now():%Y%m%d-%H%M%S}")))
         service = Service(catalog, args.mode, trail, args.idle, one_client=address is None)
         stack.enter_context(transport.closing_on_signals(service.close))
-        server = make_server(service, server_instructions(scoped=args.mode == "mcp-scoped"))
+        server = make_server(service, server_instructions(scoped=POLICIES[args.mode].scope))
         if address and listener:
             place = transport.url_of(address, listener)
             serving = transport.serve_http(server, address, listener)

@@ -15,8 +15,9 @@ from sopeval.domain.audit.findings import (
     unused_labels,
 )
 from sopeval.domain.model import Domain, Task
-from sopeval.domain.reference_path import forecast
+from sopeval.domain.reference_path import reference_path
 from sopeval.domain.tasks import Selection, TaskSet, load_tasks
+from sopeval.domain.tools.environment import Environment
 from sopeval.domain.tools.tool import Tool
 
 # A run's default is too few to show that a generator reaches every branch.
@@ -75,8 +76,8 @@ def _lost_to_tools(task_set: TaskSet) -> Iterator[AuditFinding]:
 
     def wins(task: Task, broken: str | None) -> bool:
         tools = {name: tool if name == broken else _repaired(tool) for name, tool in domain.tools.items()}
-        toolbox = replace(task_set.tools_for(task), tools=tools)
-        faithful = forecast(domain.sop, domain.rules, task.inputs, toolbox, task.row, Counter())
+        toolbox = Environment(tools, task_set.data.for_task(task.row))
+        faithful = reference_path(domain.sop, domain.rules, task.inputs, toolbox, task.row, Counter())
         return is_correct(faithful.answer, task.expected)
 
     mendable = [task for task in task_set.tasks if task.winnable is False and wins(task, None)]

@@ -75,7 +75,7 @@ def _possible_branches(step: Step, known: Mapping[str, Json]) -> Iterator[Branch
     """The branch taken, and those before it that test a value which only a model could work out."""
     for branch in step.branches:
         decided = [test for test in branch.conditions if normalize_name(test.name) in known]
-        if all(test.holds(known) for test in decided):
+        if all(test.evaluate(known) is True for test in decided):
             yield branch
             if len(decided) == len(branch.conditions):
                 return

@@ -9,7 +9,8 @@ from math import prod
 
 from sopeval.core.values import normalize_name, number, values_equal
 from sopeval.domain.lint.finding import Finding, Subject, instead, quoted
-from sopeval.sop.model import Branch, Comparison, Output, Sop, Step
+from sopeval.sop.conditions import Comparison, evaluate
+from sopeval.sop.model import Branch, Output, Sop, Step
 
 _MOST_TESTS = 200_000
 _ANYTHING_ELSE = "anything else"
@@ -106,7 +107,7 @@ def _try(sop: Sop, step: Step) -> list[_Probe]:
     if prod(map(len, values.values())) * sum(map(len, tests.values())) > _MOST_TESTS:
         return []
     cases = (dict(zip(values, choice, strict=True)) for choice in product(*values.values()))
-    return [_Probe(c, [b for b in step.branches if all(t.holds(c) for t in b.conditions)]) for c in cases]
+    return [_Probe(c, [b for b in step.branches if evaluate(b.conditions, c) is True]) for c in cases]
 
 
 def _samples(tests: list[Comparison], outputs: list[Output]) -> list[str]:

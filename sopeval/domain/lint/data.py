@@ -7,7 +7,7 @@ from sopeval.core.tabular import TableRow
 from sopeval.core.values import Json, normalize_name, values_equal
 from sopeval.domain.lint.finding import Finding, Source, instead, quoted
 from sopeval.domain.model import Domain
-from sopeval.sop.engine import typed
+from sopeval.sop.executor import typed
 from sopeval.sop.model import Output
 
 

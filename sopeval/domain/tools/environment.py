@@ -1,25 +1,57 @@
-"""The tools on offer in one trial."""
+"""One trial's world: its tools, a private copy of their data, and any faults injected into them."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from sopeval.core.errors import BadCall, ToolError
 from sopeval.core.records import FAULT_KINDS, FaultKind
 from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, result_text
 from sopeval.core.values import Json, structure, to_text
 from sopeval.domain.tools.isolation import await_isolated, run_isolated
-from sopeval.domain.tools.tool import Dataset, Tool
+from sopeval.domain.tools.tool import Dataset, Row, Tool
+
+
+class _PrivateRows(Sequence[Row]):
+    """A domain's rows, each copied when it is first read, so that a trial pays only for those it uses."""
+
+    def __init__(self, shared: Dataset) -> None:
+        self.shared = shared
+        self._copies: dict[int, Row] = {}
+
+    def own(self, row: Row) -> Row:
+        original = self.shared.current if row == self.shared.current else row
+        return self._copies.setdefault(id(original), dict(row))
+
+    def __len__(self) -> int:
+        return len(self.shared.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.shared.rows[index]
+        return list(map(self.own, found)) if isinstance(found, list | tuple) else self.own(found)
 
 
 @dataclass(frozen=True)
-class Environment:
-    """A domain's tools, bound to one task's data."""
+class _PrivateDataset(Dataset):
+    rows: _PrivateRows
 
-    tools: Mapping[str, Tool]
-    data: Dataset
+    def find(self, column: str, value: str) -> Row | None:
+        if self.current is not None and self.current.get(column) == value:
+            return self.current
+        row = self.rows.shared.find(column, value)
+        return None if row is None else self.rows.own(row)
+
+
+class Environment:
+    """A domain's tools and one task's data. What a tool writes to a row stays in this one environment."""
+
+    def __init__(self, tools: Mapping[str, Tool], data: Dataset) -> None:
+        rows = _PrivateRows(data)
+        self.tools = tools
+        self.data: Dataset = _PrivateDataset(rows, data.upstream, data.current and rows.own(data.current))
 
     @property
     def specs(self) -> list[ToolSpec]:
@@ -55,7 +87,7 @@ ERRORS = {
 
 
 class FaultyTools:
-    """Whether a task's nth call to a tool fails depends on nothing else, so not on what came between."""
+    """Injects seeded faults. A task's nth call to a tool meets the same one in every mode and model."""
 
     def __init__(self, tools: Toolbox, rates: Mapping[str, float], seed: str) -> None:
         self._tools = tools

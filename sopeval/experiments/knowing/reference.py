@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from sopeval.core.errors import ToolError
 from sopeval.core.records import SUBMIT_ANSWER, Message
 from sopeval.core.task_message import read_task
 from sopeval.core.tools import ToolSpec
@@ -12,7 +11,9 @@ from sopeval.domain.model import Domain
 from sopeval.experiments.knowing.plan_calls import ORDER
 from sopeval.experiments.knowing.state_answer import FACTS_HEADING, TOOLS_FIELD
 from sopeval.runner.reference_agent import ReferenceModel
-from sopeval.sop.engine import CannotFollow, Executor
+from sopeval.sop.engine import CannotFollow
+from sopeval.sop.executor import Observation, Oracle, execute
+from sopeval.sop.model import Step
 from sopeval.sop.rules import Facts
 
 
@@ -42,20 +43,19 @@ def _plan(domain: Domain, inputs: dict[str, str]) -> Iterator[Json]:
         yield from ({"tool": tool, "arguments": named | given} for given in calls)
 
 
+class _GivenResults(Oracle):
+    def __init__(self, domain: Domain, facts: list[Json]) -> None:
+        super().__init__(domain.rules, {name: tool.spec for name, tool in domain.tools.items()})
+        self._facts = facts
+
+    def call(self, step: Step, tool: str, arguments: dict[str, Json]) -> Observation:
+        for fact in self._facts:
+            if (fact["tool"], fact["arguments"]) == (tool, arguments):
+                is_error = isinstance(result := fact["result"], dict) and set(result) == {"error"}
+                return Observation(error=str(result["error"])) if is_error else Observation(result)
+        raise CannotFollow(f"I was not given the result of {tool}")
+
+
 def _statement(domain: Domain, inputs: dict[str, str], facts: list[Json]) -> dict[str, Json]:
-    used = []
-
-    def look_up(name: str, arguments: dict[str, Json]) -> Json:
-        used.append(name)
-        for fact in facts:
-            if (fact["tool"], fact["arguments"]) == (name, arguments):
-                if isinstance(fact["result"], dict) and set(fact["result"]) == {"error"}:
-                    raise ToolError(fact["result"]["error"])
-                return fact["result"]
-        raise CannotFollow(f"I was not given the result of {name}")
-
-    steps = domain.sop.steps
-    executor = Executor(inputs, domain.rules, {name: tool.spec for name, tool in domain.tools.items()})
-    while executor.next_step is not None and executor.next_step <= len(steps):
-        executor.perform(steps[executor.next_step - 1], look_up)
-    return {TOOLS_FIELD: used} | executor.answer
+    (end,) = execute(domain.sop, inputs, _GivenResults(domain, facts))
+    return {TOOLS_FIELD: [call.name for visit in end.path for call in visit.calls], **end.answer}

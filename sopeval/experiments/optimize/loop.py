@@ -112,7 +112,9 @@ class ScoringPlan(Plan):
     @cached_property
     def _plans(self) -> dict[str, SopPlan]:
         (tasks,), (mode,), settings = self.plan.task_sets, self.plan.modes.values(), self.plan.settings
-        turns = settings.max_turns or default_max_turns(tasks.domain)
+        turns = settings.max_turns or default_max_turns(
+            tasks.domain, max(task.path_calls for task in tasks.tasks)
+        )
         settings = settings.model_copy(update={"max_turns": turns})
         return {
             name: SopPlan(settings, {name: mode}, [replace(tasks, domain=replace(tasks.domain, sop=sop))])

@@ -1,4 +1,4 @@
-"""Modes in which the model fetches each step from an MCP server, in one growing conversation."""
+"""Modes in which an MCP server releases the steps: in one conversation, or each in a fresh context."""
 
 import json
 from collections.abc import Mapping
@@ -10,54 +10,37 @@ from sopeval.core.values import Json, to_text
 from sopeval.runner.agent import Episode, Guide, Outcome, converse, tell
 from sopeval.runner.modes import prompts
 from sopeval.runner.step_server.mcp import connect, make_server
-from sopeval.runner.step_server.session import LookaheadRun, ScopedRun, SopRun, VerifiedRun
+from sopeval.runner.step_server.session import POLICIES, StepSession
 from sopeval.runner.step_server.specs import report_spec, submit_spec
 
 
-async def mcp(episode: Episode) -> Outcome:
-    return await _fetch_steps(episode, SopRun(episode.domain.sop, episode.tools))
-
-
-async def mcp_lookahead(episode: Episode) -> Outcome:
-    return await _fetch_steps(episode, LookaheadRun(episode.domain.sop, episode.tools))
-
-
-async def mcp_verified(episode: Episode) -> Outcome:
-    domain, episode.verified = episode.domain, True
-    run = VerifiedRun(domain.sop, episode.tools, episode.inputs, domain.config.id_column)
-    return await _fetch_steps(episode, run)
-
-
-async def _fetch_steps(episode: Episode, run: SopRun) -> Outcome:
-    episode.steps = run.steps
-    system = "\n\n".join([prompts.role(run.sop), prompts.FETCH_STEPS, prompts.CONDUCT])
-    messages = episode.open(system, prompts.start_with_run_sop(run.sop))
-    async with connect(make_server(run)) as tools:
-        return await converse(episode, messages, tools, _UntilRefused(run))
+async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
+    """Run the mode of this name in `POLICIES`, through the SDK's client and server."""
+    domain, policy = episode.domain, POLICIES[name]
+    run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column)
+    episode.steps, episode.verified = run.steps, policy.verify
+    async with connect(make_server(run)) as server:
+        if policy.scope:
+            scope = _Scope(episode, run, server)
+            await scope.report("")
+            return await converse(episode, scope.fresh_context(), scope, scope)
+        system = "\n\n".join([prompts.role(run.sop), prompts.FETCH_STEPS, prompts.CONDUCT])
+        messages = episode.open(system, prompts.start_with_run_sop(run.sop))
+        return await converse(episode, messages, server, _UntilRefused(run))
 
 
 class _UntilRefused(Guide):
-    def __init__(self, run: SopRun) -> None:
+    def __init__(self, run: StepSession) -> None:
         self._run = run
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
         return Outcome("no_answer", error=self._run.failure) if self._run.failure else messages
 
 
-async def mcp_scoped(episode: Episode) -> Outcome:
-    domain, episode.verified = episode.domain, True
-    run = ScopedRun(domain.sop, episode.tools, episode.inputs, domain.config.id_column)
-    episode.steps = run.steps
-    async with connect(make_server(run)) as server:
-        scope = _Scope(episode, run, server)
-        await scope.report("")
-        return await converse(episode, scope.fresh_context(), scope, scope)
-
-
 class _Scope(Guide):
-    """The Toolbox and the Guide of one trial: it shows the model only what the open step needs."""
+    """Shows the model only what the open step needs. The harness, not the model, fetches the steps."""
 
-    def __init__(self, episode: Episode, run: ScopedRun, server: Toolbox) -> None:
+    def __init__(self, episode: Episode, run: StepSession, server: Toolbox) -> None:
         self._episode = episode
         self._run = run
         self._server = server
@@ -72,9 +55,9 @@ class _Scope(Guide):
         if run.due is None:
             return [submit_spec(run.sop)]
         tools = [self._by_name[name] for name in run.offered]
-        if run.check.pending:
+        if run.monitor.pending:
             return tools
-        wanted = run.check.wanted
+        wanted = run.monitor.wanted
         return [*tools, submit_spec(run.sop, wanted) if run.at_last_step else report_spec(wanted)]
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
@@ -103,7 +86,7 @@ class _Scope(Guide):
         run = self._run
         if run.due is None:
             return prompts.call_now([SUBMIT_ANSWER])
-        if pending := run.check.pending:
+        if pending := run.monitor.pending:
             return prompts.call_now(pending)
         return prompts.call_when_done(self._closing) if run.offered else prompts.call_now([self._closing])
 
@@ -114,7 +97,7 @@ class _Scope(Guide):
     async def on_prose(self, text: str, messages: list[Message]) -> bool:
         """Words that hold the step's outputs are as good as a call to report them."""
         run = self._run
-        if not run.due or run.at_last_step or not run.check.reads_as_report(text):
+        if not run.due or run.at_last_step or not run.monitor.reads_as_report(text):
             return False
         if not (result := await self.report(text)).ok:
             tell(messages, result.error or "")
@@ -129,6 +112,6 @@ class _Scope(Guide):
         if run.due != self._shown:
             return self.fresh_context()
         if run.due and messages[-1]["role"] == "tool":  # left unprompted, a small model retells the result
-            pending = run.check.pending
+            pending = run.monitor.pending
             tell(messages, prompts.call_now(pending) if pending else prompts.call_unless_more(self._closing))
         return messages

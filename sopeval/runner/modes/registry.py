@@ -1,6 +1,7 @@
 """Modes by name: the built-in ones, and those that installed packages add."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 
 from sopeval.core.errors import UsageError, notice, unknown
@@ -21,9 +22,9 @@ MODES: dict[str, Mode] = {
     "plain-tools": whole_prompt.plain_tools,
     "prompt-meta": whole_prompt.prompt_meta,
     "chunked": chunked.chunked,
-    "mcp-lookahead": mcp.mcp_lookahead,
-    "mcp-verified": mcp.mcp_verified,
-    "mcp-scoped": mcp.mcp_scoped,
+    "mcp-lookahead": partial(mcp.mcp, name="mcp-lookahead"),
+    "mcp-verified": partial(mcp.mcp, name="mcp-verified"),
+    "mcp-scoped": partial(mcp.mcp, name="mcp-scoped"),
     "planner": chunked.planner,
 }
 INFORMAL = ("plain", "plain-tools")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sopeval.core.errors import UsageError, unknown
 from sopeval.core.records import HARNESS_TOOLS
-from sopeval.core.values import Json, normalize_name, to_text
+from sopeval.core.values import Json, to_text
 from sopeval.domain.loader import CONFIG_FILE, builtin_domains, load_domain
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.domain.tools.environment import Environment
@@ -32,13 +32,6 @@ class Served:
         given = self.id_name and inputs.get(self.id_name)
         row = self.data.find(self.id_name, to_text(given)) if self.id_name and given else None
         return Environment(self.tools, self.data if row is None else self.data.for_task(row))
-
-    @property
-    def tested_inputs(self) -> list[str]:
-        """What Next lines test although no step yields it."""
-        yielded = {normalize_name(output.name) for step in self.sop.steps for output in step.outputs}
-        tests = (test for step in self.sop.steps for branch in step.branches for test in branch.conditions)
-        return list(dict.fromkeys(test.name for test in tests if normalize_name(test.name) not in yielded))
 
 
 def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -> dict[str, Served]:

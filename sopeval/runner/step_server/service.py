@@ -17,8 +17,10 @@ from sopeval.core.values import Json, normalize_name, number, structure, to_text
 from sopeval.runner.step_server.audit_log import Trail
 from sopeval.runner.step_server.catalog import Served
 from sopeval.runner.step_server.mcp import Followed
-from sopeval.runner.step_server.session import LookaheadRun, ScopedRun, SopRun, VerifiedRun
+from sopeval.runner.step_server.session import POLICIES, StepSession
 from sopeval.runner.step_server.specs import RUN_SOP_TOOL, submit_spec
+from sopeval.sop.conditions import is_dressed_number
+from sopeval.sop.engine import plain_number_needed
 
 RUN_ID = "run_id"
 MOST_CALLS = 5_000
@@ -28,8 +30,8 @@ LARGEST_RUN = 8 * 1024 * 1024  # characters of arguments and results
 _CALLS_RECORDED_AT_ONCE = 32
 
 
-class Session:
-    def __init__(self, run: SopRun, mode: str, inputs: Mapping[str, Json], trail: Trail) -> None:
+class ClientRun:
+    def __init__(self, run: StepSession, mode: str, inputs: Mapping[str, Json], trail: Trail) -> None:
         self.id = secrets.token_hex(10)
         self.run = run
         self.used_at = monotonic()
@@ -54,7 +56,7 @@ class Session:
         async with self.turn:
             result = await self._logged(name, arguments)
             run = self.run
-            if isinstance(run, ScopedRun) and name not in HARNESS_TOOLS and result.ok and run.can_close:
+            if name not in HARNESS_TOOLS and result.ok and run.can_close:
                 report = {"sop_name": run.sop.name, "current_step": run.due, "step_output": "{}"}
                 result = Followed(result.text, then=(await self._logged(RUN_SOP, report, "server")).text)
             if self._calls >= MOST_CALLS or self._size > LARGEST_RUN:
@@ -107,8 +109,6 @@ class Session:
         return result
 
 
-UNVERIFIED = {"mcp": SopRun, "mcp-lookahead": LookaheadRun}
-VERIFIED = {"mcp-verified": VerifiedRun, "mcp-scoped": ScopedRun}
 MOST_RUNS = 1_000
 LARGEST_CALL = 1024 * 1024
 _OTHER_RUN_ID = "sop_run_id"  # for a tool that has a `run_id` of its own
@@ -128,7 +128,7 @@ class Service:
         self._trail = trail
         self._idle_s = idle_s
         self._one_client = one_client
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, ClientRun] = {}
         self._broken = False
 
     @cached_property
@@ -182,22 +182,26 @@ class Service:
         inputs = structure(given) if isinstance(given, str) and given else given or {}
         if not isinstance(inputs, dict):
             raise BadCall(f"{_INPUTS} must be an object of the task's parameters, by name.")
-        session = Session(self._new_run(self._catalog[name], inputs), self._mode, inputs, self._trail)
+        session = ClientRun(self._new_run(self._catalog[name], inputs), self._mode, inputs, self._trail)
         self._make_room()
         result = await session.call(RUN_SOP, arguments)
         if result.ok:
             self._sessions[session.id] = session
         return result
 
-    def _new_run(self, served: Served, inputs: dict[str, Json]) -> SopRun:
-        tools = served.tools_for(inputs)
-        if self._mode in UNVERIFIED:
-            return UNVERIFIED[self._mode](served.sop, tools)
-        if lacking := [
-            name for name in served.tested_inputs if normalize_name(name) not in map(normalize_name, inputs)
-        ]:
+    def _new_run(self, served: Served, inputs: dict[str, Json]) -> StepSession:
+        sop, policy = served.sop, POLICIES[self._mode]
+        run = StepSession(sop, served.tools_for(inputs), policy, inputs, served.id_name)
+        facts = run.monitor.progress.facts
+        tested = sop.tested_inputs if policy.verify else []
+        if lacking := [name for name in tested if normalize_name(name) not in facts]:
             raise BadCall(f"This SOP branches on {', '.join(lacking)}. Start again, with that in {_INPUTS}.")
-        return VERIFIED[self._mode](served.sop, tools, inputs, served.id_name)
+        for name in tested:
+            if normalize_name(name) in sop.ordered_names and is_dressed_number(
+                value := facts[normalize_name(name)]
+            ):
+                raise BadCall(f"This SOP {plain_number_needed(name, value)}, and start again.")
+        return run
 
     def _make_room(self) -> None:
         """A run that is over is kept only to answer a repeated call, so it gives way."""
@@ -207,7 +211,7 @@ class Service:
                 raise ToolError(f"This server has {MOST_RUNS:,} runs open, its limit. Try again later.")
             del self._sessions[over.id]
 
-    def _find(self, run_id: Json) -> Session:
+    def _find(self, run_id: Json) -> ClientRun:
         if not run_id:
             if self._one_client and self._sessions:
                 return next(reversed(self._sessions.values()))
