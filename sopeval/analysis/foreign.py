@@ -1,6 +1,5 @@
-"""Read a file of trials, be it JSONL, a JSON list, CSV or XLSX, in whatever way it was saved."""
+"""Read a file of trials: JSONL, a JSON list, CSV or XLSX."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,6 @@ from sopeval.core.tabular import LARGEST_TABLE, TableRow, read_table
 from sopeval.core.values import Json, normalize_name, structure
 from sopeval.core.workbook import is_workbook
 
-_BLOCK = 1 << 20
 _FLAGS = ("correct", "scripted", "verified", "winnable")
 _COUNTS = ("repeat", "turns", "longest_reply_tokens", "max_tokens", *TOKEN_COUNTS)
 _DECIMALS = ("cost_usd", "latency_s")
@@ -61,35 +59,28 @@ def read_rows(path: Path, warn: Warn | None = None) -> Numbered:
 
 
 def _is_utf8_jsonl(path: Path) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
+    """True if the file can be read a line at a time, as it is."""
     try:
-        with path.open("rb") as file:
-            block = file.read(_BLOCK)
-            if b"\0" in block or block.removeprefix(codecs.BOM_UTF8).lstrip()[:1] != b"{":
-                return False
-            if b"\r" in block and b"\n" not in block:
-                return False
-            while block:
-                decoder.decode(block)
-                block = file.read(_BLOCK)
+        with path.open(encoding="utf-8-sig", newline="\n") as file:
+            first = next((line.strip() for line in file if not line.isspace()), "")
+            return first.startswith("{") and not {"\r", "\0"} & set(first) and all(file)
     except (OSError, UnicodeDecodeError):
-        return False  # `read_text` tries other encodings, and says what is wrong
-    return True
+        return False  # `read_text` decodes it, or says what is wrong
 
 
 def _from_table(path: Path) -> Numbered:
     rows = [
         TableRow(row.line, {_column(name): cell for name, cell in row.cells.items()})
-        for row in read_table(path, REQUIRED)
+        for row in read_table(path, REQUIRED, numbers=(*_FLAGS, *_COUNTS, *_DECIMALS))
     ]
-    points = {name: _decimal_point([row.cells.get(name, "") for row in rows]) for name in _DECIMALS}
+    with_points = {name for name in _DECIMALS for row in rows if "." in row.cells.get(name, "")}
     # An empty list and an unknown one are both saved as a blank. A whole column of them is no knowledge.
     any_expected = any(row.cells["expected_tools"] for row in rows)
     for row in rows:
         record: Record = {name: row.cells[name] for name in REQUIRED}
         for name in (name for name in _OPTIONAL if name in row.cells):
             try:
-                record[name] = _value(name, row.cells[name], points.get(name))
+                record[name] = _value(name, row.cells[name], name in with_points)
             except ValueError as problem:
                 cell = row.cells[name][:40]
                 raise UsageError(f"{path}, line {row.line}: `{name}` is {cell!r}. {problem}") from None
@@ -105,7 +96,7 @@ def _column(name: str) -> str:
     return normalize_name(name).removeprefix("usage_")  # as `pandas.json_normalize` names the token counts
 
 
-def _value(name: str, cell: str, point: str | None) -> Json:
+def _value(name: str, cell: str, column_has_points: bool) -> Json:
     if name in ("expected", "answer"):
         return structure(cell) if cell.startswith("{") else cell or None
     if cell.casefold() in _UNKNOWN:
@@ -116,34 +107,13 @@ def _value(name: str, cell: str, point: str | None) -> Json:
         if cell.casefold() not in _TRUTH:
             raise ValueError("Write true or false.")
         return _TRUTH[cell.casefold()]
-    return _number(_NOT_DIGITS.sub("", cell), point, whole=name in _COUNTS)
-
-
-def _number(text: str, point: str | None, *, whole: bool) -> float:
-    """`point` is the decimal mark that the rest of the column shows, if any does."""
-    if grouped := _GROUPED.fullmatch(text):
-        if whole or point not in (None, grouped[1]):
-            return float(text.replace(grouped[1], ""))
-        if grouped[1] == "," and point is None:
-            raise ValueError(
-                "That comma may be a decimal point or may group thousands. Write a point, or none."
-            )
-    if "," in text:  # of two marks, the last is the decimal one
-        text = (
-            text.replace(",", "")
-            if text.rfind(".") > text.rfind(",")
-            else text.replace(".", "").replace(",", ".")
-        )
+    text = _NOT_DIGITS.sub("", cell)
+    grouped = _GROUPED.fullmatch(text)
+    if grouped and name in _COUNTS:
+        text = text.replace(grouped[1], "")
+    elif "," in text and (grouped or column_has_points):
+        raise ValueError("That comma may be a decimal point or may group thousands. Write a point, or none.")
     try:
-        return float(text)
+        return float(text.replace(",", "."))
     except ValueError:
         raise ValueError("Write a number, or leave it empty.") from None
-
-
-def _decimal_point(cells: list[str]) -> str | None:
-    """The decimal mark of the first cell that proves it, as `0,25` does and `1,250` does not."""
-    for cell in cells:
-        text = _NOT_DIGITS.sub("", cell)
-        if (marks := re.findall(r"\d([.,])(?=\d)", text)) and not _GROUPED.fullmatch(text):
-            return str(marks[-1])
-    return None

@@ -27,7 +27,7 @@ Results of May;;;;
 Model;Domain;Task ID;Mode;Correct;Expected Tools;Tool Calls;Cost USD;Input Tokens;Status;
 modèle;d;01;prompt;WAHR;a | b;"[""a"", {""name"": ""b""}]";0,25;1.200;OK;
 ;;;;;;;;;;
-modèle ;d;1;prompt;FALSCH;"a, b";a;1,500;800;;
+modèle ;d;1;prompt;FALSCH;"a, b";a;1,50;800;;
 modèle;d;2;prompt;WAHR;['a', 'b'];[];$0,50;1 000;ok;
 """
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -59,19 +59,24 @@ def test_a_workbook_reads_the_same(cli):
 
 
 @pytest.mark.parametrize(
-    ("cells", "mean"),
+    ("separator", "cells", "mean"),
     [
-        (["1,500", "0,5"], 1),
-        (["1,500", "0.5"], 750.25),
-        (["1.500", "0,5"], 750.25),
-        (["1.234,5", "1,234.5"], 1234.5),
+        (";", ["1,500", "0,5"], 1),
+        ("\t", ["1,5", "0,5"], 1),
+        ("\t", ["1.500", "0.5"], 1),
+        ("\t", ["1,500", "0.5"], None),
+        (";", ["1.500", "0,5"], None),
+        ("\t", ["1.234,5", "1,234.5"], None),
     ],
 )
-def test_a_column_shows_its_own_decimal_mark(cli, cells, mean):
-    header = "model domain task_id mode correct expected_tools tool_calls latency_s\n".replace(" ", "\t")
-    lines = [f"m\td\t{task}\tprompt\t1\ta\ta\t{cell}\n" for task, cell in enumerate(cells)]
-    Path("t.tsv").write_text("".join([header, *lines]))
-    assert table(cli, "t.tsv", "cost")[0]["latency_s"] == mean
+def test_a_decimal_comma_is_read_unless_it_is_ambiguous(cli, separator, cells, mean):
+    header = "model domain task_id mode correct expected_tools tool_calls latency_s\n"
+    lines = [f"m d {task} prompt 1 a a {cell}\n" for task, cell in enumerate(cells)]
+    Path("t.txt").write_text("".join([header, *lines]).replace(" ", separator))
+    if mean is None:
+        assert_refused(cli("report t.txt"), "`latency_s`", "decimal point")
+    else:
+        assert table(cli, "t.txt", "cost")[0]["latency_s"] == mean
 
 
 def test_another_harnesss_own_fields_do_no_harm(cli):
