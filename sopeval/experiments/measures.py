@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from sopeval.analysis.stats import Floats, lift_interval, paired_p_value
-from sopeval.analysis.tables.base import Column, Row
+from sopeval.analysis.tables.base import ERRORS, Column, Row
 from sopeval.analysis.trials import Trials
 from sopeval.core.errors import UsageError
 from sopeval.core.files import first_problem
@@ -110,6 +110,7 @@ KEYS_PER_TURN = Column("keys_per_turn", "keys a turn", "name")
 PROMPT = Column("prompt", "prompt", "name")
 SAMPLES = Column("samples", "samples", "count")
 CENSORED = Column("censored", "censored", "count")
+SAMPLE_COUNTS = [SAMPLES, ERRORS, CENSORED]
 FORMAT_FAILURES = Column("format_failures", "format failures", "rate")
 
 
@@ -183,7 +184,7 @@ def uncensored(samples: Iterable[Measured[M]]) -> list[Measured[M]]:
 
 
 def sample_counts(samples: Sequence[Measured[M]], scored: int) -> Row:
-    """Return the cells `samples`, `errors` and `censored`."""
+    """Return the cells of SAMPLE_COUNTS."""
     errors = len(samples) - len(without_errors(samples))
     return {"samples": scored, "errors": errors, "censored": sum(sample.censored for sample in samples)}
 

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 from random import Random
-from typing import Protocol
 
 from sopeval.core.answers import without_thinking
 from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
@@ -230,16 +229,6 @@ class Dialogue:
         return trial, Transcript(**self.key._asdict(), conversations=[self.messages])
 
 
-class SumCondition(Protocol):
-    """One setting of the task, which runs a sample and returns its record."""
-
-    @property
-    def name(self) -> str:
-        """Return the name that its trials record as their `mode`."""
-
-    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]: ...
-
-
 @dataclass(frozen=True)
 class MultiTurnCondition:
     """A whole rollout, optionally with a sliding window or a majority vote at each turn."""
@@ -341,3 +330,7 @@ class SingleTurnCondition:
             answer=answer,
         )
         return dialogue.record(measures, total, answer, answer == total)
+
+
+SumCondition = MultiTurnCondition | ErrorHistoryCondition | SingleTurnCondition
+"""One setting of the task. Its trials record its `name` as their `mode`."""

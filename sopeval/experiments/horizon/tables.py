@@ -8,16 +8,17 @@ from typing import Literal
 
 import numpy as np
 
+from sopeval.analysis.compare import P_VALUE
 from sopeval.analysis.stats import wilson
-from sopeval.analysis.tables.base import ERRORS, MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.tables.base import MODEL, Column, Row, Table, ratio, with_interval
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.experiments.horizon.survival import Bools, Survival, closed_form, turns_right
 from sopeval.experiments.measures import (
-    CENSORED,
     FORMAT_FAILURES,
     KEYS_PER_TURN,
     PROMPT,
+    SAMPLE_COUNTS,
     SAMPLES,
     Measured,
     Rollout,
@@ -134,7 +135,7 @@ def horizon(trials: Trials, options: Options) -> Table:
     figures = [*_HORIZON, _PREDICTED, _TURN_ACCURACY, _STEP_ACCURACY, FORMAT_FAILURES, _ARITHMETIC]
     note = "Predicted: the horizon if every turn were right, independently, at the mean turn accuracy."
     rows = [group.summary() for group in _groups(trials)]
-    return Table("Horizon", [*_NAMES, SAMPLES, ERRORS, CENSORED, *figures], rows, [_HORIZON_NOTE, note])
+    return Table("Horizon", [*_NAMES, *SAMPLE_COUNTS, *figures], rows, [_HORIZON_NOTE, note])
 
 
 @table("horizon_levels", applies=has_trials_of(Rollout), order=201)
@@ -219,13 +220,11 @@ def _mitigation_table(title: str, trials: Trials, mitigation: Mitigation, baseli
     columns = [
         *_NAMES,
         _MITIGATIONS[mitigation],
-        SAMPLES,
-        ERRORS,
-        CENSORED,
+        *SAMPLE_COUNTS,
         *_HORIZON,
         _TURN_ACCURACY,
         *with_interval("gain", "gain", "points"),
-        Column("p_value", "p", "p"),
+        P_VALUE,
         FORMAT_FAILURES,
         Column("tokens_per_turn", "tokens a turn", "number"),
     ]

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sopeval.analysis.compare import P_VALUE
 from sopeval.analysis.stats import ALPHA, lift_interval, paired_p_value
-from sopeval.analysis.tables.base import ERRORS, MODEL, Column, Row, Table, rate_cells, ratio, with_interval
+from sopeval.analysis.tables.base import MODEL, Column, Row, Table, rate_cells, ratio, with_interval
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.experiments.measures import (
-    CENSORED,
     FORMAT_FAILURES,
     KEYS_PER_TURN,
     PROMPT,
+    SAMPLE_COUNTS,
     SAMPLES,
     Continuation,
     Measured,
@@ -111,7 +112,7 @@ def single_turn(trials: Trials, options: Options) -> Table:
 def single_turn_probes(trials: Trials, options: Options) -> Table:
     rows = [names | _probe_row(probe) for names, probes in _searches(trials) for probe in probes]
     accuracy = with_interval("accuracy", "accuracy", "rate")
-    columns = [MODEL, PROMPT, Column("keys", "keys", "name"), SAMPLES, ERRORS, CENSORED, *accuracy]
+    columns = [MODEL, PROMPT, Column("keys", "keys", "name"), *SAMPLE_COUNTS, *accuracy]
     return Table("Probes of the single-turn search", [*columns, FORMAT_FAILURES], rows)
 
 
@@ -167,9 +168,7 @@ def self_conditioning(trials: Trials, options: Options) -> Table:
         *_NAMES,
         Column("error_rate", "error rate", "name"),
         Column("realised_rate", "realised", "rate"),
-        SAMPLES,
-        ERRORS,
-        CENSORED,
+        *SAMPLE_COUNTS,
         *with_interval("turn_accuracy", "turn accuracy", "rate"),
         Column("repaired", "repaired", "rate"),
         FORMAT_FAILURES,
@@ -189,7 +188,7 @@ def self_conditioning_trend(trials: Trials, options: Options) -> Table:
         *_NAMES,
         SAMPLES,
         *with_interval("slope", "slope", "points"),
-        Column("p_value", "p", "p"),
+        P_VALUE,
         Column("finding", "finding", "text"),
     ]
     note = (

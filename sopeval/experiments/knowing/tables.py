@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from sopeval.analysis.compare import P_VALUE
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.tables.base import (
     DOMAIN,
@@ -114,6 +115,6 @@ def knowing_gaps(trials: Trials, options: Options) -> Table:
         Column("between", "between", "name"),
         Column("tasks", "tasks", "count"),
         *with_interval("gap", "gap", "points"),
-        Column("p_value", "p", "p"),
+        P_VALUE,
     ]
     return Table("Paired gaps", columns, rows, ["Gaps are in points. The p-values are not corrected."])

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sopeval.analysis.compare import compare, models
+from sopeval.analysis.compare import Contrast, compare
 from sopeval.analysis.diagnose.attempt import Attempt
 from sopeval.analysis.diagnose.diagnose import diagnose
 from sopeval.analysis.load import load_trials
@@ -35,10 +35,7 @@ from sopeval.experiments.optimize.reviser import (
     round_id,
 )
 from sopeval.experiments.optimize.splice import Refused, next_version, spliced
-from sopeval.models.base import (
-    Model,
-    ModelSettings,
-)
+from sopeval.models.base import Model, ModelSettings
 from sopeval.runner.modes.registry import INFORMAL
 from sopeval.runner.plan import Plan, SopPlan, make_plan
 from sopeval.runner.progress import RunState
@@ -234,7 +231,8 @@ class Optimizer:
         return ScoringPlan(self._dev, {self._dev_mode(version): version.sop}, self._conditions)
 
     def _score(self, version: Version) -> None:
-        notice(f"Scoring the {f'revision of round {version.round}' if version.round else 'original'} on dev.")
+        name = f"revision of round {version.round}" if version.round else "original"
+        notice(f"Scoring the {name} on dev.")
         self._finish(self._dev_plan(version), self._settings)
 
     def _finish(self, plan: Plan, options: BatchOptions) -> None:
@@ -242,14 +240,13 @@ class Optimizer:
         if state.left:
             raise Unfinished(state)
 
-    def _lift(self, baseline: str, mode: str) -> Row:
+    def _lift(self, baseline: str, revised: str) -> Row:
         """Return the paired lift of one recorded version over another."""
-        runs = next(
-            each
-            for each in models(load_trials([self._folder]), self._threshold)
-            if each.name == self._model.label
-        )
-        return compare([runs.contrast(baseline, mode).pairs("grounded" if self._is_grounded else "raw")])
+        frame = load_trials([self._folder]).frame
+        frame = frame[frame["model"] == self._model.label]
+        before, after = (frame[frame["mode"] == version] for version in (baseline, revised))
+        contrast = Contrast.between(before, after, threshold=self._threshold)
+        return compare([contrast.pairs("grounded" if self._is_grounded else "raw")])
 
     def _revision(self, number: int) -> Revision | None:
         """Return what the reviser wrote in this round, or None if the folder has no record of it."""
