@@ -44,7 +44,7 @@ class Usage(BaseModel, frozen=True):
 
     @classmethod
     def total(cls, parts: Sequence["Usage"]) -> "Usage":
-        """The sum over requests. A count that is unknown for one of them is unknown for all."""
+        """Return the sum over requests. A count that is unknown for one of them is unknown for all."""
         columns = {name: [getattr(part, name) for part in parts] for name in cls.model_fields}
         return cls(**{name: None if None in c or not c else sum(c) for name, c in columns.items()})
 
@@ -175,7 +175,7 @@ def result_hash(text: str) -> str:
 
 
 def coverage(expected_tools: Iterable[str] | None, called: Iterable[str]) -> float | None:
-    """The share of the expected tools that were called, by name. None where none are known."""
+    """Return the share of the expected tools that were called, by name. None where none are known."""
     if expected_tools is None:
         return None
     expected = set(expected_tools) - HARNESS_TOOLS

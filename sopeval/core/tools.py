@@ -41,7 +41,7 @@ class ToolSpec(BaseModel, frozen=True):
 
 
 def as_json(result: object) -> Json:
-    """A tool's result as plain JSON values. NaN becomes null."""
+    """Return a tool's result as plain JSON values. NaN becomes null."""
     return from_json(to_json(result, inf_nan_mode="null", fallback=_plain))
 
 

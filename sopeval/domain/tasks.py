@@ -101,7 +101,7 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
 
 
 def _winnable(domain: Domain, tasks: Iterator[Task]) -> Iterator[Task]:
-    """To keep only those that are known would keep the easy ones, which end before any judgement."""
+    """Yield the winnable tasks. An unknown one is refused: leaving it out would keep only the easy ones."""
     for task in tasks:
         if task.winnable is None:
             raise UsageError(
@@ -113,7 +113,7 @@ def _winnable(domain: Domain, tasks: Iterator[Task]) -> Iterator[Task]:
 
 
 def _source(domain: Domain, selection: Selection) -> tuple[Source, Path | None]:
-    """A folder's own table wins over `--data`, which is about SOP-Bench's domains."""
+    """Return where the tasks come from. A folder's own table wins over `--data`."""
     if selection.source == "generated":
         return "generated", None
     if domain.task_file is not None:
@@ -128,7 +128,7 @@ def _source(domain: Domain, selection: Selection) -> tuple[Source, Path | None]:
 
 
 def split_of(domain: str, task_id: str) -> Split:
-    """A task's split depends on nothing but its domain and id, so no seed or filter can move it."""
+    """Return a task's split, from its domain and id alone, so that no seed or filter can move it."""
     return "dev" if _digest("split", domain, task_id) % 100 < _DEV_PERCENT else "test"
 
 
@@ -201,7 +201,7 @@ def _guarded(generator: Generator, rng: Random, path: Path) -> Iterator[object]:
 
 
 def _as_cells(row: object, number: int, domain: Domain, path: Path) -> Row:
-    """Columns are matched as in a table, whatever their case or spacing."""
+    """Return a generated row as text. Columns match as in a table, whatever their case or spacing."""
     if not isinstance(row, Mapping):
         raise UsageError(f"{path} yields a {type(row).__name__}. Yield a dict for each task.")
     config = domain.config
@@ -223,7 +223,7 @@ def _digest(*parts: object) -> int:
 
 
 def read_tasks(domain: Domain, path: Path, keep_duplicate_ids: bool = False) -> list[TableRow]:
-    """Every row, with its columns under the names that the domain uses."""
+    """Return every row, with its columns under the names that the domain uses."""
     config = domain.config
     optional = [*config.generated_only, ROW_NUMBER, config.expected_tools_column]
     required = [name for name in (*config.visible, *domain.sop.answer_fields) if name not in optional]
@@ -271,7 +271,7 @@ def _declared_numbers(domain: Domain) -> set[str]:
 
 
 def listed_tools(cell: str) -> list[str] | None:
-    """The tools in a cell. A blank says nothing; `none` and `[]` say that no tool is needed."""
+    """Return the tools in a cell. A blank says nothing; `none` and `[]` say that no tool is needed."""
     if not cell:
         return None
     if isinstance(items := structure(cell), list):

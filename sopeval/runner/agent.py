@@ -1,4 +1,4 @@
-"""Let a model call tools until it answers or a limit is reached."""
+"""The agent loop, which serves every mode and model: call tools until there is an answer or a limit."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -23,9 +23,26 @@ from sopeval.models.base import ContextOverflow, Model, Reply, RequestedCall
 from sopeval.runner.step_server.specs import submit_spec
 from sopeval.sop.model import Sop
 
+REMINDER = (
+    "That reply had neither a tool call nor an answer. If the SOP has steps left, continue with them. "
+    f"Otherwise call {SUBMIT_ANSWER}."
+)
+UNSEEN = "This was written before the results of the calls beside it. Read them, then send it again."
+
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a trial ended.
+
+    Args:
+        status: `ok` if the model answered, or else why it did not, such as `no_answer` or `max_turns`.
+        answer: The value of each answer field.
+        error: A reason, for the record.
+
+    Example:
+        return Outcome("no_answer", error="The planner wrote no plan.")
+    """
+
     status: Status
     answer: Answer | None = None
     error: str | None = None
@@ -33,7 +50,21 @@ class Outcome:
 
 @dataclass
 class Episode:
-    """It holds a task's inputs but not the task, so that no mode can reach the ground truth."""
+    """A trial in progress: what a mode works with, and a log of what has happened.
+
+    The runner makes it. It holds a task's inputs but not the task, so no mode can reach the ground truth.
+
+    Args:
+        model: The model under test.
+        domain: The domain, whose `sop` is the parsed SOP.
+        inputs: All that the model may be told of the task.
+        tools: The trial's own tools, with any injected faults.
+        max_turns: The limit on model turns, over all of the trial's conversations.
+
+    Example:
+        async def sop_last(episode: Episode) -> Outcome:
+            return await converse(episode, episode.open("Follow the SOP.", episode.domain.sop.text))
+    """
 
     model: Model
     domain: Domain
@@ -82,7 +113,7 @@ class Episode:
         return self.steps[-1].step if self.steps and self.steps[-1].step_output is None else None
 
     def limit_reached(self) -> Status | None:
-        """Limits are for the whole trial, so a fresh context earns no extra turns."""
+        """Return the limit that the trial has reached, if any. A fresh context earns no extra turns."""
         if len(self.replies) >= self.max_turns:
             return "max_turns"
         if self.timeout_s is not None and self.latency_s > self.timeout_s:
@@ -106,7 +137,7 @@ class AnyAnswer:
 
 
 def submitted_answer(sop: Sop, calls: Sequence[RequestedCall]) -> Answer:
-    """The answer that a turn submits. As with tags, a value outside the labels, or two values, is wrong."""
+    """Return the answer that a turn submits. A value outside the labels, or two values, is wrong."""
     fields = list(sop.answer_fields)
     given = [pick_fields(call.arguments or {}, fields) for call in calls if call.name == SUBMIT_ANSWER]
     answer = gather(pair for part in given for pair in part.items())
@@ -116,29 +147,38 @@ def submitted_answer(sop: Sop, calls: Sequence[RequestedCall]) -> Answer:
     return answer
 
 
-REMINDER = (
-    "That reply had neither a tool call nor an answer. If the SOP has steps left, continue with them. "
-    f"Otherwise call {SUBMIT_ANSWER}."
-)
-UNSEEN = "This was written before the results of the calls beside it. Read them, then send it again."
-
-
 class Guide:
-    """A mode's say in the loop, between turns. This one has none."""
+    """Hooks that a mode runs between turns. The defaults do nothing.
+
+    Example:
+        class LastTen(Guide):
+            async def after_turn(self, messages):
+                return Outcome("max_turns") if len(messages) > 10 else messages
+    """
 
     async def on_prose(self, text: str, messages: list[Message]) -> bool:
         """Deal with a reply that has neither a call nor an answer. False leaves it to the reminder."""
         return False
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
-        """The conversation to go on with, which may be a fresh one, or else how the trial ends."""
+        """Return the conversation to go on with, which may be a fresh one, or else how the trial ends."""
         return messages
 
 
 async def converse(
     episode: Episode, messages: list[Message], tools: Toolbox | None = None, guide: Guide | None = None
 ) -> Outcome:
-    """Run a trial to its end. `tools` replaces the domain's tools and `submit_answer`, and may refuse it."""
+    """Run the agent loop until the model answers or a limit is reached.
+
+    Args:
+        episode: The trial, which records each turn and call.
+        messages: The conversation, from `episode.open`.
+        tools: Replaces the domain's tools and `submit_answer`, and may refuse an answer.
+        guide: Hooks to run between turns.
+
+    Example:
+        outcome = await converse(episode, episode.open(episode.domain.sop.text, "Begin."))
+    """
     tools = tools or AnyAnswer(episode.tools, episode.domain.sop)
     guide = guide or Guide()
     while True:
@@ -156,7 +196,7 @@ async def converse(
 
 
 async def take_turn(episode: Episode, messages: list[Message], specs: Sequence[ToolSpec]) -> Reply | Outcome:
-    """The model's next reply, or the limit that ends the trial."""
+    """Return the model's next reply, or the limit that ends the trial."""
     if limit := episode.limit_reached():
         return Outcome(limit)
     try:

@@ -37,7 +37,7 @@ class Output:
     line: int
 
     def find_in(self, result: Json) -> Json:
-        """This output's value in its tool's result. Raises KeyError if the result lacks it."""
+        """Return this output's value in its tool's result. Raises KeyError if the result lacks it."""
         if (value := as_object(result)) is None:
             return result
         for name in self.result_path or (self.name,):
@@ -46,7 +46,7 @@ class Output:
 
 
 def _search(value: Json, wanted: str) -> Json:
-    """The value under a name, at the shallowest depth where the name stands."""
+    """Return the value under a name, at the shallowest depth where the name stands."""
     level = [value]
     while level := [item for item in level if isinstance(item, dict)]:
         for name, item in (pair for mapping in level for pair in mapping.items()):

@@ -7,7 +7,14 @@ from sopeval.core.values import Json, as_object, normalize_name, values_equal
 
 
 class Facts(Mapping[str, Json]):
-    """What is known inside a step: the task's inputs, earlier outputs, and this step's tool results."""
+    """What a rule may read: the task's inputs, earlier outputs, and the fields of this step's results.
+
+    Args:
+        known: Values by name. Names match whatever their case or punctuation.
+
+    Example:
+        facts["status"] == "paid" and facts.number("amount") < 500
+    """
 
     def __init__(self, known: Mapping[str, Json]) -> None:
         self._values = {normalize_name(name): value for name, value in known.items()}
@@ -29,7 +36,7 @@ class Facts(Mapping[str, Json]):
         return values_equal(self[name], True)
 
     def results(self, tool: str) -> list[Json]:
-        """Every successful result of a tool in this step, in order."""
+        """Return every successful result of a tool in this step, in order."""
         return self._results.get(tool, [])
 
     def add(self, name: str, value: Json) -> None:
@@ -47,7 +54,15 @@ R = TypeVar("R", bound=OutputRule)
 
 
 class Rules:
-    """A domain's rules. Outputs marked `from` a tool, and arguments named like a fact, need none."""
+    """A domain's judgements, as code. An output `from` a tool, or an argument named like a fact, needs none.
+
+    Example:
+        rules = Rules()
+
+        @rules.output
+        def decision(facts: Facts) -> str:
+            return "reject" if facts.number("risk") >= 70 else "refund"
+    """
 
     def __init__(self) -> None:
         self.outputs: dict[str, OutputRule] = {}

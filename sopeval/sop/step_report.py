@@ -27,7 +27,7 @@ _FIRST_WORD = re.compile(r"[^\s,;()]+")
 
 
 def read_report(text: str, outputs: Sequence[Output], sole: Output | None = None) -> dict[str, Json]:
-    """The outputs that a report gives: as an object, as `name: value` text, or in a plain sentence.
+    """Return the outputs that a report gives: as an object, as `name: value` text, or in a plain sentence.
 
     `sole` is the one output that was asked for, if there is only one. It may stand without its name.
     """
@@ -48,7 +48,7 @@ def read_report(text: str, outputs: Sequence[Output], sole: Output | None = None
 
 
 def is_of_type(output: Output, value: Json) -> bool:
-    """Null passes for any type: an SOP may ask for it where evidence is missing."""
+    """True if a value is of the output's type, or null: an SOP may ask for that where evidence is missing."""
     if values_equal(value, None):
         return True
     if output.labels:
@@ -61,7 +61,7 @@ def is_of_type(output: Output, value: Json) -> bool:
 
 
 def as_declared(output: Output, value: Json) -> Json:
-    """A value of the output's type, in the form that later steps are shown."""
+    """Return a value of the output's type, in the form that later steps are shown."""
     if label := next((label for label in output.labels if values_equal(value, label)), None):
         return label
     if not isinstance(value, str) or output.kind == "text":
@@ -77,7 +77,7 @@ def as_declared(output: Output, value: Json) -> Json:
 
 
 def _in_object(written: dict[str, Json], outputs: Sequence[Output]) -> dict[str, Json]:
-    """By the output's name or, where the tool's result was pasted, by its place in that result."""
+    """Find each output by its name or, where the tool's result was pasted, by its place in that."""
     found = {}
     for output in outputs:
         for spelling in (replace(output, result_path=()), output):
@@ -90,7 +90,7 @@ def _in_object(written: dict[str, Json], outputs: Sequence[Output]) -> dict[str,
 
 
 def _in_text(text: str, outputs: Sequence[Output]) -> dict[str, Json]:
-    """Each value runs from its name to the next name or the end of the line."""
+    """Find each output in prose. A value runs from its name to the next name or the end of the line."""
     marks = []
     for output in outputs:
         name = r"[ _-]".join(map(re.escape, normalize_name(output.name).split("_")))
@@ -106,7 +106,7 @@ def _in_text(text: str, outputs: Sequence[Output]) -> dict[str, Json]:
 
 
 def _is_stated(mention: re.Match[str], output: Output) -> bool:
-    """Whether it gives the value, and does not only suppose one. Free text may itself hold an "if"."""
+    """True if a mention gives the value, and does not only suppose one. Free text may itself hold an "if"."""
     text, start = mention.string, mention.start()
     before = text[max(0, start - _LONGEST_SENTENCE) : start].rpartition("\n")[2]
     may_hold_if = output.kind in ("text", "list") or any(map(_PROVISO.match, output.labels))
@@ -114,7 +114,7 @@ def _is_stated(mention: re.Match[str], output: Output) -> bool:
 
 
 def _fitted(output: Output, written: str) -> Json:
-    """The value in a stretch of text, without the words that follow it."""
+    """Return the value in a stretch of text, without the words that follow it."""
     written = _JOINING.sub("", written.strip(_DECORATION + "\n")).rstrip(_DECORATION + ",;.")
     if output.labels and not is_of_type(output, written):
         before = _REMARK.split(written, maxsplit=1)[0]  # "paid or unpaid" has no such break, and is no label

@@ -33,7 +33,7 @@ class KnowingReference(ReferenceModel):
 
 
 def _plan(domain: Domain, inputs: dict[str, str]) -> Iterator[Json]:
-    """Each tool of the SOP. An argument that the task's inputs do not settle is referred to by its name."""
+    """Yield a call to each tool of the SOP. An argument that the inputs do not settle goes by its name."""
     for tool in (use.name for step in domain.sop.steps for use in step.tools if not use.optional):
         named = {name: f"${name}" for name in domain.tools[tool].spec.required}
         try:

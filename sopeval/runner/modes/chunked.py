@@ -20,7 +20,7 @@ async def chunked(episode: Episode) -> Outcome:
 
 
 async def planner(episode: Episode) -> Outcome:
-    """The executor sees the plan, and never the SOP."""
+    """Have the model write a plan, then hand that over step by step. The executor never sees the SOP."""
     sop = episode.domain.sop
     system = "\n\n".join([prompts.planner_role(sop), prompts.tool_list(episode.tools.specs), sop.text])
     reply = await take_turn(episode, episode.open(system, prompts.WRITE_THE_PLAN), [])
@@ -35,7 +35,7 @@ async def planner(episode: Episode) -> Outcome:
 
 
 def split_plan(plan: str) -> tuple[str, list[str]]:
-    """The text before the first step, and the steps. A plan without numbers is one step."""
+    """Return the text before the first step, and the steps. A plan without numbers is one step."""
     for pattern in _PLAN_STEPS:
         opening, *steps = re.split(rf"^(?={pattern})", plan, flags=re.IGNORECASE | re.MULTILINE)
         if steps:

@@ -95,7 +95,7 @@ class _Scope(Guide):
         return SUBMIT_ANSWER if self._run.at_last_step else REPORT_STEP
 
     async def on_prose(self, text: str, messages: list[Message]) -> bool:
-        """Words that hold the step's outputs are as good as a call to report them."""
+        """Take words that hold the step's outputs as its report."""
         run = self._run
         if not run.due or run.at_last_step or not run.monitor.reads_as_report(text):
             return False

@@ -76,7 +76,7 @@ def tool_list(specs: Sequence[ToolSpec]) -> str:
 
 
 def server_instructions(scoped: bool) -> str:
-    """For the agents of `sopeval serve`, which get no system prompt from us."""
+    """Return the instructions for agents of `sopeval serve`, which get no system prompt from us."""
     fetching = _FETCH_SCOPED_STEPS if scoped else FETCH_STEPS
     return (
         f"{fetching} Pass the run_id of the first reply in every later call. {CONDUCT} "

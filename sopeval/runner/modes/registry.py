@@ -34,7 +34,7 @@ INFORMAL = ("plain", "plain-tools")
 def find_modes(
     names: Sequence[str], task_sets: Sequence[TaskSet], models: Sequence[ModelSettings] = ()
 ) -> dict[str, Mode]:
-    """The named modes. Raises UsageError for one that is unknown or cannot run on these tasks."""
+    """Return the named modes. Raises UsageError for one that is unknown or cannot run on these tasks."""
     modes = {name: MODES.get(name) or _installed(name) for name in names}
     for task_set in task_sets:
         for name in modes:

@@ -28,14 +28,14 @@ class Served:
     """The inputs of a task in the domain's data."""
 
     def tools_for(self, inputs: Mapping[str, Json]) -> Environment:
-        """Mock tools prefer the task's own row, where the client says which task it has."""
+        """Return a run's environment. Mock tools prefer the task's row, if the client names a task."""
         given = self.id_name and inputs.get(self.id_name)
         row = self.data.find(self.id_name, to_text(given)) if self.id_name and given else None
         return Environment(self.tools, self.data if row is None else self.data.for_task(row))
 
 
 def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -> dict[str, Served]:
-    """By SOP name. With `proxy`, the user's own server stands in for every domain's tools."""
+    """Load the SOPs to serve, by name. With `proxy`, that server stands in for every domain's tools."""
     paths = list(dict.fromkeys(path for source in sources for path in _paths(source)))
     proxied = None if proxy is None else _proxied(proxy)
     catalog: dict[str, Served] = {}
@@ -51,7 +51,7 @@ def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -
 
 
 def require_tools(catalog: Mapping[str, Served], mode: str) -> None:
-    """A server can verify only the calls that pass through it."""
+    """Refuse an SOP whose tools are not served: only calls that pass through here can be verified."""
     for served in catalog.values():
         for step in served.sop.steps:
             if lacking := [
@@ -64,7 +64,7 @@ def require_tools(catalog: Mapping[str, Served], mode: str) -> None:
 
 
 def _paths(source: str) -> Iterator[Path]:
-    """Each domain folder and SOP file that a source stands for."""
+    """Yield each domain folder and SOP file that a source stands for."""
     builtin, path = builtin_domains(), Path(source).expanduser().resolve()
     if source == "all" or source in builtin:
         yield from builtin.values() if source == "all" else [builtin[source]]

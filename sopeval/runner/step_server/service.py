@@ -52,7 +52,7 @@ class ClientRun:
         return "no_answer" if run.failure else None
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
-        """Raises OSError if the audit trail cannot be written."""
+        """Make a call and log it. Raises OSError if the audit trail cannot be written."""
         async with self.turn:
             result = await self._logged(name, arguments)
             run = self.run
@@ -204,7 +204,7 @@ class Service:
         return run
 
     def _make_room(self) -> None:
-        """A run that is over is kept only to answer a repeated call, so it gives way."""
+        """Drop a finished run if the server is full. It was kept only to answer a repeated call."""
         if len(self._sessions) >= MOST_RUNS:
             over = next((session for session in self._sessions.values() if session.status), None)
             if over is None:
@@ -250,7 +250,7 @@ class Service:
 
 
 def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
-    """What the audit trail could not hold must not run."""
+    """Refuse arguments that the audit trail could not hold."""
     try:
         written = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
         if len(written) > LARGEST_CALL:
@@ -261,7 +261,7 @@ def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
 
 
 def _merged(twins: list[ToolSpec]) -> ToolSpec:
-    """One listing for a name that SOPs share. It says what they agree on; each run's tool checks the rest."""
+    """Return one spec for a name that SOPs share: what they agree on. Each run's tool checks the rest."""
     properties: dict[str, dict[str, Json]] = {}
     for spec in twins:
         for name, schema in spec.arguments.items():

@@ -26,14 +26,14 @@ RUN_SOP_TOOL = make_tool(
 
 
 def submit_spec(sop: Sop, working: Iterable[Output] = ()) -> ToolSpec:
-    """`working` outputs come first, so that a model writes them before it decides."""
+    """Return the spec of `submit_answer`. `working` outputs come first, to be written before the answer."""
     outputs = [*(output for output in working if not output.is_answer), *sop.answer_fields.values()]
     schemas = {output.name: output_schema(output) for output in outputs}
     return _spec(SUBMIT_ANSWER, "Give the final answer. This ends the task.", schemas)
 
 
 def report_spec(outputs: Iterable[Output]) -> ToolSpec:
-    """`run_sop` cut down to one step's outputs. With none declared, the report is free text."""
+    """Return the spec of `report_step` for these outputs. With none, the report is free text."""
     schemas = {output.name: output_schema(output) for output in outputs}
     return _spec(REPORT_STEP, "Give this step's outputs.", schemas or {"step_output": {"type": "string"}})
 
