@@ -10,6 +10,8 @@ from openpyxl import Workbook
 from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
 from sopeval.core.tabular import read_table
+from sopeval.domain.loader import load_domain
+from sopeval.domain.tasks import read_tasks
 
 CLEAN = 'id,zip,note\n1,02101,None\n2,10001,"café, NA"\n'
 CELLS = [{"id": "1", "zip": "02101", "note": "None"}, {"id": "2", "zip": "10001", "note": "café, NA"}]
@@ -118,3 +120,17 @@ def test_short_text_is_decoded_rightly(encoding, text):
     text = text.replace("Ü", "Üb").replace("é", "és")  # in Windows-1252, `Ü£` is also valid UTF-8
     Path("t").write_bytes(text.encode(encoding))
     assert read_text(Path("t"), limit=100) == text
+
+
+def test_an_output_a_next_line_or_a_tool_declares_a_number_column():
+    Path("domain.toml").write_text('id_column = "id"\ninputs = ["id", "weight", "rate", "sizes"]')
+    Path("a.sop.md").write_text(
+        "### 1. A\n**Expected Output:**\n- `fee` (number; answer)\n"
+        "**Next:**\n- If `weight` is above 2, finish."
+    )
+    Path("tools.py").write_text(
+        "from sopeval import tool\n@tool\ndef quote(rate: float | None, sizes: list[float]):\n    'Quote.'"
+    )
+    Path("tasks.csv").write_text("id;weight;rate;sizes;fee\n1;2,5;0,1;3,7;9,99")
+    (row,) = read_tasks(load_domain(Path.cwd()), Path("tasks.csv"))
+    assert row.cells == {"id": "1", "weight": "2.5", "rate": "0.1", "sizes": "3,7", "fee": "9.99"}

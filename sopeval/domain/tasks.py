@@ -265,8 +265,10 @@ def _declared_numbers(domain: Domain) -> set[str]:
         names |= {name for o in step.outputs if o.kind == "number" for name in (o.name, *o.result_path[-1:])}
         names |= {c.name for b in step.branches for c in b.conditions if c.operator not in ("is", "is not")}
     for tool in domain.tools.values():
-        parameters = tool.spec.parameters.get("properties", {})
-        names |= {name for name, schema in parameters.items() if schema.get("type") == "number"}
+        for name, schema in tool.spec.parameters.get("properties", {}).items():
+            choices = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
+            if any(choice.get("type") == "number" for choice in choices):
+                names.add(name)
     return names
 
 
