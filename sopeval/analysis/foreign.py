@@ -10,9 +10,8 @@ from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
 from sopeval.core.records import Trial
 from sopeval.core.store.reader import Numbered, Warn, parse_lines, read_lines
-from sopeval.core.tabular import LARGEST_TABLE, TableRow, read_table
+from sopeval.core.tabular import LARGEST_TABLE, TableRow, is_workbook, read_table
 from sopeval.core.values import Json, normalize_name, structure
-from sopeval.core.workbook import is_workbook
 
 _FLAGS = ("correct", "scripted", "verified", "winnable")
 _COUNTS = ("repeat", "turns", "longest_reply_tokens", "max_tokens", *TOKEN_COUNTS)

@@ -6,9 +6,7 @@ from difflib import get_close_matches
 
 
 class UsageError(Exception):
-    """Bad input from the user, such as a flag, a file or a domain folder.
-
-    Catch it around any public function. Its message is one line that names the cause and the fix.
+    """Bad input, such as a setting or a file. Catch it to show its one line: the cause and the fix.
 
     Example:
         try:
@@ -19,9 +17,7 @@ class UsageError(Exception):
 
 
 class ToolError(Exception):
-    """Raise it in a tool that was called rightly but cannot give a result.
-
-    The model sees the message, and the trial goes on. For a fault of the caller's, raise `BadCall`.
+    """Raise it in a tool that was called rightly but failed. The model sees the message and carries on.
 
     Example:
         raise ToolError("The credit bureau is not answering.")
@@ -29,9 +25,7 @@ class ToolError(Exception):
 
 
 class BadCall(ToolError):
-    """Raise it in a tool for a fault that the caller could mend: an unknown id or a wrong argument.
-
-    The model sees the message, and the trial goes on.
+    """The `ToolError` to raise for a fault that the caller could mend: an unknown id or a wrong argument.
 
     Example:
         raise BadCall(f"No order has the id {order_id!r}.")

@@ -4,21 +4,28 @@ import csv
 import io
 import json
 import re
+import warnings
+import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date, datetime, time
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from sopeval.core.errors import UsageError, notice
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import Json, normalize_name
-from sopeval.core.workbook import is_workbook, read_sheets
 
 LARGEST_TABLE = 512 * MEGABYTE
 _LONGEST_HEADER = 10_000
 _ROWS_ABOVE_HEADER = 20
 _COMMA_NUMBER = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+_ZIP = b"PK\x03\x04"
+_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_PADDED = re.compile(r"(0+)(?:\.(0+))?")
 
 NumberedCells = tuple[int, list[str]]
 Names = dict[str, str]  # column names, by their normalized form
@@ -33,12 +40,10 @@ class TableRow:
 def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str] = (), numbers: Collection[str] | None = None
 ) -> list[TableRow]:
-    """Return the rows of a CSV, TSV, XLSX or JSONL file.
+    """Return the rows of a CSV, TSV, XLSX or JSONL file that has the `required` columns, in any spelling.
 
-    Args:
-        required: Columns that the file must have, in any case or spacing. They come back under these names.
-        optional: Other columns to rename so. The rest keep the file's spelling.
-        numbers: Columns that are declared numbers, in which `12,5` between semicolons becomes `12.5`.
+    Required and optional columns come back under the names asked for. In the columns that `numbers`
+    declares, `12,5` between semicolons becomes `12.5`.
     """
     wanted = {normalize_name(name): name for name in required}
     known = {normalize_name(name): name for name in optional} | wanted
@@ -46,7 +51,7 @@ def read_table(
         return _rows(_only_sheet(path, wanted), wanted, known, path)
     text = read_text(path, LARGEST_TABLE)
     if path.suffix.casefold() in (".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text):
-        return _json_rows(text, wanted, known, path)
+        return _rows(_filled(_json_lines(text, path)), wanted, known, path)
     delimiter = _sniff_delimiter(text, wanted)
     rows = _rows(_filled(_csv_lines(text, delimiter, path)), wanted, known, path)
     if delimiter == ";" and rows and numbers is not None:
@@ -86,7 +91,7 @@ def _filled(lines: Iterable[NumberedCells]) -> Iterator[NumberedCells]:
 
 
 def _only_sheet(path: Path, wanted: Names) -> Iterator[NumberedCells]:
-    sheets = read_sheets(path, LARGEST_TABLE)
+    sheets = _read_sheets(path, LARGEST_TABLE)
     missing = {name: len(_find_header(_filled(lines), wanted)[1]) for name, lines in sheets.items()}
     if len(fitting := [name for name in sheets if not missing[name]]) > 1:
         raise UsageError(f"{path}: the sheets {fitting[0]!r} and {fitting[1]!r} both hold a table. Keep one.")
@@ -121,7 +126,7 @@ def _find_header(lines: Iterator[NumberedCells], wanted: Names) -> tuple[Numbere
 def _rows(lines: Iterator[NumberedCells], wanted: Names, known: Names, path: Path) -> list[TableRow]:
     (line, written), missing = _find_header(lines, wanted)
     if missing:
-        raise UsageError(f"{path} has no column named {', '.join(missing)}. Add it to the header row.")
+        raise UsageError(f"{path} has no column named {', '.join(missing)}. Add it, or correct its name.")
     _refuse_duplicates(written, path, line)
     header = [known.get(normalize_name(name), name) for name in written]
     keys = [normalize_name(name) for name in header]
@@ -147,24 +152,16 @@ def _refuse_duplicates(names: Iterable[str], path: Path, line: int) -> None:
         seen.add(normalize_name(name))
 
 
-def _json_rows(text: str, wanted: Names, known: Names, path: Path) -> list[TableRow]:
-    """Read one object from each line. A name that a line lacks is a blank cell."""
-    records = [
-        (line, _json_cells(written, path, line))
-        for line, written in enumerate(text.split("\n"), 1)
-        if written.strip()
-    ]
-    header: dict[str, str] = {}
-    for name in (name for _, cells in records for name in cells):
-        header.setdefault(normalize_name(name), known.get(normalize_name(name), name))
-    if lacking := [name for key, name in wanted.items() if key not in header]:
-        raise UsageError(f"{path} has no column named {', '.join(lacking)}. Add it to each line.")
-    blank = dict.fromkeys(header.values(), "")
-    return [
-        TableRow(line, blank | {header[normalize_name(name)]: cell for name, cell in cells.items()})
-        for line, cells in records
-        if any(cells.values())
-    ]
+def _json_lines(text: str, path: Path) -> Iterator[NumberedCells]:
+    """Yield a header of every name, and then each line's object as cells, blank where it lacks a name."""
+    records = {n: _json_cells(line, path, n) for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    header: Names = {}
+    for name in (name for cells in records.values() for name in cells):
+        header.setdefault(normalize_name(name), name)
+    yield 0, list(header.values())
+    for line, cells in records.items():
+        by_key = {normalize_name(name): cell for name, cell in cells.items()}
+        yield line, [by_key.get(key, "") for key in header]
 
 
 def _json_cells(written: str, path: Path, line: int) -> dict[str, str]:
@@ -184,3 +181,76 @@ def _json_cell(value: Json, spelled: Json) -> str:
     if isinstance(spelled, str):
         return spelled.strip().encode(errors="replace").decode()  # JSON can spell half a character
     return "" if value is None or value != value else json.dumps(value, ensure_ascii=False)
+
+
+def is_workbook(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+    except OSError:
+        return False  # the text reader says why
+    if start == _OLD_EXCEL:
+        raise UsageError(f"{path} is an .xls file, or has a password. Save it as plain .xlsx or as CSV.")
+    return start == _ZIP
+
+
+def _read_sheets(path: Path, limit: int) -> dict[str, list[NumberedCells]]:
+    """Return the numbered rows of each visible sheet. `limit` bounds the unpacked size in bytes."""
+    from openpyxl import load_workbook
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if (size := sum(member.file_size for member in archive.infolist())) > limit:
+                raise UsageError(
+                    f"{path} unpacks to {size / MEGABYTE:.0f} MB, over the limit of {limit / MEGABYTE:g} MB. "
+                    "Check that it is the right file, or split it."
+                )
+        data = path.read_bytes()
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
+            values, formulas = (
+                load_workbook(io.BytesIO(data), read_only=True, data_only=only) for only in (True, False)
+            )
+            return {
+                sheet.title: list(_sheet_rows(sheet, formulas[sheet.title], path))
+                for sheet in values.worksheets
+                if sheet.sheet_state == "visible"
+            }
+    except UsageError:
+        raise
+    except Exception:  # a damaged archive fails in the zip, XML and cell layers alike
+        raise UsageError(f"{path} is not text, nor a readable .xlsx file. Save it as .xlsx or CSV.") from None
+
+
+def _sheet_rows(values: Any, formulas: Any, path: Path) -> Iterator[NumberedCells]:
+    for sheet in (values, formulas):
+        sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
+    for line, (cells, written) in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
+        for cell, source in zip(cells, written, strict=True):
+            # A formula whose result is empty text has the type "str".
+            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
+                raise UsageError(
+                    f"{path}, cell {source.coordinate}: a formula with no saved result. "
+                    "Open the file in a spreadsheet program and save it."
+                )
+        yield line, [_text(cell.value, cell.number_format or "") for cell in cells]
+
+
+def _text(value: object, number_format: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, number_format)
+    if isinstance(value, datetime):
+        return value.date().isoformat() if value.time() == time() else value.isoformat(" ")
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def _number(value: float, number_format: str) -> str:
+    """Spell a number with the zeros that a format such as `00000` or `0.00` adds, never rounded."""
+    exact = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel's own precision
+    whole, _, fraction = f"{abs(exact):f}".partition(".")
+    if padded := _PADDED.fullmatch(number_format):
+        whole, fraction = whole.zfill(len(padded[1])), fraction.ljust(len(padded[2] or ""), "0")
+    return f"{'-' if exact < 0 else ''}{whole}{'.' if fraction else ''}{fraction}"

@@ -11,15 +11,7 @@ Generator = Callable[[Random], Iterator[dict[str, object]]]
 
 
 def deck(rng: Random, items: Iterable[T]) -> Iterator[T]:
-    """Yield the items for ever, reshuffled each round, so that every prefix is nearly balanced.
-
-    Args:
-        rng: The seeded source of randomness that `generate` is given.
-        items: What to deal. Repeat an item to make it more frequent.
-
-    Example:
-        for decision in deck(rng, ["approve", "approve", "reject"]): ...
-    """
+    """Yield the items for ever, reshuffled each round, so that every prefix is nearly balanced."""
     cards = list(items)
     while True:
         rng.shuffle(cards)
@@ -27,15 +19,7 @@ def deck(rng: Random, items: Iterable[T]) -> Iterator[T]:
 
 
 def serials(rng: Random, digits: int) -> Iterator[str]:
-    """Yield random strings of digits that never repeat, until all are used.
-
-    Args:
-        rng: The seeded source of randomness that `generate` is given.
-        digits: The length of each string.
-
-    Example:
-        order_ids = (f"ORD{serial}" for serial in serials(rng, 6))
-    """
+    """Yield random strings of digits that never repeat, until all are used."""
     used: set[int] = set()
     while len(used) < 10**digits:
         if (serial := rng.randrange(10**digits)) not in used:

@@ -1,7 +1,7 @@
 """Read a folder in SOP-Bench's layout: sop.txt, metadata.json, toolspecs.json, tools.py and a CSV."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from sopeval.core.errors import ToolError, UsageError
 from sopeval.core.files import check, read_json
-from sopeval.core.tabular import TableRow, read_table
+from sopeval.core.tabular import read_table
 from sopeval.core.tools import ToolSpec, as_json
 from sopeval.core.values import Json, normalize_name
 from sopeval.domain.model import EXPECTED_TOOLS, ROW_NUMBER, DomainConfig, SpecFile
@@ -54,10 +54,11 @@ def derive_config(folder: Path) -> DomainConfig:
     listed = metadata.input_columns or _also_without_answers(folder, columns)
     if not (inputs := [name for name in listed if normalize_name(name) not in hidden]):
         raise UsageError(f"{folder / METADATA_FILE} leaves nothing to show the model. List `input_columns`.")
+    has_ids = len({row.cells[columns[0]] for row in rows} - {""}) == len(rows)
     return DomainConfig(
         description=metadata.description,
         tasks=table.name,
-        id_column=columns[0] if _is_unique(columns[0], rows) else ROW_NUMBER,
+        id_column=columns[0] if has_ids else ROW_NUMBER,
         inputs=inputs,
         answers=metadata.output_columns,
     )
@@ -79,13 +80,8 @@ def _also_without_answers(folder: Path, columns: list[str]) -> list[str]:
         rows = read_table(folder / _WITHOUT_ANSWERS, columns[:1])
     except UsageError:
         return columns
-    return [
-        name for name in columns if not rows or normalize_name(name) in map(normalize_name, rows[0].cells)
-    ]
-
-
-def _is_unique(column: str, rows: Sequence[TableRow]) -> bool:
-    return len({row.cells[column] for row in rows} - {""}) == len(rows)
+    kept = set(map(normalize_name, rows[0].cells if rows else columns))
+    return [name for name in columns if normalize_name(name) in kept]
 
 
 def specified_tools(path: Path, module: ModuleType | None) -> tuple[list[Tool], SpecFile]:
@@ -96,9 +92,8 @@ def specified_tools(path: Path, module: ModuleType | None) -> tuple[list[Tool], 
         raise UsageError(f"{path} is not a list of tools. Write one, each with a `name`.")
     functions = _functions(module) if module else {}
     specs = [_spec(entry, position, path) for position, entry in enumerate(entries, 1)]
-    return [Tool(spec, partial(_run, functions, spec.name)) for spec in specs], SpecFile(
-        path, specs, functions
-    )
+    tools = [Tool(spec, partial(_run, functions, spec.name)) for spec in specs]
+    return tools, SpecFile(path, specs, functions)
 
 
 def _spec(entry: Json, position: int, path: Path) -> ToolSpec:

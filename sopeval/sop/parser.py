@@ -213,6 +213,7 @@ def _step(position: int, title: str, heading_line: int, lines: list[Line]) -> St
     def under(label: str) -> list[Line]:
         return [item for name, item in items if name == label]
 
+    outputs = {item: output for item in under("expected output") if (output := _output(item))}
     return Step(
         number=position,
         title=title,
@@ -222,15 +223,11 @@ def _step(position: int, title: str, heading_line: int, lines: list[Line]) -> St
             for item in under("tools")
             for name, optional in _TOOL.findall(item.text)
         ),
-        outputs=tuple(output for item in under("expected output") if (output := _output(item))),
+        outputs=tuple(outputs.values()),
         branches=tuple(_branch(item) for item in under("next")),
         line=heading_line,
-        prose=tuple(item for label, item in items if not _is_markup(label, item)),
+        prose=tuple(item for label, item in items if label not in ("tools", "next") and item not in outputs),
     )
-
-
-def _is_markup(label: str, item: Line) -> bool:
-    return label in ("tools", "next") or (label == "expected output" and _output(item) is not None)
 
 
 def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:

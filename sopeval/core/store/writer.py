@@ -1,5 +1,6 @@
 """Write a run folder so that a crash at any moment loses no finished trial."""
 
+import codecs
 import os
 import shutil
 import sys
@@ -11,24 +12,21 @@ from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from sopeval.core.errors import UsageError
 from sopeval.core.records import DEFAULT_THRESHOLD, Transcript, Trial, TrialKey
-from sopeval.core.store.jsonl import JsonlAppender
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
 from sopeval.core.store.spend import SPEND_FILE, Event, Spend, read_spend
 from sopeval.core.values import Json
 
+_BLOCK = 1 << 16
 _RESERVE_BYTES = 8 << 20  # the records of about a thousand trials
 
 
 class RunWriter(ExitStack):
-    """Appends trials to a locked run folder.
-
-    Entering reads the folder and checks the manifest against it. Nothing changes until `begin`.
-    """
+    """Appends to a locked run folder. Entering checks the manifest; nothing changes until `begin`."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__()
@@ -91,7 +89,7 @@ class RunWriter(ExitStack):
             except OSError as error:
                 self.failure = self.failure or error
 
-    def _write(self, lines: JsonlAppender, record: bytes) -> int | None:
+    def _write(self, lines: "JsonlAppender", record: bytes) -> int | None:
         for _ in range(2):
             try:
                 return lines.append(record)
@@ -155,3 +153,47 @@ class RunWriter(ExitStack):
 def is_grounded(correct: bool, coverage: float | None) -> bool | None:
     """True for a grounded success at the default threshold, or None if the expected tools are unknown."""
     return None if coverage is None else correct and coverage >= DEFAULT_THRESHOLD
+
+
+class JsonlAppender:
+    """An append-only file that `stack` closes. A line is one unbuffered write, so processes can share it."""
+
+    def __init__(self, path: Path, stack: ExitStack, permissions: int = 0o666) -> None:
+        path.touch(permissions)
+        self._file = stack.enter_context(path.open("a+b", buffering=0))
+        self._is_synced = True
+        self._repair_last_line()
+
+    def append(self, record: bytes) -> int:
+        """Write the whole line or none of it, and return its offset."""
+        line, written = record + b"\n", 0
+        try:
+            while written < len(line):
+                written += self._file.write(line[written:])
+        except BaseException:
+            if written:
+                self._file.truncate(self._file.tell() - written)
+            raise
+        self._is_synced = False
+        return self._file.tell() - written
+
+    def sync(self) -> None:
+        if not self._is_synced:
+            self._is_synced = True
+            os.fsync(self._file.fileno())
+
+    def _repair_last_line(self) -> None:
+        """End a last line that is whole, or drop one that is torn."""
+        file = self._file
+        start, tail = file.seek(0, os.SEEK_END), b""
+        while start and b"\n" not in tail:
+            size = min(_BLOCK, start)
+            start = file.seek(start - size)
+            tail = file.read(size) + tail
+        before, newline, last = tail.rpartition(b"\n")
+        if last:
+            try:
+                from_json(last.removeprefix(codecs.BOM_UTF8))
+                file.write(b"\n")
+            except ValueError:
+                file.truncate(start + len(before + newline))

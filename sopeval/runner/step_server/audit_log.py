@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from sopeval.core.errors import UsageError
-from sopeval.core.store.jsonl import JsonlAppender
 from sopeval.core.store.manifest import MANIFEST_FILE
 from sopeval.core.store.reader import TRIALS_FILE
+from sopeval.core.store.writer import JsonlAppender
 from sopeval.core.values import Json
 
 CALLS_FILE = "calls.jsonl"
