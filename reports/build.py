@@ -59,7 +59,7 @@ class Study:
         self.main, self.ten, self.prose = (sopeval.load_trials(path) for path in self.files.values())
 
     def majority(self, model: str, domain: str | None = None) -> Row:
-        """What the commonest answer of each domain would score on the tasks that a model ran."""
+        """Return what each domain's commonest answer would score on the tasks that a model ran."""
         tasks = self.main.frame.query("model == @model").drop_duplicates("task")
         tasks = tasks[tasks["domain"] == domain] if domain else tasks
         right = sum(t.task_id in self.domains[t.domain]["majority_is_right_on"] for t in tasks.itertuples())
@@ -196,7 +196,7 @@ table = cache(sopeval.build_table)
 
 
 def figure(trials: Trials, name: str, column: str, *, bare: bool = False, **where: str) -> str:
-    """One cell of one of `report`'s tables."""
+    """Return one cell of one of `report`'s tables."""
     found = table(trials, name)
     (row,) = [row for row in found.rows if where.items() <= row.items()]
     (shown,) = [each for each in found.columns if each.name == column]

@@ -6,7 +6,7 @@ import pytest
 
 from sopeval.analysis.load import load_trials
 from sopeval.analysis.report.build import build_tables
-from sopeval.analysis.report.figures import cost, heat_map, lift, lift_by_domain, outcomes, thresholds
+from sopeval.analysis.report.figures import cost, lift, outcomes
 from sopeval.analysis.report.figures.base import NothingToDraw, label, styled
 from sopeval.analysis.report.figures.registry import FigureKind
 from sopeval.analysis.trials import Options

@@ -34,7 +34,7 @@ Record = dict[str, Any]
 
 
 def score(record: Record) -> Record:
-    """Arguments become the number of the expected call that they match, which is all that a table reads."""
+    """Reduce a record to its scores. Arguments become the number of the expected call they match."""
     steps = record["expected_steps"]
     due = [call for step in steps for call in step["tool_calls"]]
 
@@ -57,7 +57,7 @@ def score(record: Record) -> Record:
 
 
 def baselines(domain: str, drawn: set[str]) -> Record:
-    """Always giving the commonest answer of the domain's official tasks, on those and on the ones drawn."""
+    """Score the commonest answer of a domain's official tasks, on those and on the ones drawn."""
     (loaded,) = load_domains([domain])
     tasks = load_tasks(loaded, Selection(source="official")).tasks
     ((commonest, count),) = Counter(canonical(task.expected) for task in tasks).most_common(1)
