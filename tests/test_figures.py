@@ -8,7 +8,6 @@ from sopeval.analysis.load import load_trials
 from sopeval.analysis.report.build import build_tables
 from sopeval.analysis.report.figures import cost, lift, outcomes
 from sopeval.analysis.report.figures.base import NothingToDraw, label, styled
-from sopeval.analysis.report.figures.registry import FigureKind
 from sopeval.analysis.trials import Options
 from tests.support.runs import assert_refused, trial, write_trials
 
@@ -25,12 +24,11 @@ def known_run(**more):
     ]
 
 
-def drawn(module, records):
+def drawn(kind, records):
     """The axes of a figure, at a threshold of 1."""
-    (module,) = [kind for kind in vars(module).values() if isinstance(kind, FigureKind)]
-    tables = build_tables(load_trials([Path(write_trials(records))]), [module.table], Options(threshold=1))
+    tables = build_tables(load_trials([Path(write_trials(records))]), [kind.table], Options(threshold=1))
     with styled():
-        return module.draw(tables).axes
+        return kind.draw(tables).axes
 
 
 def marks(axes):
@@ -47,7 +45,7 @@ def links(axes):
 
 
 def test_the_forest_plots_put_each_lift_on_its_own_labelled_and_linked_line():
-    (pooled,), (by_domain,) = drawn(lift, known_run()), drawn(lift_by_domain, known_run())
+    (pooled,), (by_domain,) = drawn(lift.draw_lift, known_run()), drawn(lift.draw_lift_by_domain, known_run())
     assert marks(pooled) == [(pytest.approx(0.4), 1)]
     assert pooled.texts[-1].get_text().startswith("+40.0 [")
     assert [tick.get_text() for tick in by_domain.get_yticklabels()] == ["d", "e", "mean of domains"]
@@ -58,7 +56,7 @@ def test_the_forest_plots_put_each_lift_on_its_own_labelled_and_linked_line():
 
 
 def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
-    (axes,) = drawn(heat_map, [*known_run(), trial(0, "mcp", domain="f", status="error")])
+    (axes,) = drawn(outcomes.draw_heat_map, [*known_run(), trial(0, "mcp", domain="f", status="error")])
     texts = {text.get_position(): text.get_text() for text in axes.texts}
     assert {cell: texts[place] for cell, place in links(axes).items()} == {
         ("d", "prompt"): "20",
@@ -70,7 +68,10 @@ def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
 
 
 def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away():
-    (bars,), (curves,) = drawn(outcomes, known_run()), drawn(thresholds, known_run())
+    (bars,), (curves,) = (
+        drawn(outcomes.draw_outcomes, known_run()),
+        drawn(outcomes.draw_thresholds, known_run()),
+    )
     prompt = [tick.get_text() for tick in bars.get_yticklabels()].index("prompt")
     assert [part[prompt].get_width() for part in bars.containers] == pytest.approx([0.1, 0.4, 0.5])
     baseline, mode = (list(line.get_ydata()) for line in curves.lines)
@@ -80,15 +81,15 @@ def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away()
 
 @pytest.mark.parametrize(("price", "unit", "x"), [(0.02, "dollars", 0.02), (None, "tokens", 1000)])
 def test_cost_is_in_tokens_where_there_is_no_price(price, unit, x):
-    (axes,) = drawn(cost, known_run(usage=USAGE, cost_usd=price))
+    (axes,) = drawn(cost.draw_cost, known_run(usage=USAGE, cost_usd=price))
     assert axes.get_xlabel() == f"{unit} per trial"
     assert sorted(marks(axes)) == [pytest.approx((x, 0.1)), pytest.approx((x, 0.5))]
 
 
 def test_an_unknown_cost_is_not_drawn_as_zero():
     with pytest.raises(NothingToDraw, match="neither prices nor token counts"):
-        drawn(cost, known_run())
-    (axes,) = drawn(cost, [trial(1, "mcp", cost_usd=0.5), trial(1, "prompt")])
+        drawn(cost.draw_cost, known_run())
+    (axes,) = drawn(cost.draw_cost, [trial(1, "mcp", cost_usd=0.5), trial(1, "prompt")])
     assert marks(axes) == [(0.5, 1)]
     assert "unknown: prompt" in axes.get_xlabel()
 

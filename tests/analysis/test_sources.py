@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from sopeval import load_trials
+from sopeval.analysis.schema import served_trial
 from tests.analysis.support import assert_has, paired
 from tests.support.runs import assert_refused, table, trial, trials, write_trials
 
@@ -249,3 +250,12 @@ def test_a_call_in_a_providers_form_is_judged_by_its_arguments(tmp_path, call):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     misses = load_trials(tmp_path / "rows.json").frame["strict_miss"]
     assert list(misses.fillna("none")) == ["none", "none", *["wrong_argument"] * 3]
+
+
+def test_a_row_of_an_audit_trail_is_typed_without_a_score():
+    calls = [{"name": "run_sop"}, {"name": "a", "arguments": {}, "result": "{}"}, {"name": "b"}]
+    row = {"model": "client", "domain": "d", "task_id": "1", "mode": "mcp", "status": None}
+    served = served_trial(row | {"tool_calls": calls}, "trials.jsonl, line 1")
+    assert not {"correct", "status"} & served.model_fields_set
+    recorded = [(call.name, call.result, "arguments" in call.model_fields_set) for call in served.tool_calls]
+    assert recorded == [("a", "{}", True), ("b", None, False)]
