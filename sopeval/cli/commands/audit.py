@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from sopeval.cli import options
 
 if TYPE_CHECKING:
-    from sopeval.domain.audit.findings import Audit
+    from sopeval.domain.audit.audit import Audit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

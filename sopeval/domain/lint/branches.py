@@ -1,16 +1,18 @@
-"""Rules on a step's Next lines, found by trying them on a value from each range that they tell apart."""
+"""Rules on a step's Next lines, found by probing them with a value from each range that they distinguish."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import pairwise, product
 from math import prod
 
 from sopeval.core.values import normalize_name, number, values_equal
-from sopeval.domain.lint.finding import Finding, Subject, instead, quoted
+from sopeval.domain.lint.finding import Finding, Subject, instead, labels_of, quoted
 from sopeval.sop.conditions import Comparison, evaluate
-from sopeval.sop.model import Branch, Output, Sop, Step
+from sopeval.sop.engine import possible_exits
+from sopeval.sop.graph import END, successor
+from sopeval.sop.model import Branch, Sop, Step
 
 _MOST_TESTS = 200_000
 _ANYTHING_ELSE = "anything else"
@@ -19,31 +21,33 @@ _JUMP = re.compile(
 )
 
 Case = dict[str, str]
+Labels = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class _Probe:
     case: Case
-    matches: list[Branch]
+    taken: Branch | None
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    for step in subject.sop.steps:
-        if not step.branches:
-            yield from _in_prose(subject, step)
-            continue
-        strays = list(_unknown_labels(subject, step))
-        yield from strays
-        if not strays and (probes := _try(subject.sop, step)):
+    sop = subject.sop
+    answers = {normalize_name(name): labels_of(output) for name, output in sop.answer_fields.items()}
+    last_call = max((step.number for step in sop.steps if step.required_tools), default=0)
+    for step, labels in _labels_by_step(sop):
+        if not step.branches and step is not sop.steps[-1]:
+            yield from _prose_jumps(subject, step, tools_follow=step.number < last_call)
+        if unknown := list(_unknown_labels(subject, step, labels, answers)):
+            yield from unknown
+        elif probes := _probe(step, labels):
             yield from _overlaps(subject, step, probes)
             yield from _gaps(subject, step, probes)
 
 
-def _in_prose(subject: Subject, step: Step) -> Iterator[Finding]:
-    """Only Next lines are followed, so the skipped steps' tools would be expected of every task."""
-    later = subject.sop.steps[step.number :]
-    report = subject.error if any(one.required_tools for one in later) else subject.warning
-    for item in step.prose if later else ():
+def _prose_jumps(subject: Subject, step: Step, tools_follow: bool) -> Iterator[Finding]:
+    """Report jumps stated only in prose. Every task would be expected to call the skipped steps' tools."""
+    report = subject.error if tools_follow else subject.warning
+    for item in step.prose:
         for jump in _JUMP.finditer(item.text):
             if not jump[1] or int(jump[1]) > step.number + 1:
                 yield report(
@@ -54,67 +58,58 @@ def _in_prose(subject: Subject, step: Step) -> Iterator[Finding]:
                 )
 
 
-def live_exits(sop: Sop, step: Step) -> list[Branch | None]:
-    """A step's exits, less the way on to the next step where its Next lines leave no case for that."""
-    probes = _try(sop, step) if step.branches else []
-    covered = bool(probes) and all(probe.matches for probe in probes)
-    return [branch for branch in step.exits if branch or not covered]
+def live_exits(sop: Sop) -> dict[int, list[Branch | None]]:
+    """Return each step's exits, without the fall-through where its Next lines cover every case."""
+    exits = {}
+    for step, labels in _labels_by_step(sop):
+        probes = _probe(step, labels)
+        covered = bool(probes) and all(probe.taken for probe in probes)
+        exits[step.number] = [branch for branch in step.exits if branch or not covered]
+    return exits
 
 
-def _declared(sop: Sop, step: Step, name: str) -> list[Output]:
-    return [
-        o
-        for one in sop.steps[: step.number]
-        for o in one.outputs
-        if normalize_name(o.name) == normalize_name(name)
-    ]
+def _labels_by_step(sop: Sop) -> Iterator[tuple[Step, Labels]]:
+    """Yield each step with the labels declared so far, in one mapping that is updated in place."""
+    labels: dict[str, tuple[str, ...]] = {}
+    for step in sop.steps:
+        for output in step.outputs:
+            name, own = normalize_name(output.name), labels_of(output)
+            earlier = labels.get(name, own)
+            # One open-ended declaration leaves the name open-ended.
+            labels[name] = tuple(dict.fromkeys(earlier + own)) if earlier and own else ()
+        yield step, labels
 
 
-def _labels(outputs: list[Output]) -> list[str] | None:
-    """Every value that the outputs allow, or None if there is no end to them."""
-    options = [["yes", "no"] if output.kind == "yes/no" else output.labels for output in outputs]
-    return (
-        list(dict.fromkeys(label for one in options for label in one)) if options and all(options) else None
-    )
-
-
-def _unknown_labels(subject: Subject, step: Step) -> Iterator[Finding]:
-    answers = {normalize_name(name): output for name, output in subject.sop.answer_fields.items()}
+def _unknown_labels(subject: Subject, step: Step, declared: Labels, answers: Labels) -> Iterator[Finding]:
     for branch in step.branches:
-        uses = [
-            (c.name, c.value, _declared(subject.sop, step, c.name))
-            for c in branch.conditions
-            if _is_equality(c)
-        ]
-        uses += [(name, value, [answers[normalize_name(name)]]) for name, value in branch.finish_with]
-        for name, value, outputs in uses:
-            labels = _labels(outputs)
+        uses = [(test.name, test.value, declared) for test in branch.conditions if not test.is_ordering]
+        uses += [(name, value, answers) for name, value in branch.finish_with]
+        for name, value, allowed in uses:
+            labels = allowed.get(normalize_name(name))
             if labels and not any(values_equal(value, label) for label in (*labels, None)):
                 fix = instead(value, labels, f"Use one of {quoted(labels)}, or declare it.")
                 yield subject.error(branch.line, "unknown-label", f"`{name}` cannot be `{value}`.", fix)
 
 
-def _is_equality(test: Comparison) -> bool:
-    return test.operator in ("is", "is not")
-
-
-def _try(sop: Sop, step: Step) -> list[_Probe]:
-    """The lines that match in each case. Empty where there are too many cases to try."""
+def _probe(step: Step, labels: Labels) -> list[_Probe]:
+    """Return the exit taken in each case, or nothing if there is no Next line or there are too many cases."""
     tests: dict[str, list[Comparison]] = {}
-    for test in (test for branch in step.branches for test in branch.conditions):
-        tests.setdefault(normalize_name(test.name), []).append(test)
-    values = {name: _samples(tests[name], _declared(sop, step, name)) for name in tests}
-    if prod(map(len, values.values())) * sum(map(len, tests.values())) > _MOST_TESTS:
+    for branch in step.branches:
+        for test in branch.conditions:
+            tests.setdefault(normalize_name(test.name), []).append(test)
+    values = {name: _samples(tests[name], labels.get(name, ())) for name in tests}
+    if not step.branches or prod(map(len, values.values())) * sum(map(len, tests.values())) > _MOST_TESTS:
         return []
     cases = (dict(zip(values, choice, strict=True)) for choice in product(*values.values()))
-    return [_Probe(c, [b for b in step.branches if evaluate(b.conditions, c) is True]) for c in cases]
+    # The last possible exit is the first that is sure to match.
+    return [_Probe(case, possible_exits(step, case)[-1]) for case in cases]
 
 
-def _samples(tests: list[Comparison], outputs: list[Output]) -> list[str]:
+def _samples(tests: list[Comparison], labels: tuple[str, ...]) -> list[str]:
     written = [test.value for test in tests]
-    if labels := _labels(outputs):
+    if labels:
         return list(dict.fromkeys([*labels, *(value for value in written if _is_null(value, labels))]))
-    if all(map(_is_equality, tests)):
+    if not any(test.is_ordering for test in tests):
         return list(dict.fromkeys([*written, _ANYTHING_ELSE]))
     points = sorted({exact for value in written if (exact := number(value)) is not None})
     between = [(low + high) / 2 for low, high in pairwise(points)]
@@ -122,14 +117,17 @@ def _samples(tests: list[Comparison], outputs: list[Output]) -> list[str]:
     return [*map(str, numbers), *(value for value in written if number(value) is None)]
 
 
-def _is_null(value: str, labels: list[str]) -> bool:
+def _is_null(value: str, labels: tuple[str, ...]) -> bool:
     return values_equal(value, None) and not any(values_equal(value, label) for label in labels)
 
 
 def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Finding]:
-    """The first match wins, so a narrow line above a wide one is sound. These are the other overlaps."""
-    covers = {b: {i for i, probe in enumerate(probes) if b in probe.matches} for b in step.branches}
-    taken = {probe.matches[0] for probe in probes if probe.matches}
+    """Report dead lines and overlapping ranges. A narrow line above a wide one is sound."""
+    covers = {
+        branch: {i for i, probe in enumerate(probes) if evaluate(branch.conditions, probe.case) is True}
+        for branch in step.branches
+    }
+    taken = {probe.taken for probe in probes}
     for position, branch in enumerate(step.branches):
         earlier = [other for other in step.branches[:position] if covers[other] & covers[branch]]
         # An Otherwise after every label still catches a value that is missing.
@@ -139,12 +137,11 @@ def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Fi
             yield subject.error(branch.line, "branch-overlap", f"This line is never taken: {cause}.", fix)
             continue
         for other in earlier:
-            one_value = (
-                len({normalize_name(test.name) for test in (*other.conditions, *branch.conditions)}) == 1
-            )
+            tests = (*other.conditions, *branch.conditions)
+            one_value = len({normalize_name(test.name) for test in tests}) == 1
             differ = (other.go_to, other.finish_with) != (branch.go_to, branch.finish_with)
             shared = [probes[i].case for i in sorted(covers[other] & covers[branch])]
-            ranges = not any(map(_is_equality, (*other.conditions, *branch.conditions)))
+            ranges = all(test.is_ordering for test in tests)
             if one_value and ranges and differ and not covers[other] <= covers[branch]:
                 name = normalize_name(branch.conditions[0].name)
                 yield subject.warning(
@@ -156,11 +153,11 @@ def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Fi
 
 
 def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Finding]:
-    """With no match the next step follows. That is a gap only where the lines look meant to cover all."""
-    if not (missed := [probe.case for probe in probes if not probe.matches]):
+    """Report a case that no line matches, where the lines look meant to cover every case."""
+    if not (missed := [probe.case for probe in probes if probe.taken is None]):
         return
-    following = subject.sop.after(step, None)
-    if following is None:  # the lines are the rule for an answer that nothing else in the step speaks of
+    following = successor(subject.sop, step, None)
+    if following == END:  # the lines are the rule for an answer that nothing else in the step speaks of
         prose = " ".join(item.text for item in step.prose).casefold()
         settings = {normalize_name(name) for branch in step.branches for name, _ in branch.finish_with}
         answers = [
@@ -170,8 +167,11 @@ def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Findin
             any(output.name.casefold() not in prose for output in answers) and "otherwise" not in prose
         )
     else:
-        meant_to_cover = any(branch.go_to == following.number for branch in step.branches)
-    if case := _between_bounds(step, missed) or (missed[0] if meant_to_cover else None):
+        meant_to_cover = any(branch.go_to == following for branch in step.branches)
+    case = _between_bounds(step, missed)
+    if case is None and meant_to_cover:
+        case = missed[0]
+    if case:
         values = " and ".join(f"`{name}` is {value}" for name, value in case.items())
         yield subject.warning(
             step.branches[-1].line,
@@ -182,7 +182,7 @@ def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Findin
 
 
 def _between_bounds(step: Step, missed: list[Case]) -> Case | None:
-    """The value that `is below 70` and `is above 70` both leave out."""
+    """Return a missed case at a bound that both sides leave out, as `is below 70` and `is above 70` do."""
     alone = [branch.conditions[0] for branch in step.branches if len(branch.conditions) == 1]
     below, above = (
         {(normalize_name(t.name), number(t.value)) for t in alone if t.operator == op}

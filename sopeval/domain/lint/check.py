@@ -2,40 +2,32 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from sopeval.core.errors import UsageError, printable
 from sopeval.core.files import read_text
-from sopeval.domain.lint import branches, data, flow, informal, specs, tools, wording
+from sopeval.domain.lint import branches, data, flow, tools, wording
 from sopeval.domain.lint.finding import Finding, Source, Subject
-from sopeval.domain.loader import is_domain, load_domain
+from sopeval.domain.loader import CONFIG_FILE, is_domain, load_domain
 from sopeval.domain.model import Domain
 from sopeval.domain.tasks import TaskSet, read_tasks
 from sopeval.sop.parser import LARGEST_SOP, UnreadableSop, parse_sop
 
-_STEP_RULES: tuple[Callable[[Subject], Iterable[Finding]], ...] = (
-    tools.check,
-    flow.check,
-    branches.check,
-    wording.check,
-)
+_STEP_RULES = (tools.check, flow.check, branches.check, wording.check)
 
 
 def lint_path(path: Path) -> list[Finding]:
     """Lint a domain's folder, or an SOP file. A file is linted with its folder if it is that domain's SOP."""
     if not path.is_dir():
-        if is_domain(path.parent) and (list(path.parent.glob("*.sop.md")) or [path.with_name("sop.txt")]) == [
-            path
-        ]:
+        sop_files = list(path.parent.glob("*.sop.md")) or [path.with_name("sop.txt")]
+        if is_domain(path.parent) and sop_files == [path]:
             return lint_path(path.parent)
-        source = Source(path, read_text(path, LARGEST_SOP))
-        return (
-            list(wording.unstated_thresholds(source))
-            if path.suffix == ".txt"
-            else lint_text(source.text, path)
-        )
+        text = read_text(path, LARGEST_SOP)
+        if path.suffix == ".txt":
+            return list(wording.unstated_thresholds(Source(path, text)))
+        return lint_text(text, path)
     try:
         return lint_domain(load_domain(path))
     except UnreadableSop as error:
@@ -56,10 +48,11 @@ def lint_text(text: str, path: Path, domain: Domain | None = None) -> list[Findi
 
 
 def refuse_errors(task_set: TaskSet) -> None:
-    """Stop a run that lint has errors for."""
+    """Raise UsageError if lint finds an error in the task set's domain."""
     domain = task_set.domain
     if errors := sorted({f for f in _domain_findings(domain, warnings=False) if f.severity == "error"}):
-        first, more = errors[0], f" ({len(errors)} errors in all)" if len(errors) > 1 else ""
+        first = errors[0]
+        more = f" ({len(errors)} errors in all)" if len(errors) > 1 else ""
         raise UsageError(
             f"{first.place}: {first.rule}: {first.message} {first.fix} "
             f"See `sopeval lint {domain.folder}`{more}, or run anyway with --no-lint."
@@ -67,7 +60,7 @@ def refuse_errors(task_set: TaskSet) -> None:
 
 
 def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
-    """Without `warnings`, the slow rules that can only warn are left out."""
+    """Yield a domain's findings. Without `warnings`, skip the slow rules that can only warn."""
     path = domain.sop_file
     text = read_text(path, LARGEST_SOP) if path else domain.sop.text
     subject = Subject(path or domain.folder, text, domain.sop, domain)
@@ -75,8 +68,10 @@ def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
     if domain.sop.steps:
         yield from (finding for rule in _STEP_RULES for finding in rule(subject))
     else:
-        yield from informal.check(subject, domain, rows)
-    yield from specs.check(domain)
+        yield from wording.check_informal(subject, domain, rows)
+        if not (domain.folder / CONFIG_FILE).is_file():
+            yield from data.leaked_inputs(domain)
+    yield from tools.check_definitions(domain)
     yield from data.unknown_answers(domain, rows)
     if warnings:
         yield from data.unknown_facts(domain, rows)
@@ -93,12 +88,12 @@ def _syntax(error: UnreadableSop) -> Finding:
 
 def as_text(findings: Sequence[Finding]) -> str:
     counts = Counter(finding.severity for finding in findings)
-    total = ", ".join(f"{n} {severity}{'s' * (n != 1)}" for severity, n in sorted(counts.items()))
+    total = ", ".join(f"{n} {severity}{'' if n == 1 else 's'}" for severity, n in sorted(counts.items()))
     return f"{listing(findings)}{total or 'No findings'}.\n"
 
 
 def listing(findings: Sequence[Finding]) -> str:
-    """Each starts `file:line:`, which editors can jump to."""
+    """Return the findings as text. Each starts with `file:line:`, which editors can jump to."""
     lines = ((f"{f.place}: {f.severity}: {f.rule}: {f.message}", f"  fix: {f.fix}") for f in findings)
     return "".join(f"{printable(line)}\n" for pair in lines for line in pair)
 

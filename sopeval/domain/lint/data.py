@@ -1,14 +1,14 @@
-"""Rules on a folder's own task table."""
+"""Rules on a domain's task table and its input columns."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from sopeval.core.tabular import TableRow
 from sopeval.core.values import Json, normalize_name, values_equal
-from sopeval.domain.lint.finding import Finding, Source, instead, quoted
+from sopeval.domain import sop_bench
+from sopeval.domain.lint.finding import Finding, Source, instead, labels_of, quoted
 from sopeval.domain.model import Domain
 from sopeval.sop.executor import typed
-from sopeval.sop.model import Output
 
 
 def _by_value(rows: Sequence[TableRow], column: str) -> dict[str, list[int]]:
@@ -32,7 +32,7 @@ def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Findin
             "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer.",
         )
     for name, output in fields.items():
-        labels = _labels(output)
+        labels = labels_of(output)
         for value, lines in _by_value(rows, name).items():
             share = f"{len(lines)} of {len(rows)} tasks"
             if value and labels and not any(values_equal(value, label) for label in labels):
@@ -50,13 +50,13 @@ def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Findin
 
 
 def unknown_facts(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
-    """Cells that a lookup returns as an output with labels. A Next line passes over a misspelt one."""
+    """Report looked-up cells that are not among their output's labels. No Next line would match them."""
     columns = {normalize_name(name): name for name in rows[0].cells} if rows else {}
     for output in (output for step in domain.sop.steps for output in step.outputs):
         column = columns.get(normalize_name((output.name, *output.result_path)[-1]))
         if column is None or output.is_answer or output.tool not in domain.config.lookups:
             continue
-        labels = _labels(output)
+        labels = labels_of(output)
         for value, lines in _by_value(rows, column).items():
             if value and labels and not any(values_equal(value, label) for label in labels):
                 yield _table(domain).warning(
@@ -68,12 +68,8 @@ def unknown_facts(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]
                 )
 
 
-def _labels(output: Output) -> tuple[str, ...]:
-    return ("yes", "no") if output.kind == "yes/no" else output.labels
-
-
 def refused_values(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
-    """Each column against the schema of every argument that has its name. Like faults are one finding."""
+    """Report cells that break the schema of an argument named after their column, grouping like faults."""
     columns = {normalize_name(name): name for name in rows[0].cells} if rows else {}
     faults: dict[tuple[str, tuple[int, ...]], list[tuple[str, str]]] = {}
     for tool in domain.tools.values():
@@ -117,3 +113,21 @@ def _refusals(schema: Json, cells: list[str]) -> dict[str, str]:
         if error := next(validator.iter_errors(value), None):
             refused[cell] = error.message[:200]
     return refused
+
+
+def leaked_inputs(domain: Domain) -> Iterator[Finding]:
+    """Report SOP-Bench metadata that lists no inputs, or lists ground truth as one."""
+    path = domain.folder / sop_bench.METADATA_FILE
+    source, metadata = Source.read(path), sop_bench.read_metadata(domain.folder)
+    if not metadata.input_columns:
+        yield source.warning(
+            1,
+            "input-leak",
+            f"No inputs are listed, so the model is shown {quoted(domain.config.inputs)}.",
+            "List `input_columns`, without any that gives the answer away.",
+        )
+    for name in metadata.input_columns or ():
+        if name not in domain.config.inputs:
+            message = f"`{name}` is listed as an input but is ground truth, so it is withheld."
+            line = source.line_of("input_columns", f'"{name}"')
+            yield source.warning(line, "input-leak", message, "Take it out of `input_columns`.")

@@ -1,4 +1,4 @@
-"""A finding, and what the rules look at."""
+"""A lint finding, and the sources that the rules inspect."""
 
 import re
 from collections.abc import Iterable
@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.domain.model import Domain
-from sopeval.sop.model import Sop
+from sopeval.sop.model import Output, Sop
 
 Severity = Literal["error", "warning"]
 _PARAMETERS = re.compile(r"^#+ *Parameters *$(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL | re.IGNORECASE)
@@ -28,7 +29,7 @@ class Finding:
 
     @property
     def place(self) -> str:
-        """The file and line, with the file as the user would type it."""
+        """Return `file:line`, relative to the working directory if the file is inside it."""
         inside = self.file.is_relative_to(Path.cwd())
         return f"{self.file.relative_to(Path.cwd()) if inside else self.file}:{self.line}"
 
@@ -40,6 +41,10 @@ class Source:
     path: Path
     text: str
 
+    @staticmethod
+    def read(path: Path) -> "Source":
+        return Source(path, read_text(path, 16 * MEGABYTE))
+
     def error(self, line: int, rule: str, message: str, fix: str) -> Finding:
         return Finding(self.path, line, "error", rule, message, fix)
 
@@ -47,7 +52,7 @@ class Source:
         return Finding(self.path, line, "warning", rule, message, fix)
 
     def line_of(self, *trail: str) -> int:
-        """The line of the last text in `trail`, each being sought after the one before."""
+        """Return the line of the last text in `trail`, searching for each after the one before."""
         position = 0
         for text in trail:
             position = max(position, self.text.find(text, position))
@@ -62,7 +67,7 @@ class Subject(Source):
 
     @cached_property
     def parameters(self) -> list[str]:
-        """The names in bold that start the bullets under Parameters."""
+        """Return the bold names that start the bullets under Parameters."""
         section = _PARAMETERS.search(self.sop.preamble)
         heads = re.findall(r"^[-*+] +([^(:\n]*)", section[1] if section else "", re.MULTILINE)
         return [name for head in heads for name in re.findall(r"\*\*([^*]+)\*\*", head)]
@@ -71,9 +76,16 @@ class Subject(Source):
     def inputs(self) -> set[str]:
         return set(map(normalize_name, self.domain.config.inputs if self.domain else self.parameters))
 
+    @cached_property
+    def first_yield(self) -> dict[str, int]:
+        """Return the number of the first step that yields each output, by normalized name."""
+        return {
+            normalize_name(o.name): step.number for step in reversed(self.sop.steps) for o in step.outputs
+        }
+
 
 def instead(name: str, known: Iterable[str], otherwise: str) -> str:
-    """A fix that offers the nearest known name, if one is near."""
+    """Return a fix that suggests the closest known name, or `otherwise` if none is close."""
     by_key = {normalize_name(other): other for other in known}
     nearest = get_close_matches(normalize_name(name), by_key, n=1, cutoff=0.75)
     return f"Write `{by_key[nearest[0]]}`." if nearest else otherwise
@@ -81,3 +93,8 @@ def instead(name: str, known: Iterable[str], otherwise: str) -> str:
 
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def labels_of(output: Output) -> tuple[str, ...]:
+    """Return the values that an output allows, or none if it is open-ended."""
+    return ("yes", "no") if output.kind == "yes/no" else output.labels

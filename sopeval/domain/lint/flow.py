@@ -1,71 +1,77 @@
-"""Rules on what has happened by the time that a step is reached."""
+"""Rules on which steps are reached, and which values are available there."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from sopeval.core.values import normalize_name
 from sopeval.domain.lint.branches import live_exits
 from sopeval.domain.lint.finding import Finding, Subject, instead, quoted
-from sopeval.domain.lint.prose import mentions, names
+from sopeval.domain.lint.tools import mentions
+from sopeval.domain.lint.wording import identifiers
 from sopeval.domain.model import Domain
+from sopeval.sop.graph import END, dataflow, successor
 from sopeval.sop.model import Step
 
 
-@dataclass(frozen=True)
-class _Known:
-    """The keys of the outputs yielded so far, on every path and on any."""
+class _Flow:
+    """The outputs yielded by the end of each reachable step, on every path and on any.
 
-    always: frozenset[str] = frozenset()
-    sometimes: frozenset[str] = frozenset()
+    They are held as bitmasks, because a set copied at each step would take quadratic time.
+    """
 
-    def after(self, step: Step) -> "_Known":
-        yielded = {normalize_name(output.name) for output in step.outputs}
-        return _Known(self.always | yielded, self.sometimes | yielded)
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.exits = live_exits(subject.sop)
+        self.answers = set(map(normalize_name, subject.sop.answer_fields))
+        self._bits = {name: 1 << index for index, name in enumerate(subject.first_yield)}
+        on_entry = dataflow(
+            subject.sop,
+            (0, 0),
+            lambda step, _, masks: self._add_outputs(step, masks),
+            lambda one, other: (one[0] & other[0], one[1] | other[1]),
+            exits=lambda step: self.exits[step.number],
+        )
+        reached = (step for step in subject.sop.steps if step.number in on_entry)
+        self.masks = {step.number: self._add_outputs(step, on_entry[step.number]) for step in reached}
 
-    def join(self, other: "_Known") -> "_Known":
-        return _Known(self.always & other.always, self.sometimes | other.sometimes)
+    def _add_outputs(self, step: Step, masks: tuple[int, int]) -> tuple[int, int]:
+        own = sum({self._bits[normalize_name(output.name)] for output in step.outputs})
+        return masks[0] | own, masks[1] | own
+
+    def is_certain(self, name: str, step: Step) -> bool:
+        """True if every path through the step has yielded this output."""
+        return bool(self.masks[step.number][0] & self._bits.get(normalize_name(name), 0))
+
+    def is_available(self, name: str, step: Step) -> bool:
+        """True if the name is an input, or some path through the step has yielded it."""
+        name = normalize_name(name)
+        return name in self.subject.inputs or bool(self.masks[step.number][1] & self._bits.get(name, 0))
+
+    def why_missing(self, name: str, step: Step) -> str:
+        first = self.subject.first_yield.get(normalize_name(name))
+        if first is None:
+            return "no input or output has that name"
+        return (
+            f"step {first} is the first to yield it" if first > step.number else "no path to here yields it"
+        )
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    sop = subject.sop
     yield from _interface(subject)
-    yielded_in = {
-        normalize_name(output.name): step.number for step in reversed(sop.steps) for output in step.outputs
-    }
-    arrivals = {1: _Known()}
-    for step in sop.steps:
-        if step.number not in arrivals:
-            yield subject.error(
-                step.line,
-                "unreachable-step",
-                f"No path leads to step {step.number}.",
-                f"Add a Next line that goes to step {step.number}, or delete the step.",
-            )
+    flow = _Flow(subject)
+    for step in subject.sop.steps:
+        if step.number not in flow.masks:
+            fix = f"Add a Next line that goes to step {step.number}, or delete the step."
+            yield subject.error(step.line, "unreachable-step", f"No path leads to step {step.number}.", fix)
             continue
-        before = arrivals[step.number]
-        known = before.after(step)
-        yield from _tested_too_soon(subject, step, known, yielded_in)
-        yield from _named_too_soon(subject, step, known, yielded_in)
+        yield from _tested_too_soon(subject, step, flow)
+        yield from _named_too_soon(subject, step, flow)
         if subject.domain:
-            yield from _passed_too_soon(subject, subject.domain, step, known, yielded_in)
-        for branch in live_exits(sop, step):
-            if target := sop.after(step, branch):
-                arrivals[target.number] = arrivals.get(target.number, known).join(known)
-                continue
-            given = known.always | {
-                normalize_name(name) for name, _ in (branch.finish_with if branch else ())
-            }
-            if unset := [name for name in sop.answer_fields if normalize_name(name) not in given]:
-                yield subject.error(
-                    branch.line if branch else step.line,
-                    "answer-unset",
-                    f"The SOP can end in step {step.number} with no value for {quoted(unset)}.",
-                    f"Finish with `{unset[0]}` = a value, or make it an output on this path.",
-                )
+            yield from _passed_too_soon(subject, subject.domain, step, flow)
+        yield from _unset_answers(subject, step, flow)
 
 
 def _interface(subject: Subject) -> Iterator[Finding]:
-    """What the SOP takes and gives, against what the domain's tasks hold."""
+    """Report answer fields and parameters that differ from the domain's."""
     answers, last = subject.sop.answer_fields, subject.sop.steps[-1]
     wanted = subject.domain.sop.answer_fields if subject.domain else answers
     if not answers or set(map(normalize_name, answers)) != set(map(normalize_name, wanted)):
@@ -88,68 +94,63 @@ def _interface(subject: Subject) -> Iterator[Finding]:
             )
 
 
-def _why(name: str, step: Step, yielded_in: dict[str, int]) -> str:
-    first = yielded_in.get(normalize_name(name))
-    if first is None:
-        return "no input or output has that name"
-    return f"step {first} is the first to yield it" if first > step.number else "no path to here yields it"
+def _unset_answers(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:
+    for branch in flow.exits[step.number]:
+        if successor(subject.sop, step, branch) != END:
+            continue
+        stated = {normalize_name(name) for name, _ in branch.finish_with} if branch else set()
+        unstated = (name for name in subject.sop.answer_fields if normalize_name(name) not in stated)
+        if unset := [name for name in unstated if not flow.is_certain(name, step)]:
+            yield subject.error(
+                branch.line if branch else step.line,
+                "answer-unset",
+                f"The SOP can end in step {step.number} with no value for {quoted(unset)}.",
+                f"Finish with `{unset[0]}` = a value, or make it an output on this path.",
+            )
 
 
-def _tested_too_soon(
-    subject: Subject, step: Step, known: _Known, yielded_in: dict[str, int]
-) -> Iterator[Finding]:
-    available = subject.inputs | known.sometimes
+def _tested_too_soon(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:
     for branch in step.branches:
-        for test in branch.conditions:
-            if normalize_name(test.name) not in available:
-                yield subject.error(
-                    branch.line,
-                    "undefined-value",
-                    f"Step {step.number} tests `{test.name}`, but {_why(test.name, step, yielded_in)}.",
-                    instead(test.name, available, "Declare it under **Expected Output:** here or earlier."),
-                )
+        for name in (test.name for test in branch.conditions if not flow.is_available(test.name, step)):
+            known = [
+                other for other in (*subject.inputs, *subject.first_yield) if flow.is_available(other, step)
+            ]
+            message = f"Step {step.number} tests `{name}`, but {flow.why_missing(name, step)}."
+            fix = instead(name, known, "Declare it under **Expected Output:** here or earlier.")
+            yield subject.error(branch.line, "undefined-value", message, fix)
 
 
-def _named_too_soon(
-    subject: Subject, step: Step, known: _Known, yielded_in: dict[str, int]
-) -> Iterator[Finding]:
-    """A sentence that uses a later step's output. It may speak of the answer, which Next lines can set."""
-    later = (
-        yielded_in.keys()
-        - subject.inputs
-        - known.sometimes
-        - set(map(normalize_name, subject.sop.answer_fields))
-    )
+def _named_too_soon(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:
+    """Report a sentence that uses a later step's output, other than an answer, which Next lines can set."""
+    arguments: set[str] = set()
     if subject.domain:  # a tool's argument may share its name with a later output
         tools = [subject.domain.tools[use.name] for use in step.tools if use.name in subject.domain.tools]
-        later -= {normalize_name(name) for tool in tools for name in tool.spec.arguments}
+        arguments = {normalize_name(name) for tool in tools for name in tool.spec.arguments}
     for item in step.prose:
-        for name in names(item.text):
-            if normalize_name(name) in later:
-                yield subject.warning(
-                    item.number,
-                    "undefined-value",
-                    f"Step {step.number} uses `{name}`, but {_why(name, step, yielded_in)}.",
-                    "Reorder the steps, or declare it as an output of an earlier one.",
-                )
+        for name in identifiers(item.text):
+            key = normalize_name(name)
+            is_exempt = key in flow.answers or key in arguments
+            if key in subject.first_yield and not is_exempt and not flow.is_available(name, step):
+                message = f"Step {step.number} uses `{name}`, but {flow.why_missing(name, step)}."
+                fix = "Reorder the steps, or declare it as an output of an earlier one."
+                yield subject.warning(item.number, "undefined-value", message, fix)
 
 
-def _passed_too_soon(
-    subject: Subject, domain: Domain, step: Step, known: _Known, yielded_in: dict[str, int]
-) -> Iterator[Finding]:
-    """A required argument that is neither an input, nor yielded by now, nor spoken of in the step."""
-    hidden = yielded_in.keys() | set(map(normalize_name, domain.config.visible))
-    explained = {normalize_name(name) for mention in mentions(step) for name in mention.arguments}
+def _passed_too_soon(subject: Subject, domain: Domain, step: Step, flow: _Flow) -> Iterator[Finding]:
+    """Report a required argument that is not an input, not yet yielded, and not assigned in the step."""
+    columns = set(map(normalize_name, domain.config.visible))
+    assigned = {normalize_name(name) for mention in mentions(step) for name in mention.arguments}
     for position, use in enumerate(step.tools):
         if use.name not in domain.tools or use.name in domain.rules.tool_calls or use.optional:
             continue
         for name in domain.tools[use.name].spec.required:
-            is_lacking = normalize_name(name) in hidden - subject.inputs - known.sometimes - explained
-            # An earlier tool of this step may return it, unless the SOP says where it comes from.
-            if is_lacking and (position == 0 or normalize_name(name) in yielded_in):
-                yield subject.warning(
-                    use.line,
-                    "undefined-value",
-                    f"`{use.name}` needs `{name}` in step {step.number}, but {_why(name, step, yielded_in)}.",
-                    "Make it an input, or an output of an earlier step.",
+            key = normalize_name(name)
+            if key in assigned or flow.is_available(name, step):
+                continue
+            # An earlier tool of this step may return a column, but not what the SOP yields elsewhere.
+            if key in subject.first_yield or (position == 0 and key in columns):
+                message = (
+                    f"`{use.name}` needs `{name}` in step {step.number}, but {flow.why_missing(name, step)}."
                 )
+                fix = "Make it an input, or an output of an earlier step."
+                yield subject.warning(use.line, "undefined-value", message, fix)

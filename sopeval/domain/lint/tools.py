@@ -1,12 +1,20 @@
-"""Rules on the tools that the steps name, and the arguments that they give them."""
+"""Rules on tools: how the steps use them, and whether their specs, code and rules agree."""
 
-from collections.abc import Iterator
+import ast
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import inf
 
 from sopeval.core.records import HARNESS_TOOLS
+from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, normalize_name, number, values_equal
-from sopeval.domain.lint.finding import Finding, Subject, instead, quoted
-from sopeval.domain.lint.prose import Mention, mentions
-from sopeval.domain.model import Domain
+from sopeval.domain.lint.finding import Finding, Source, Subject, instead, quoted
+from sopeval.domain.lint.wording import identifiers, sentences
+from sopeval.domain.loader import CONFIG_FILE
+from sopeval.domain.model import Domain, SpecFile
+from sopeval.domain.sop_bench import DISPATCHER
 from sopeval.sop.model import Output, Step
 
 _ACCEPTS = {
@@ -14,6 +22,46 @@ _ACCEPTS = {
     "yes/no": {"boolean", "string"},
     "list": {"array", "string"},
 }
+_CALL = re.compile(
+    r"(?:\b(?:call|invoke)s? (?:the )?(?:tool )?|(?P<chained>\bthen ))"
+    r"`(?P<tool>[A-Za-z_][\w-]*)(?:\((?P<listed>[^`]*)\))?`",
+    re.IGNORECASE,
+)
+_NEGATIVE = re.compile(r"\b(?:not|never|no)\b", re.IGNORECASE)
+_CLAUSE_END = re.compile(
+    r"[;:]|\b(?:then|because|even|if|unless|to get|to find|and (?:set|report|record|use))\b"
+)
+
+
+@dataclass(frozen=True)
+class Mention:
+    """An instruction to call a tool."""
+
+    tool: str
+    line: int
+    arguments: list[str]
+    """Names that can only be meant as arguments: in brackets after the tool, or before `=`."""
+    passed: list[str]
+    """Names after `with`, which may be arguments or the values to give them."""
+
+
+def mentions(step: Step) -> Iterator[Mention]:
+    """Yield each instruction to call a tool in the step's prose."""
+    for item in step.prose:
+        for sentence in sentences(item.text):
+            calls = list(_CALL.finditer(sentence))
+            while calls and calls[0]["chained"]:  # "then `x`" is a call only after another
+                del calls[0]
+            for call, following in zip(calls, [*calls[1:], None], strict=False):
+                if _NEGATIVE.search(sentence[: calls[0].start()].rpartition(",")[2]):
+                    continue
+                rest = sentence[call.end() : following.start() if following else None]
+                clause = _CLAUSE_END.split(rest)[0] if re.match(r",? with ", rest) else ""
+                listed = re.findall(r"(?:^|,)\s*([A-Za-z_]\w*)\s*(?=[=,]|$)", call["listed"] or "")
+                assigned = re.findall(r"([A-Za-z_]\w*)`? ?=(?!=)", clause)
+                # A value in backticks that follows a name, as in: with status `on_hold`.
+                clause = re.sub(r"(?:(?<=\w)(?<!with)(?<!and)(?<!the)|=) ?`[^`]*`", "", clause)
+                yield Mention(call["tool"], item.number, [*listed, *assigned], identifiers(clause))
 
 
 def check(subject: Subject) -> Iterator[Finding]:
@@ -21,8 +69,8 @@ def check(subject: Subject) -> Iterator[Finding]:
         yield from _names(subject, step)
     if domain := subject.domain:
         yield from _unused(subject, domain)
+        yield from _types(subject, domain)
         for step in subject.sop.steps:
-            yield from _types(subject, domain, step)
             yield from _results(subject, domain, step)
             for mention in mentions(step):
                 yield from _arguments(subject, domain, step, mention)
@@ -72,12 +120,11 @@ def _arguments(subject: Subject, domain: Domain, step: Step, mention: Mention) -
         return
     schemas = _schemas(domain, mention.tool)
     takes = set(map(normalize_name, schemas))
-    known = subject.inputs | {
-        normalize_name(o.name) for one in subject.sop.steps[: step.number] for o in one.outputs
-    }
     named = {normalize_name(name) for name in (*mention.arguments, *mention.passed)}
     # A value may go by another name than the argument that it fills, unless no argument is left for it.
-    has_room = bool(takes - known - named)
+    has_room = any(
+        subject.first_yield.get(name, inf) > step.number for name in takes - named - subject.inputs
+    )
     for name in (*mention.arguments, *mention.passed):
         if normalize_name(name) not in takes and (name in mention.arguments or not has_room):
             report = subject.error if name in mention.arguments else subject.warning
@@ -87,26 +134,22 @@ def _arguments(subject: Subject, domain: Domain, step: Step, mention: Mention) -
             )
 
 
-def _types(subject: Subject, domain: Domain, step: Step) -> Iterator[Finding]:
-    """An earlier output against the argument of the same name."""
-    earlier = {normalize_name(o.name): o for one in subject.sop.steps[: step.number - 1] for o in one.outputs}
-    # A Next line may have sent the other labels elsewhere.
-    tested = {
-        normalize_name(c.name)
-        for one in subject.sop.steps[: step.number - 1]
-        for b in one.branches
-        for c in b.conditions
-    }
-    for use in step.tools:
-        for argument, schema in _schemas(domain, use.name).items():
-            output = earlier.get(normalize_name(argument))
-            if output and (conflict := _conflict(output, schema, normalize_name(argument) not in tested)):
-                yield subject.warning(
-                    output.line,
-                    "argument-conflict",
-                    f"`{output.name}` {conflict}, as `{use.name}` declares it in step {step.number}.",
-                    "Change the output's type, or the tool's schema.",
-                )
+def _types(subject: Subject, domain: Domain) -> Iterator[Finding]:
+    """Report an output whose type conflicts with a later tool's argument of the same name."""
+    earlier: dict[str, Output] = {}
+    tested: set[str] = set()  # a Next line may have sent some of their labels elsewhere
+    for step in subject.sop.steps:
+        for use in step.tools:
+            for argument, schema in _schemas(domain, use.name).items():
+                output = earlier.get(normalize_name(argument))
+                if output and (conflict := _conflict(output, schema, normalize_name(argument) not in tested)):
+                    message = (
+                        f"`{output.name}` {conflict}, as `{use.name}` declares it in step {step.number}."
+                    )
+                    fix = "Change the output's type, or the tool's schema."
+                    yield subject.warning(output.line, "argument-conflict", message, fix)
+        earlier.update((normalize_name(output.name), output) for output in step.outputs)
+        tested.update(normalize_name(test.name) for branch in step.branches for test in branch.conditions)
 
 
 def _conflict(output: Output, schema: Json, any_label: bool) -> str | None:
@@ -125,7 +168,7 @@ def _conflict(output: Output, schema: Json, any_label: bool) -> str | None:
 
 
 def _results(subject: Subject, domain: Domain, step: Step) -> Iterator[Finding]:
-    """Only a lookup's results are known without calling it."""
+    """Report an output that its lookup does not return. Other tools' results are unknown until called."""
     for output in step.outputs:
         lookup = domain.config.lookups.get(output.tool or "")
         wanted = output.result_path[0] if output.result_path else output.name
@@ -134,3 +177,91 @@ def _results(subject: Subject, domain: Domain, step: Step) -> Iterator[Finding]:
             yield subject.error(
                 output.line, "undefined-value", f"`{output.tool}` returns no `{wanted}`.", fix
             )
+
+
+def check_definitions(domain: Domain) -> Iterator[Finding]:
+    """Yield the findings on distractors, rules.py and toolspecs.json, which need no step."""
+    for name in domain.config.distractors:
+        if name not in domain.tools:
+            config = Source.read(domain.folder / CONFIG_FILE)
+            fix = instead(name, domain.tools, "Take it out of `distractors`.")
+            line = config.line_of("distractors", name)
+            yield config.error(line, "unknown-tool", f"There is no tool named `{name}`.", fix)
+    yield from _idle_rules(domain)
+    if domain.spec_file is not None:
+        yield from _against_code(domain, domain.spec_file)
+
+
+def _idle_rules(domain: Domain) -> Iterator[Finding]:
+    """Report a rule that is named after no output or tool, and so is silently ignored."""
+    outputs = {normalize_name(output.name) for step in domain.sop.steps for output in step.outputs}
+    if not domain.sop.steps:
+        return
+    for kind, names, known, before in (
+        ("output", domain.rules.outputs, outputs, "def "),
+        ("tool", domain.rules.tool_calls, set(domain.tools), 'calls("'),
+    ):
+        for name in names.keys() - known:
+            rules = Source.read(domain.folder / "rules.py")
+            message = f"No {kind} is named `{name}`, so this rule is never used."
+            fix = instead(name, known, "Rename the rule, or delete it.")
+            yield rules.warning(rules.line_of(before + name), "unused-rule", message, fix)
+
+
+def _against_code(domain: Domain, spec_file: SpecFile) -> Iterator[Finding]:
+    specs, functions = Source.read(spec_file.path), spec_file.functions
+    code = Source(domain.folder / domain.config.tools, domain.tools_source)
+    nodes = list(ast.walk(ast.parse(code.text)))
+    definitions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    # A dispatcher may know a tool by a name that no method has.
+    strings = (
+        {node.value for node in nodes if isinstance(node, ast.Constant)} if DISPATCHER in functions else set()
+    )
+    for spec in spec_file.specs:
+        if spec.name in functions:
+            yield from _signature(specs, spec, functions[spec.name])
+        elif spec.name not in strings:
+            yield specs.error(
+                specs.line_of(f'"{spec.name}"'),
+                "unknown-tool",
+                f"`{spec.name}` has a spec but no code, so every call to it fails.",
+                instead(spec.name, functions, f"Write it in {code.path.name}, or delete the spec."),
+            )
+    for name, node in definitions.items():
+        if name in domain.tools and name not in domain.config.distractors and _is_empty(node):
+            message = f"`{name}` has an empty body, so it returns nothing."
+            yield code.warning(node.lineno, "stub-tool", message, "Write it, or stop offering it.")
+        elif name in functions and name in strings and name not in domain.tools:
+            message = f"`{name}` has code but no spec, so the model is never offered it."
+            yield code.warning(node.lineno, "unused-tool", message, f"Add it to {specs.path.name}.")
+
+
+def _is_empty(function: ast.FunctionDef) -> bool:
+    def does_nothing(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Return):
+            return statement.value is None or ast.unparse(statement.value) == "None"
+        is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        return is_text or isinstance(statement, ast.Pass)
+
+    return all(map(does_nothing, function.body))
+
+
+def _signature(specs: Source, spec: ToolSpec, function: Callable[..., Json]) -> Iterator[Finding]:
+    """Compare a spec with its function: an error if every call must fail, a warning if some may."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    offered, required = spec.arguments, spec.required
+    for name in dict.fromkeys([*offered, *named]):
+        needed = name in named and named[name].default is inspect.Parameter.empty
+        line = specs.line_of(f'"{spec.name}"', f'"{name}"' if name in offered else "")
+        if name not in named and not takes_any:
+            report = specs.error if name in required else specs.warning
+            message = f"The spec of `{spec.name}` offers `{name}`, which its code does not take."
+            yield report(line, "argument-conflict", message, instead(name, named, "Delete it from the spec."))
+        elif needed and name not in offered:
+            message = f"The code of `{spec.name}` needs `{name}`, which its spec does not offer."
+            yield specs.error(line, "argument-conflict", message, "Add it to the spec.")
+        elif needed and name not in required:
+            message = f"The spec of `{spec.name}` makes `{name}` optional, but its code fails without it."
+            yield specs.warning(line, "argument-conflict", message, "Add it to `required`.")
