@@ -1,29 +1,50 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Constraints do not reach an isolated build, so the build backend is installed first.
+INSTALL := $(PIP) hatchling editables && $(PIP) --no-build-isolation --editable
 
-.PHONY: demo test check reports lock
+# The engine, modes, records and tables.
+QUICK := tests/analysis tests/batches/test_resume.py \
+	$(patsubst %,tests/test_%.py,answers engine files lint loop modes released sop tools)
+# At least one user of each dependency.
+LOWEST := tests/analysis/test_stats.py tests/analysis/test_tables.py \
+	$(patsubst %,tests/batches/test_%.py,cluster failures native_routes replies) \
+	$(patsubst %,tests/test_%.py,fetch figures files loop released report run serve sop tools)
+
+.PHONY: demo quick test check lowest reports lock
 
 # A small real model follows one SOP under both delivery modes. Running it again resumes.
 demo: .venv/run
 	$(BIN)/sopeval run --domain order_fulfillment --tasks generated --limit 3 --max-tokens 512 --out runs/demo
 
+quick: .venv/quick
+	$(BIN)/pytest -n 2 -m "not slow" $(QUICK)
+
 test: .venv/dev
 	$(BIN)/pytest -n 2
 
-check: .venv/dev
+check: .venv/quick
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Test the oldest versions that pyproject.toml allows, apart from the `local` extra's.
+lowest:
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet uv
+	build/lowest/bin/uv pip install --quiet --python build/lowest --resolution lowest-direct --editable ".[dask,test]"
+	build/lowest/bin/pytest -n 2 $(LOWEST)
+
 # Rebuild every table and plot in reports/, and the README's table, from the stored scores.
 reports: .venv/run
 	$(BIN)/python reports/build.py
 
-# Rewrite the pins of indirect dependencies after a change to pyproject.toml.
+# Pin the newest versions that pyproject.toml allows. PyTorch keeps its pin, which is changed by hand.
 lock:
 	$(PYTHON) -m venv --clear build/lock
-	build/lock/bin/pip install --quiet --no-compile ".[local,dask,dev]"
+	build/lock/bin/pip install --quiet --no-compile ".[local,dask,dev]" editables $$(grep '^torch==' constraints.txt)
 	build/lock/bin/pip list --format=freeze --exclude sopeval --exclude pip --exclude setuptools \
 		| sed 's/+.*//' > constraints.txt
 
@@ -31,9 +52,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/run: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local]"
+	$(INSTALL) ".[local]"
+	touch $@
+
+.venv/quick: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
 	touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,dask,dev]"
-	touch $@ .venv/run
+	$(INSTALL) ".[local,dask,dev]"
+	touch $@ .venv/run .venv/quick

@@ -52,3 +52,17 @@ def endpoint():
     yield start
     for server in started:
         server.close()
+
+
+def pytest_unconfigure(config):
+    """Say so if the browser tests were skipped. This hook runs last, after pytest's totals."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal is None or hasattr(config, "workerinput"):
+        return
+    skipped = [report for report in terminal.stats.get("skipped", []) if "chromium" in str(report.longrepr)]
+    if skipped:
+        terminal.write_line(
+            f"The browser tests were skipped ({len(skipped)}), so the HTML report is untested.\n"
+            "To run them, put `chromium` on PATH (Debian: apt-get install chromium), then run `make test`.",
+            yellow=True,
+        )
