@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sopeval.analysis.report.trace.layout import trace
+from sopeval.analysis.report.trace import trace
+from sopeval.analysis.schema import served_trial
 from sopeval.runner.modes.registry import MODES
 from tests.support.endpoint import call, say, script
 from tests.support.runs import assert_refused, trial, trials, write_trials
@@ -29,7 +30,7 @@ def made(name, **arguments):
 def laid_out(record, *conversations):
     return [
         (section.title, event.title, event.mark, event.note)
-        for section in trace(record, conversations)
+        for section in trace(served_trial(record, "row"), conversations)
         for event in section.events
     ]
 
@@ -177,3 +178,11 @@ def test_each_context_stands_at_its_step_and_a_cut_off_call_is_not_taken_as_made
         ("Step 2", "b", "good", "as expected"),
         ("Step 2", "b", "odd", "written, but not run"),
     ]
+
+
+def test_a_step_that_is_visited_twice_has_each_call_and_report_set_against_its_own_visit():
+    visits = [step(1, made("poll")) | {"outputs": {"done": done}} for done in (False, True)]
+    reports = [{"step": 1, "instruction": "Poll.", "step_output": '{"done": false}'}] * 2
+    record = {"expected_steps": visits, "steps": reports, "tool_calls": [made("poll") | {"step": 1}] * 3}
+    notes = [note for *_, note in laid_out(record) if note]
+    assert notes == ["as expected", "as expected", "called again", "expected done = true"]

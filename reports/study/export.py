@@ -17,11 +17,11 @@ from typing import Any
 
 import sopeval
 from sopeval.analysis.trials import Trials
-from sopeval.core.records import result_hash
+from sopeval.core.records import ToolCall, result_hash
 from sopeval.core.values import canonical
 from sopeval.domain.loader import load_domains
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.sop.conformance import same_arguments
+from sopeval.sop.conformance import wrong_arguments
 
 HERE = Path(__file__).parent
 KEPT = """
@@ -36,11 +36,12 @@ Record = dict[str, Any]
 def score(record: Record) -> Record:
     """Reduce a record to its scores. Arguments become the number of the expected call they match."""
     steps = record["expected_steps"]
-    due = [call for step in steps for call in step["tool_calls"]]
+    due = [ToolCall(**call) for step in steps for call in step["tool_calls"]]
 
     def bare(call: Record) -> Record:
+        made = ToolCall(**call)
         alike = (
-            n for n, each in enumerate(due, 1) if each["name"] == call["name"] and same_arguments(call, each)
+            n for n, each in enumerate(due, 1) if each.name == made.name and not wrong_arguments(made, each)
         )
         outcome = (
             {"result_hash": call["result_hash"]} if call["ok"] else {"error": result_hash(call["error"])}

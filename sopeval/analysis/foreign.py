@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, to_record, to_trial
+from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, to_trial
 from sopeval.analysis.trials import Record
 from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
@@ -31,12 +31,6 @@ def read_trials(path: Path, warn: Warn | None = None) -> Iterator[tuple[int, Tri
     """Yield each trial of a file with its line number, or its place in a JSON list."""
     for line, row in read_rows(path, warn):
         yield line, to_trial(row, f"{path}, line {line}")
-
-
-def read_records(path: Path) -> Numbered:
-    """Yield each trial of a file as a dict, with its line number."""
-    for line, row in read_rows(path):
-        yield line, to_record(row, to_trial(row, f"{path}, line {line}"))
 
 
 def read_rows(path: Path, warn: Warn | None = None) -> Numbered:

@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from sopeval.core.records import ToolCall, Trial, TrialKey, coverage
-from sopeval.sop.conformance import MISSES, Call, missing_fact, strict_miss
+from sopeval.core.records import Trial, TrialKey, coverage
+from sopeval.sop.conformance import MISSES, Conformance
 
 NUMBERS = [
     "coverage", "strict", "input_tokens", "output_tokens", "cached_tokens", "cost_usd", "latency_s", "turns",
@@ -37,7 +37,7 @@ def row_of(trial: Trial) -> tuple[object, ...]:
     tools = None if trial.expected_tools is None else _shared(tuple(sorted(set(trial.expected_tools))))
     miss, branch = None, tools
     if trial.expected_steps is not None:
-        miss = strict_miss([_plain(step.tool_calls) for step in trial.expected_steps], _plain(calls))
+        miss = Conformance(trial.expected_steps, calls).strict_miss
         branch = _shared(tuple(call.name for step in trial.expected_steps for call in step.tool_calls))
     results_known = all("ok" in call.model_fields_set for call in calls)
     return (
@@ -79,11 +79,7 @@ def _cause(trial: Trial) -> str | None:
     if trial.status != "ok":
         return "no_answer"
     if trial.expected_steps is not None:
-        steps = [_plain(step.tool_calls) for step in trial.expected_steps]
-        return missing_fact(steps, _plain(trial.tool_calls)) or "wrong_decision"
+        missing = Conformance(trial.expected_steps, trial.tool_calls).missing_fact
+        return missing[1] if missing else "wrong_decision"
     skipped = set(trial.expected_tools or ()) - {call.name for call in trial.tool_calls}
     return "skipped_tool" if skipped else "unknown"
-
-
-def _plain(calls: list[ToolCall]) -> list[Call]:
-    return [{name: getattr(call, name) for name in call.model_fields_set} for call in calls]

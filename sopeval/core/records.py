@@ -149,6 +149,8 @@ class Trial(BaseModel):
     measures: dict[str, Json] = {}
     """That experiment's own figures."""
     transcript_at: int | None = None
+    inputs: dict[str, Json] | None = Field(default=None, exclude=True)
+    """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""
 
     @property
     def key(self) -> TrialKey:

@@ -1,13 +1,13 @@
-"""Set a trial's tool calls against those of a faithful executor."""
+"""Judge recorded calls against the expected path, for strict adherence, traces and diagnosis."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
 
+from sopeval.core.records import ExpectedStep, ToolCall
 from sopeval.core.values import Json, values_equal
 
-Call = dict[str, Json]
 Miss = Literal["skipped_tool", "wrong_argument", "failed_call", "wrong_order"]
-
 MISSES: dict[Miss, str] = {
     "skipped_tool": "skipped a tool",
     "wrong_argument": "wrong argument",
@@ -17,56 +17,121 @@ MISSES: dict[Miss, str] = {
 _FEWEST_WORDS_OF_PROSE = 5
 
 
-def strict_miss(steps: Sequence[Sequence[Call]], calls: Sequence[Call]) -> Miss | None:
-    """Why a trial is not strictly adherent, or None if it is. `steps` has the expected calls of each step.
+class DueCall(NamedTuple):
+    visit: int
+    """Its step's index in the expected path, where one step may stand several times."""
+    call: ToolCall
 
-    Steps go in order, and the calls of one step in any order. Extra calls and retries do no harm.
-    """
-    start, in_order, met = 0, True, []
-    for step in steps:
-        end = start
-        for expected in step:
-            if expected in met:  # a result that is already known need not be fetched again
+
+class CallMark(NamedTuple):
+    """How one recorded call stands to the nearest expected call of its tool."""
+
+    kind: Literal["met", "repeated", "wrong_argument", "failed", "unexpected"]
+    due: DueCall | None = None
+    wrong: Sequence[str] = ()
+    """The names of the arguments that differ."""
+
+
+class Conformance:
+    """A trial's calls set against its expected path. Each result is worked out only when it is read."""
+
+    def __init__(self, path: Iterable[ExpectedStep], calls: Sequence[ToolCall]) -> None:
+        self.calls = calls
+        self.due = [DueCall(visit, call) for visit, step in enumerate(path) for call in step.tool_calls]
+
+    @property
+    def strict_miss(self) -> Miss | None:
+        """Why the trial is not strictly adherent, or None if it is.
+
+        Steps go in order, and the calls of one step in any order. Extra calls and retries do no harm.
+        """
+        start = end = current = 0
+        in_order, met = True, []
+        for visit, expected in self.due:
+            if visit != current:
+                start, current = end, visit
+            if vars(expected) in met:  # a result that is already known need not be fetched again
                 continue
-            places = [place for place, call in enumerate(calls) if fulfils(call, expected)]
+            places = [place for place, call in enumerate(self.calls) if _fulfils(call, expected)]
             if not places:
-                return _why_unmet(expected, steps, calls)
-            met.append(expected)
+                return self._why_unmet(expected)
+            met.append(vars(expected))
             if later := [place for place in places if place >= start]:
                 end = max(end, later[0] + 1)
             else:
                 in_order = False
-        start = end
-    return None if in_order else "wrong_order"
+        return None if in_order else "wrong_order"
+
+    @property
+    def missing_fact(self) -> tuple[DueCall, Miss] | None:
+        """The first expected call whose result the agent never saw, and why. None if it saw them all."""
+        for due in self.due:
+            if not any(_fulfils(call, due.call) or _same_result(call, due.call) for call in self.calls):
+                return due, self._why_unmet(due.call)
+        return None
+
+    @cached_property
+    def marks(self) -> list[CallMark]:
+        """A mark for each call. Of several expected calls that fit alike, it meets the first unmet one."""
+        marks, met = [], set[int]()
+        for call in self.calls:
+            options = [
+                (len(wrong := wrong_arguments(call, due.call)), index in met, index, wrong)
+                for index, due in enumerate(self.due)
+                if due.call.name == call.name
+            ]
+            if not options:
+                marks.append(CallMark("unexpected"))
+                continue
+            _, is_repeat, index, wrong = min(options)
+            due = self.due[index]
+            if _fulfils(call, due.call):
+                met.add(index)
+                marks.append(CallMark("repeated" if is_repeat else "met", due))
+            else:
+                marks.append(CallMark("wrong_argument" if wrong else "failed", due, wrong))
+        return marks
+
+    @property
+    def never_called(self) -> list[DueCall]:
+        """The expected calls that were not even tried. One that a later step repeats is needed only once."""
+        tried = [(mark.due.call.name, mark.due.call.arguments) for mark in self.marks if mark.due]
+        return [due for due in self.due if (due.call.name, due.call.arguments) not in tried]
+
+    def _why_unmet(self, expected: ToolCall) -> Miss:
+        others = [other for _, other in self.due if vars(other) != vars(expected)]
+        tries = [
+            call
+            for call in self.calls
+            if call.name == expected.name and not any(_fulfils(call, other) for other in others)
+        ]
+        if not tries:
+            return "skipped_tool"
+        return "wrong_argument" if all(wrong_arguments(call, expected) for call in tries) else "failed_call"
 
 
-def missing_fact(steps: Sequence[Sequence[Call]], calls: Sequence[Call]) -> Miss | None:
-    """Why the model lacked the first result that it lacked, or None if it saw all that the SOP needs."""
-    for step in steps:
-        for expected in step:
-            if not any(fulfils(call, expected) or _same_result(call, expected) for call in calls):
-                return _why_unmet(expected, steps, calls)
-    return None
+def wrong_arguments(call: ToolCall, expected: ToolCall) -> list[str]:
+    """Return the names of the expected arguments that a call did not pass.
+
+    Ids, numbers and labels must be the task's. Prose and lists may differ if the result does not.
+    """
+    if call.arguments == expected.arguments:
+        return []
+    if "arguments" not in call.model_fields_set:
+        return list(expected.arguments)
+    return [
+        name
+        for name, value in expected.arguments.items()
+        if not values_equal(call.arguments.get(name), value)
+        and not (_can_be_reworded(value) and _same_result(call, expected))
+    ]
 
 
-def fulfils(call: Call, expected: Call) -> bool:
-    """A call that fails for the faithful executor too, as for a missing record, is met by making it."""
-    if call["name"] != expected["name"] or not same_arguments(call, expected):
+def _fulfils(call: ToolCall, expected: ToolCall) -> bool:
+    """True if a call is the expected one, and failed only if that fails too, as for a missing record."""
+    if call.name != expected.name or wrong_arguments(call, expected):
         return False
-    return call.get("ok") is not False or (expected.get("ok") is False and not call.get("fault"))
-
-
-def same_arguments(call: Call, expected: Call) -> bool:
-    """Ids, numbers and labels must be the task's. Prose and lists may differ if the result does not."""
-    given, wanted = call.get("arguments"), expected.get("arguments")
-    if given == wanted or not isinstance(wanted, dict):
-        return True
-    if not isinstance(given, dict):
-        return False
-    return all(
-        values_equal(given.get(name), value) or (_can_be_reworded(value) and _same_result(call, expected))
-        for name, value in wanted.items()
-    )
+    return call.ok or not (expected.ok or call.fault)
 
 
 def _can_be_reworded(value: Json) -> bool:
@@ -75,18 +140,6 @@ def _can_be_reworded(value: Json) -> bool:
     return value is None or isinstance(value, list | dict)
 
 
-def _same_result(call: Call, expected: Call) -> bool:
-    field = "error" if expected.get("ok") is False else "result_hash"
-    return call["name"] == expected["name"] and bool(call.get(field)) and call[field] == expected.get(field)
-
-
-def _why_unmet(expected: Call, steps: Sequence[Sequence[Call]], calls: Sequence[Call]) -> Miss:
-    others = [other for step in steps for other in step if other != expected]
-    attempts = [
-        call
-        for call in calls
-        if call["name"] == expected["name"] and not any(fulfils(call, other) for other in others)
-    ]
-    if not attempts:
-        return "skipped_tool"
-    return "failed_call" if any(same_arguments(call, expected) for call in attempts) else "wrong_argument"
+def _same_result(call: ToolCall, expected: ToolCall) -> bool:
+    ours, theirs = (call.result_hash, expected.result_hash) if expected.ok else (call.error, expected.error)
+    return call.name == expected.name and bool(ours) and ours == theirs

@@ -124,3 +124,12 @@ def retrace(sop: Sop, inputs: Mapping[str, Json], steps: Sequence[ExpectedStep])
         visits = [Visit(step, branch, done.outputs, done.tool_calls) for branch in exits or [None]]
         progress = _leave(sop, progress, facts, visits[0])
         yield visits
+
+
+def answer_along(sop: Sop, path: Sequence[Visit]) -> dict[str, Json]:
+    """Return the answer that a path gives, less any field whose value is not known."""
+    progress = start(sop, {})
+    for visit in path:
+        progress = replace(progress, step=visit.step, path=())
+        progress = _leave(sop, progress, progress.facts_with(visit.outputs), visit)
+    return {name: value for name, value in progress.answer.items() if value is not UNKNOWN}

@@ -1,18 +1,20 @@
-"""A task's way through the SOP, with the values that each step had to go by."""
+"""Describe a task's way through the SOP, with the values that each step had to go by."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import combinations, islice
 from typing import Literal, NamedTuple
 
-from sopeval.analysis.diagnose.attempt import Attempt, Exchange
-from sopeval.analysis.diagnose.route import Leg, faithful_route, fitted_route, is_judged
-from sopeval.core.values import Json, normalize_name, structure
-from sopeval.sop.conformance import missing_fact
-from sopeval.sop.model import Output, Sop, Step
+from sopeval.analysis.diagnose.route import Edge, expected_outputs, fitted_route, is_judged, reported_outputs
+from sopeval.core.records import ToolCall, Trajectory, Trial
+from sopeval.core.tools import result_value
+from sopeval.core.values import Json, normalize_name, to_text
+from sopeval.sop.conformance import Conformance
+from sopeval.sop.engine import Visit, answer_along, retrace
+from sopeval.sop.model import Sop, Step
 
 # A task's input or an earlier tool's result; this step's tool result; an earlier step's judgement; its own.
 Origin = Literal["given", "fetched", "earlier", "own"]
@@ -30,7 +32,9 @@ class Variable(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    route: list[Leg]
+    """One task, as the search for a faulty step sees it."""
+
+    route: list[Edge]
     values: dict[int, dict[Variable, Json]]
     """By step."""
     outputs: dict[tuple[int, str], Json]
@@ -45,78 +49,91 @@ class Case:
     """The steps that the model reported rightly, in a task that the SOP gets right."""
 
 
-def make_case(sop: Sop, attempt: Attempt) -> Case:
-    inputs, exchanges = attempt.transcript()
-    route = faithful_route(sop, attempt, inputs) if attempt.faithful else fitted_route(sop, attempt)
-    results = _results(attempt, exchanges)
-    known = {normalize_name(name): (Variable(name, "given"), value) for name, value in inputs.items()}
-    values, yielded, answer, cleared = {}, {}, {}, set()
-    for step, branch in route:
-        seen: dict[Variable, Json] = dict(entry for name, entry in known.items() if names(step, name))
-        seen |= _fetched(step, attempt, results)
-        for output, value in _outputs(step, attempt, results):
-            known[normalize_name(output.name)] = (
-                Variable(output.name, "given" if output.tool else "earlier"),
-                value,
-            )
-            yielded[step.number, output.name] = value
-            if output.is_answer:
-                answer[output.name] = value
-            else:
-                seen[Variable(output.name, "fetched" if output.tool else "own")] = value
-        answer.update(branch.finish_with if branch else ())
+def make_case(sop: Sop, trial: Trial, trajectory: Trajectory) -> Case:
+    """Return a trial's case: along its expected path, or else along the route that it seems to have taken."""
+    results = _results(trial, trajectory.calls)
+    path = [_filled(visit, trial, results) for visit in _path(sop, trial, trajectory.inputs)]
+    known = {normalize_name(n): (Variable(n, "given"), value) for n, value in trajectory.inputs.items()}
+    values, yielded, cleared = {}, {}, set()
+    for visit in path:
+        step = visit.step
+        seen: dict[Variable, Json] = dict(entry for name, entry in known.items() if mentions(step, name))
+        seen |= _fetched(visit, results)
+        for output in (output for output in step.outputs if output.name in visit.outputs):
+            name, value = output.name, visit.outputs[output.name]
+            known[normalize_name(name)] = Variable(name, "given" if output.tool else "earlier"), value
+            yielded[step.number, name] = value
+            if not output.is_answer:
+                seen[Variable(name, "fetched" if output.tool else "own")] = value
         values[step.number] = seen | dict(_periods(seen) if DAYS.search(step.body) else ())
         judged = {output.name for output in step.outputs if is_judged(step, output) and not output.is_answer}
-        if attempt.winnable and judged and judged <= attempt.reported(step).keys():
+        if trial.winnable and judged and judged <= reported_outputs(trial, step).keys():
             cleared.add(step.number)
-    if attempt.winnable:
-        return Case(route, values, yielded, attempt.label, attempt.answer, True, frozenset(cleared))
-    answer = attempt.answer if attempt.winnable is None else answer
-    return Case(route, values, yielded, answer, attempt.label, False, frozenset())
+    route, given = [Edge(visit.step, visit.exit) for visit in path], trial.answer or {}
+    if trial.winnable:
+        return Case(route, values, yielded, trial.expected, given, True, frozenset(cleared))
+    answer = given if trial.winnable is None else answer_along(sop, path)
+    return Case(route, values, yielded, answer, trial.expected, False, frozenset())
 
 
-def _outputs(step: Step, attempt: Attempt, results: Mapping[str, Json]) -> Iterator[tuple[Output, Json]]:
-    """As the faithful executor has them, or else as a tool gave them, or else as the model reported them."""
-    found = attempt.reported(step) if attempt.winnable is None else {}
-    for output in step.outputs:
-        if output.tool is not None and output.tool in results:
-            with suppress(KeyError):
-                found[output.name] = output.find_in(results[output.tool])
-    found |= attempt.faithful_outputs(step)
-    return ((output, found[output.name]) for output in step.outputs if output.name in found)
-
-
-def _fetched(step: Step, attempt: Attempt, results: Mapping[str, Json]) -> dict[Variable, Json]:
-    fields = [
-        field
-        for use in step.tools
-        if use.name in results
-        for field in islice(_leaves(use.name, results[use.name]), _MOST_FIELDS)
-    ]
-    for call in attempt.faithful.get(step.number, {}).get("tool_calls", []):
-        fields.append((f"the success of {call['name']}", call.get("ok") is not False))
-    # A field that holds the answer would explain any wrong answer.
-    answers = {normalize_name(output.name) for output in step.outputs if output.is_answer}
-    return {Variable(name, "fetched"): value for name, value in fields if normalize_name(name) not in answers}
-
-
-def names(step: Step, name: str) -> bool:
-    """Whether a step's text has a name, in any spelling."""
+def mentions(step: Step, name: str) -> bool:
+    """True if a step's text has a name, in any spelling."""
     return f"_{normalize_name(name)}_" in f"_{normalize_name(step.text)}_"
 
 
-def _results(attempt: Attempt, exchanges: Sequence[Exchange]) -> dict[str, Json]:
-    """Each tool's result. That of a call with the right arguments counts before any other."""
-    due = [call for step in attempt.faithful.values() for call in step["tool_calls"]]
+def in_words(answer: Mapping[str, Json] | None) -> str:
+    """Return an answer as part of a sentence."""
+    if answer and len(answer) == 1:
+        return to_text(next(iter(answer.values())))
+    return ", ".join(f"{name} = {to_text(value)}" for name, value in (answer or {}).items()) or "nothing"
 
-    def is_due(exchange: Exchange) -> bool:
-        made = {"name": exchange.tool, "arguments": structure(exchange.arguments)}
-        return any(missing_fact([[call]], [made]) is None for call in due)
 
-    return {exchange.tool: exchange.result for exchange in sorted(exchanges, key=is_due)}
+def seen_result(call: ToolCall) -> Json:
+    """Return a call's result or error as the model saw it, or None where that was not stored."""
+    if call.result is not None:
+        return result_value(call.result)
+    return {"error": call.error} if call.error else None
+
+
+def _path(sop: Sop, trial: Trial, inputs: Mapping[str, Json]) -> list[Visit]:
+    if not trial.expected_steps:
+        return [Visit(step, branch, {}) for step, branch in fitted_route(sop, trial)]
+    recorded = [
+        done.model_copy(update={"outputs": expected_outputs(trial, sop.steps[done.step - 1], done)})
+        for done in trial.expected_steps
+        if 0 < done.step <= len(sop.steps)
+    ]
+    return [visits[0] for visits in retrace(sop, inputs, recorded)]
+
+
+def _filled(visit: Visit, trial: Trial, results: Mapping[str, Json]) -> Visit:
+    """Return a visit with the outputs that it lacks taken from tool results, or else from the report."""
+    found = reported_outputs(trial, visit.step) if trial.winnable is None else {}
+    for output in visit.step.outputs:
+        if output.tool is not None and output.tool in results:
+            with suppress(KeyError):
+                found[output.name] = output.find_in(results[output.tool])
+    return replace(visit, outputs={**found, **visit.outputs})
+
+
+def _fetched(visit: Visit, results: Mapping[str, Json]) -> dict[Variable, Json]:
+    """Return the fields of the step's tool results, less any answer, which would explain every wrong one."""
+    tools = (use.name for use in visit.step.tools if use.name in results)
+    fields = [field for tool in tools for field in islice(_leaves(tool, results[tool]), _MOST_FIELDS)]
+    fields += [(f"the success of {call.name}", call.ok) for call in visit.calls]
+    answers = {normalize_name(output.name) for output in visit.step.outputs if output.is_answer}
+    return {Variable(name, "fetched"): value for name, value in fields if normalize_name(name) not in answers}
+
+
+def _results(trial: Trial, calls: Sequence[ToolCall]) -> dict[str, Json]:
+    """Return each tool's last result, preferring that of a call with the right arguments."""
+    marks = Conformance(trial.expected_steps or (), calls).marks
+    ranked = sorted(zip(calls, marks, strict=True), key=lambda pair: bool(pair[1].due and not pair[1].wrong))
+    return {call.name: seen_result(call) for call, _ in ranked if call.result is not None or call.error}
 
 
 def _periods(seen: Mapping[Variable, Json]) -> Iterator[tuple[Variable, int]]:
+    """Yield the days between each two dates."""
     dates = {}
     for variable, value in seen.items():
         if isinstance(value, str) and value[4:5] == "-":

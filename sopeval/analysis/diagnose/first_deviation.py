@@ -1,14 +1,17 @@
 """Find the first place where a trial can be seen to leave the SOP."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sopeval.analysis.diagnose.attempt import Attempt, in_words
-from sopeval.analysis.diagnose.route import Leg, fitted_route, is_judged, number_after
+from sopeval.analysis.diagnose.cases import in_words
+from sopeval.analysis.diagnose.route import Edge, expected_outputs, fitted_route, is_judged, reported_outputs
 from sopeval.analysis.rows import CAUSES
+from sopeval.core.records import ExpectedStep, ToolCall, Trial
 from sopeval.core.values import Json, normalize_name, number, to_text, values_equal
-from sopeval.sop.conformance import Call, missing_fact
+from sopeval.sop.conformance import Conformance, DueCall, Miss, wrong_arguments
+from sopeval.sop.graph import END, successor
 from sopeval.sop.model import Sop, Step
 
 Fault = Literal["model", "sop", "tools", "unclear"]
@@ -32,6 +35,8 @@ _LONGEST_VALUE = 60
 
 @dataclass(frozen=True)
 class Attribution:
+    """The step and the party that a failed trial is put down to."""
+
     step: int | None
     """None where the SOP has no steps, or none that names the tool."""
     fault: Fault
@@ -42,91 +47,77 @@ class Attribution:
     """Why the step is blamed, where that was inferred from many trials."""
 
 
-def first_deviation(sop: Sop | None, attempt: Attempt) -> Attribution | None:
-    """None if the trial did all that can be checked, and still gave the wrong answer."""
-    route = fitted_route(sop, attempt) if sop else []
-    due = _due_calls(sop, attempt, route)
-    miss = missing_fact([calls for _, calls in due], attempt.calls)
-    taken = {leg.step.number: leg for leg in route}
-    for place, (step_number, calls) in enumerate(due):
-        for call in calls:
-            if miss and missing_fact([[call]], attempt.calls):
-                later = [each for _, planned in due[place:] for each in planned]
-                return _missed(sop, attempt, step_number, call, miss, later)
-            if injected := _spoiled(call, attempt):
-                return Attribution(
-                    step_number, "tools", "failed_call", f"{call['name']} met an injected {injected} fault"
-                )
-        if sop and step_number in taken and step_number in attempt.faithful:
-            following = due[place + 1][0] if place + 1 < len(due) else 0
-            leg = taken[step_number]
-            if blame := _misreported(attempt, leg.step) or _wrong_branch(sop, attempt, leg, following or 0):
-                return blame
-    if attempt.record["status"] != "ok":
-        return _stopped(attempt, due[-1][0] if due else None, "before it answered")
+def first_deviation(sop: Sop | None, trial: Trial) -> Attribution | None:
+    """Return a trial's first visible mistake, or None if it did all that can be checked."""
+    route = fitted_route(sop, trial) if sop else []
+    path = trial.expected_steps or _assumed_path(sop, trial, route)
+    missing = Conformance(path, trial.tool_calls).missing_fact
+    taken = {edge.step.number: edge for edge in route}
+    numbers = [done.step for done in path]
+    for visit, (done, following) in enumerate(zip(path, [*numbers[1:], END], strict=False)):
+        for call in done.tool_calls:
+            if missing and missing[0] == (visit, call):
+                return _missed(sop, trial, path, *missing)
+            faults = [made.fault for made in trial.tool_calls if made.name == call.name]
+            if faults and all(faults):  # an injected fault can leave a call looking successful
+                detail = f"{call.name} met an injected {faults[-1]} fault"
+                return Attribution(done.step or None, "tools", "failed_call", detail)
+        if sop and trial.expected_steps and (edge := taken.get(done.step)):
+            if found := _misreported(trial, edge.step, done, visit):
+                return found
+            # The fitted route has one exit for each step, which can only stand for its last visit.
+            if done.step not in numbers[visit + 1 :] and (turn := successor(sop, *edge)) != following:
+                return _wrong_branch(trial, done.step, turn, following)
+    if trial.status != "ok":
+        return _stopped(trial, (numbers[-1] or None) if numbers else None, "before it answered")
     return None
 
 
-def _due_calls(sop: Sop | None, attempt: Attempt, route: list[Leg]) -> list[tuple[int | None, list[Call]]]:
-    """Each step's calls. Where the right path is unknown, a trial is held to the one that it chose."""
-    if attempt.faithful:
-        return [(step_number, step["tool_calls"]) for step_number, step in attempt.faithful.items()]
-    expected = attempt.record["expected_tools"]
-    due: dict[int | None, list[Call]] = {leg.step.number: [] for leg in route}
-    if expected is None:
-        return [(step.number, [{"name": tool} for tool in step.required_tools]) for step, _ in route]
-    steps = [*(leg.step for leg in route), *(sop.steps if sop else ())]
-    for tool in expected:
-        home = next((step.number for step in steps if tool in (use.name for use in step.tools)), None)
-        due.setdefault(home, []).append({"name": tool})
-    return sorted(due.items(), key=lambda item: item[0] or 0)
+def _assumed_path(sop: Sop | None, trial: Trial, route: list[Edge]) -> list[ExpectedStep]:
+    """Return a path for a record that has none: the trial's own route. Step 0 has any tool of no step."""
+    due = {step.number: step.required_tools if trial.expected_tools is None else [] for step, _ in route}
+    steps = [*(edge.step for edge in route), *(sop.steps if sop else ())]
+    for tool in trial.expected_tools or ():
+        home = next((step.number for step in steps if tool in (use.name for use in step.tools)), 0)
+        due.setdefault(home, []).append(tool)
+    return [ExpectedStep(step=n, tool_calls=[ToolCall(name=tool) for tool in due[n]]) for n in sorted(due)]
 
 
 def _missed(
-    sop: Sop | None, attempt: Attempt, step: int | None, due: Call, miss: str, later: list[Call]
+    sop: Sop | None, trial: Trial, path: Sequence[ExpectedStep], due: DueCall, miss: Miss
 ) -> Attribution:
-    tool = due["name"]
+    """Explain an expected call whose result the model never saw."""
+    step, tool, wanted = path[due.visit].step or None, due.call.name, due.call.arguments
     if miss == "skipped_tool":
-        went_on = {call["name"] for call in later} & {call["name"] for call in attempt.calls}
-        if attempt.record["status"] != "ok" and not went_on:
-            return _stopped(attempt, step, f"before it called {tool}")
+        later = {call.name for done in path[due.visit :] for call in done.tool_calls}
+        if trial.status != "ok" and later.isdisjoint(call.name for call in trial.tool_calls):
+            return _stopped(trial, step, f"before it called {tool}")
         return Attribution(step, "model", miss, f"it did not call {tool}")
-    made = [call for call in attempt.calls if call["name"] == tool][-1]
-    given, wanted = _arguments(made), _arguments(due)
+    made = [call for call in trial.tool_calls if call.name == tool][-1]
+    given = made.arguments
     if miss == "failed_call":
         # An argument that the record does not vouch for may be what the tool refused.
-        is_vouched = made.get("fault") or ("arguments" in due and given.keys() <= wanted.keys())
-        detail = f"{tool} failed: {made.get('error') or 'it gave no reason'}"
+        is_vouched = made.fault or (
+            "arguments" in due.call.model_fields_set and given.keys() <= wanted.keys()
+        )
+        detail = f"{tool} failed: {made.error or 'it gave no reason'}"
         return Attribution(step, "tools" if is_vouched else "unclear", miss, detail)
-    name = next((name for name, value in wanted.items() if not values_equal(given.get(name), value)), None)
+    name = next(iter(wrong_arguments(made, due.call)), None)
     if name is None:  # its last call was another step's
         return Attribution(step, "model", miss, f"it called {tool} with other arguments")
     passed = f"{name} = {_short(given[name])}" if name in given else f"no {name}"
     detail = f"it called {tool} with {passed}, where {_short(wanted[name])} was due"
-    for earlier in reversed(sop.steps[: step - 1] if sop and step else ()):
-        judged = (normalize_name(output.name) for output in earlier.outputs if is_judged(earlier, output))
-        if (
-            earlier.number in attempt.faithful
-            and normalize_name(name) in judged
-            and not attempt.reported(earlier)
-        ):
-            return Attribution(earlier.number, "model", "wrong_output", detail)
+    steps = {each.number: each for each in (sop.steps if sop else ())}
+    for visit in reversed(range(due.visit)):
+        if earlier := steps.get(path[visit].step):
+            judged = (normalize_name(output.name) for output in earlier.outputs if is_judged(earlier, output))
+            if normalize_name(name) in judged and not reported_outputs(trial, earlier, visit):
+                return Attribution(earlier.number, "model", "wrong_output", detail)
     return Attribution(step, "model", miss, detail)
 
 
-def _arguments(call: Call) -> dict[str, Json]:
-    arguments = call.get("arguments")
-    return arguments if isinstance(arguments, dict) else {}
-
-
-def _spoiled(due: Call, attempt: Attempt) -> str | None:
-    """An injected fault can leave a call looking successful."""
-    faults = [call.get("fault") for call in attempt.calls if call["name"] == due["name"]]
-    return str(faults[-1]) if faults and all(faults) else None
-
-
-def _misreported(attempt: Attempt, step: Step) -> Attribution | None:
-    reported, due = attempt.reported(step), attempt.faithful_outputs(step)
+def _misreported(trial: Trial, step: Step, done: ExpectedStep, visit: int) -> Attribution | None:
+    reported, due = reported_outputs(trial, step, visit), expected_outputs(trial, step, done)
     for output in step.outputs:
         name = output.name
         # Free text and lists can be reworded and still be right.
@@ -134,7 +125,7 @@ def _misreported(attempt: Attempt, step: Step) -> Attribution | None:
             continue
         if not _agree(reported[name], due[name]):
             # With no rules, the value due is from the task table, and the SOP itself may not lead to it.
-            fault: Fault = "model" if attempt.winnable or output.tool else "unclear"
+            fault: Fault = "model" if trial.winnable or output.tool else "unclear"
             detail = f"it reported {name} = {_short(reported[name])}, where {_short(due[name])} was due"
             return Attribution(step.number, fault, "wrong_output", detail)
     return None
@@ -147,17 +138,14 @@ def _agree(reported: Json, due: Json) -> bool:
     return math.isclose(left, right, rel_tol=_ROUNDING)
 
 
-def _wrong_branch(sop: Sop, attempt: Attempt, leg: Leg, due: int) -> Attribution | None:
-    taken = number_after(sop, *leg)
-    if taken == due:
-        return None
-    did = f"went on to step {taken}" if taken else f"finished with {_short(in_words(attempt.answer))}"
+def _wrong_branch(trial: Trial, step: int, taken: int, due: int) -> Attribution:
+    did = f"went on to step {taken}" if taken else f"finished with {_short(in_words(trial.answer))}"
     detail = f"it {did}, where the SOP {f'goes to step {due}' if due else 'finishes'}"
-    return Attribution(leg.step.number, "model", "wrong_branch", detail)
+    return Attribution(step, "model", "wrong_branch", detail)
 
 
-def _stopped(attempt: Attempt, step: int | None, when: str) -> Attribution:
-    return Attribution(step, "model", "no_answer", f"it {_ENDINGS[attempt.record['status']]} {when}")
+def _stopped(trial: Trial, step: int | None, when: str) -> Attribution:
+    return Attribution(step, "model", "no_answer", f"it {_ENDINGS[trial.status]} {when}")
 
 
 def _short(value: Json) -> str:

@@ -1,10 +1,9 @@
-"""A diagnosis for people to read."""
+"""Write a diagnosis as text for a terminal."""
 
 from collections.abc import Iterator, Sequence
 
-from sopeval.analysis.diagnose.diagnose import Diagnosis
+from sopeval.analysis.diagnose.diagnose import Diagnosis, StepLoss
 from sopeval.analysis.diagnose.first_deviation import CAUSE_WORDS
-from sopeval.analysis.diagnose.ranking import StepLoss
 from sopeval.analysis.report.text import wrap
 from sopeval.core.errors import printable
 

@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from sopeval.core.errors import UsageError, notice
@@ -39,23 +40,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.analysis.foreign import read_records
-    from sopeval.analysis.report.trace.about import conversations_of
-    from sopeval.analysis.report.trace.text import print_trace
-    from sopeval.core.store.reader import TRIALS_FILE, read_lines
+    from sopeval.analysis.foreign import read_trials
+    from sopeval.analysis.report.trace_text import print_trace
+    from sopeval.analysis.schema import served_trial
+    from sopeval.core.records import Trial
+    from sopeval.core.store.reader import TRIALS_FILE, find_transcript, read_lines
     from sopeval.runner.step_server.audit_log import CALLS_FILE
 
     path = args.source / TRIALS_FILE if args.source.is_dir() else args.source
-    # An audit trail has no scores, which a file of trials must have.
-    read = read_lines if (path.parent / CALLS_FILE).is_file() else read_records
+
+    def read() -> Iterator[tuple[int, Trial]]:
+        if (path.parent / CALLS_FILE).is_file():  # an audit trail has no scores, which other trials must have
+            return ((n, served_trial(row, f"{path}, line {n}")) for n, row in read_lines(path))
+        return read_trials(path)
+
     lines: dict[Key, int] = {}  # where a key stands twice, the last line counts
-    for number, record in read(path):
-        lines[tuple(str(record.get(name, 0)) for name in _FLAGS)] = number
+    for number, trial in read():
+        lines[tuple(map(str, trial.key))] = number
     if not lines:
         raise UsageError(f"{path} holds no trial yet. Name a finished run.")
     chosen = lines[_choose(sorted(lines), args)]
-    record = next(record for number, record in read(path) if number == chosen)
-    print_trace(record, conversations_of(record, path.parent), full=args.full)
+    trial = next(trial for number, trial in read() if number == chosen)
+    transcript = find_transcript(trial, path.parent)
+    print_trace(trial, transcript.conversations if transcript else [], full=args.full)
     return 0
 
 

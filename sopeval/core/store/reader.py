@@ -1,14 +1,16 @@
 """Read the records of a run folder."""
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from pydantic_core import from_json
 
 from sopeval.core.errors import UsageError
-from sopeval.core.records import FORMAT, Transcript
-from sopeval.core.values import Json
+from sopeval.core.records import FORMAT, Message, Trajectory, Transcript, Trial, result_hash
+from sopeval.core.task_message import read_task
+from sopeval.core.values import Json, to_text
 
 TRIALS_FILE = "trials.jsonl"
 TRANSCRIPTS_FILE = "transcripts.jsonl"
@@ -50,3 +52,61 @@ def read_transcript(folder: Path, offset: int) -> Transcript:
     with (folder / TRANSCRIPTS_FILE).open("rb") as file:
         file.seek(offset)
         return Transcript.model_validate_json(file.readline())
+
+
+def find_transcript(trial: Trial, folder: Path) -> Transcript | None:
+    """Return a trial's transcript, or None if `folder` holds none, or another trial's in its place."""
+    if trial.transcript_at is None:
+        return None
+    try:
+        found = read_transcript(folder, trial.transcript_at)
+    except (OSError, ValueError):
+        return None
+    is_own = (found.model, found.task_id, found.mode) == (trial.model, trial.task_id, trial.mode)
+    return found if is_own else None
+
+
+def read_trajectory(trial: Trial, folder: Path) -> Trajectory:
+    """Return what a trial did. With no transcript, it has only the inputs and results that its row has."""
+    inputs, calls = trial.inputs, trial.tool_calls
+    if transcript := find_transcript(trial, folder):
+        inputs, results = transcript.inputs, transcript.results
+        if results is None or len(results) != len(calls):
+            inputs, results = _from_old_messages(trial, transcript.conversations)
+        calls = [call.model_copy(update={"result": text}) for call, text in zip(calls, results, strict=True)]
+    ending = {"answer": trial.answer, "status": trial.status, "error": trial.error}
+    return Trajectory.model_construct(None, inputs=inputs or {}, calls=calls, steps=trial.steps, **ending)
+
+
+def calls_and_replies(
+    messages: Sequence[Message], index: int
+) -> Iterator[tuple[dict[str, Json], str | None]]:
+    """Yield each call of one message with its reply. They pair by position: some models reuse one id."""
+    later = takewhile(lambda message: message.get("role") == "tool", messages[index + 1 :])
+    replies = (to_text(message.get("content") or "") for message in later)
+    return ((call["function"], next(replies, None)) for call in messages[index].get("tool_calls") or [])
+
+
+def _from_old_messages(
+    trial: Trial, conversations: list[list[Message]]
+) -> tuple[dict[str, Json], list[str | None]]:
+    """Return the inputs and results of a transcript from 0.2.0 or earlier, from its messages."""
+    opening = next((m for messages in conversations for m in messages if m.get("role") == "user"), {})
+    try:
+        inputs = read_task(to_text(opening.get("content") or ""))[0]
+    except ValueError:  # a mode of the user's own may word the task in its own way
+        inputs = {}
+    replies = (
+        (call["name"], reply)
+        for messages in conversations
+        for index in range(len(messages))
+        for call, reply in calls_and_replies(messages, index)
+        if reply is not None
+    )
+    results = []
+    for call in trial.tool_calls:
+        text = next((reply for name, reply in replies if name == call.name), None)
+        if text and result_hash(bare := text.rpartition("\n\n")[0]) == call.result_hash:
+            text = bare  # a mode added an order after the result
+        results.append(text if call.ok else None)
+    return inputs, results

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from sopeval.analysis.compare import Contrast, compare
-from sopeval.analysis.diagnose.attempt import Attempt
 from sopeval.analysis.diagnose.diagnose import diagnose
 from sopeval.analysis.load import load_trials
 from sopeval.analysis.tables.base import Row
@@ -20,6 +19,7 @@ from sopeval.core.errors import UsageError, notice
 from sopeval.core.files import read_text
 from sopeval.core.records import Message, Transcript, Trial, TrialKey
 from sopeval.core.store.manifest import Manifest, digest, read_manifest
+from sopeval.core.store.reader import read_trajectory
 from sopeval.core.store.spend import Spend, read_spend
 from sopeval.core.values import Json
 from sopeval.domain.tasks import split_of
@@ -301,7 +301,9 @@ class Optimizer:
         examples = [example for cause in causes[number] for example in cause.examples]
         shown = [(example.task_id, example.repeat) for example in examples[:_TRACES]]
         traces = [
-            Attempt(r, self._folder) for _, r in trials.records(rows) if (r["task_id"], r["repeat"]) in shown
+            (trial, read_trajectory(trial, self._folder))
+            for _, trial in trials.typed(rows)
+            if (trial.task_id, trial.repeat) in shown
         ]
         tried = [lost.sop.steps[step - 1].text for step, lost in losers if lost and step == number]
         evidence = Evidence(causes[number], traces, tried[-_MOST_TRIED:])

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from sopeval.analysis.diagnose.attempt import Attempt, in_words
+from sopeval.analysis.diagnose.cases import in_words, seen_result
+from sopeval.analysis.diagnose.diagnose import CauseLoss
 from sopeval.analysis.diagnose.first_deviation import CAUSE_WORDS
-from sopeval.analysis.diagnose.ranking import Cause
 from sopeval.core.errors import UsageError
-from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
+from sopeval.core.records import Message, Status, Trajectory, Transcript, Trial, TrialKey, Usage
 from sopeval.core.store.manifest import Manifest
 from sopeval.core.store.spend import Spend
 from sopeval.core.values import to_text
@@ -89,8 +89,8 @@ _MOST_CALLS = 12
 class Evidence:
     """What the reviser is shown of one step's failures."""
 
-    causes: Sequence[Cause]
-    traces: Sequence[Attempt]
+    causes: Sequence[CauseLoss]
+    traces: Sequence[tuple[Trial, Trajectory]]
     tried: Sequence[str]
     """Earlier rewrites of the step that did not win."""
 
@@ -100,8 +100,8 @@ def revision_prompt(
 ) -> list[Message]:
     """Return the messages that ask for a rewrite of `step`. They name no held-out task."""
     lines = list(_findings(evidence.causes))
-    for number, attempt in enumerate(evidence.traces, 1):
-        lines += _trace(number, attempt)
+    for number, (trial, trajectory) in enumerate(evidence.traces, 1):
+        lines += _trace(number, trial, trajectory)
     # A dev trial can come upon another task's row, through a guessed id or a tool that lists them.
     safe = [line for line in lines if not held_out.mentioned_in(line)]
     specs = [domain.tools[use.name].spec for use in step.tools if use.name in domain.tools]
@@ -124,21 +124,20 @@ def _outline(sop: Sop) -> str:
     )
 
 
-def _findings(causes: Sequence[Cause]) -> Iterator[str]:
+def _findings(causes: Sequence[CauseLoss]) -> Iterator[str]:
     for cause in causes:
         yield f"- {CAUSE_WORDS[cause.cause]}, in {cause.trials} of the trials."
         yield from (f"  {text}" for text in cause.evidence)
         yield from dict.fromkeys(f"  - In one, {example.detail}." for example in cause.examples)
 
 
-def _trace(number: int, attempt: Attempt) -> Iterator[str]:
-    inputs, exchanges = attempt.transcript()
+def _trace(number: int, trial: Trial, trajectory: Trajectory) -> Iterator[str]:
     yield f"\nFailed trial {number}:"
-    yield from (f"- {name}: {value[:_LONGEST_VALUE]}" for name, value in inputs.items())
-    for exchange in exchanges[-_MOST_CALLS:]:
-        call, result = (text[:_LONGEST_VALUE] for text in (exchange.arguments, to_text(exchange.result)))
-        yield f"- The agent called {exchange.tool} with {call}, and got {result}"
-    yield f"- It answered {in_words(attempt.answer)}. The right answer is {in_words(attempt.label)}."
+    yield from (f"- {name}: {to_text(value)[:_LONGEST_VALUE]}" for name, value in trajectory.inputs.items())
+    for call in trajectory.calls[-_MOST_CALLS:]:
+        given, result = (to_text(value)[:_LONGEST_VALUE] for value in (call.arguments, seen_result(call)))
+        yield f"- The agent called {call.name} with {given}, and got {result}"
+    yield f"- It answered {in_words(trial.answer)}. The right answer is {in_words(trial.expected)}."
 
 
 _TRIES = 3

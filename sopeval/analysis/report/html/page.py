@@ -20,12 +20,13 @@ from sopeval.analysis.report.build import Report, build_tables
 from sopeval.analysis.report.cells import interval, show, trials_link
 from sopeval.analysis.report.figures.base import render, styled
 from sopeval.analysis.report.figures.registry import drawings
-from sopeval.analysis.report.trace.about import conversations_of, facts
-from sopeval.analysis.report.trace.layout import trace
+from sopeval.analysis.report.trace import facts, trace
 from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
-from sopeval.analysis.trials import Record, Trials
+from sopeval.analysis.trials import Trials
 from sopeval.core.errors import printable
+from sopeval.core.records import Trial
+from sopeval.core.store.reader import find_transcript
 from sopeval.core.values import Json
 from sopeval.sop.conformance import MISSES
 from sopeval.version import __version__
@@ -79,7 +80,7 @@ def _asset(name: str) -> str:
 
 
 def _inline(figure: Figure | None) -> Markup | None:
-    """A figure as an element. matplotlib has escaped its text."""
+    """Return a figure as an SVG element. matplotlib has escaped its text."""
     if figure is None:
         return None
     svg = render(figure, "svg").decode()
@@ -115,18 +116,19 @@ class _Block:
     texts: dict[str, int] = field(default_factory=dict)
     characters: int = 0
 
-    def add(self, label: int, record: Record, folder: Path) -> None:
-        conversations = conversations_of(record, folder)
+    def add(self, label: int, trial: Trial, folder: Path) -> None:
+        transcript = find_transcript(trial, folder)
+        conversations = transcript.conversations if transcript else []
         sections = [
             [
                 section.step,
                 section.title,
                 [self._refer(e.kind, e.title, e.body, e.result, e.mark, e.note) for e in section.events],
             ]
-            for section in trace(record, conversations)
+            for section in trace(trial, conversations)
         ]
         self.labels.append(label)
-        self.traces.append([self._refer(*facts(record)), bool(conversations), sections])
+        self.traces.append([self._refer(*facts(trial)), bool(conversations), sections])
 
     @property
     def full(self) -> bool:
@@ -141,6 +143,7 @@ class _Block:
 
 
 def pack(trials: Trials, threshold: float) -> Packed:
+    """Return the list of trials and their traces, in blocks that the page unpacks only when one is opened."""
     frame = trials.frame
     domains, sources = frame["domain"].to_dict(), frame["source"].to_dict()
     filling: defaultdict[str, _Block] = defaultdict(_Block)
@@ -151,8 +154,8 @@ def pack(trials: Trials, threshold: float) -> Packed:
         places.update({label: (len(blocks), place) for place, label in enumerate(block.labels)})
         blocks.append(_encoded({"texts": list(block.texts), "traces": block.traces}))
 
-    for label, record in trials.records(frame):
-        filling[domains[label]].add(label, record, Path(sources[label]).parent)
+    for label, trial in trials.typed(frame):
+        filling[domains[label]].add(label, trial, Path(sources[label]).parent)
         if filling[domains[label]].full:
             close(filling.pop(domains[label]))
     for block in filling.values():
@@ -178,5 +181,5 @@ def _known(value: Json) -> Json:
 
 
 def _encoded(value: Json) -> str:
-    """Base64 cannot close the element that holds it, whatever a model wrote."""
+    """Return compressed JSON as base64, which cannot close its element whatever a model wrote."""
     return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode())).decode()

@@ -6,12 +6,9 @@ from rich.console import Console
 from rich.rule import Rule
 from rich.text import Text
 
-from sopeval.analysis.report.trace.about import facts
-from sopeval.analysis.report.trace.events import Event
-from sopeval.analysis.report.trace.layout import trace
-from sopeval.analysis.trials import Record
+from sopeval.analysis.report.trace import Event, facts, trace
 from sopeval.core.errors import printable
-from sopeval.core.records import Message
+from sopeval.core.records import Message, Trial
 
 _SIGNS = {"": " ", "good": "+", "odd": "?", "bad": "x"}
 _COLOURS = {"": "", "good": "green", "odd": "yellow", "bad": "red"}
@@ -19,33 +16,33 @@ _QUIET = ("system", "user", "instruction", "missing", "outputs")  # what the mod
 _PROMPT_LINES = 12
 
 
-def print_trace(record: Record, conversations: list[list[Message]], *, full: bool) -> None:
+def print_trace(trial: Trial, conversations: list[list[Message]], *, full: bool) -> None:
     # Everything goes through Text, which takes no markup.
     console = Console(highlight=False)
-    name = "{model}, {mode}: task {task_id} of {domain}".format_map(record)
-    console.print(_text(name + (f", repeat {record['repeat']}" if record.get("repeat") else ""), "bold"))
-    for line in (_outcome(record), "; ".join(facts(record))):
+    name = f"{trial.model}, {trial.mode}: task {trial.task_id} of {trial.domain}"
+    console.print(_text(name + (f", repeat {trial.repeat}" if trial.repeat else ""), "bold"))
+    for line in (_outcome(trial), "; ".join(facts(trial))):
         if line:
             console.print(_text(line))
     if not conversations:
         console.print(_text("No transcript is stored. This is what the trial's record holds.", "dim"))
-    for section in trace(record, conversations):
+    for section in trace(trial, conversations):
         console.print()
         console.print(Rule(_text(section.title, "bold"), align="left", style="dim"))
         for event in section.events:
             _print_event(console, event, full)
 
 
-def _outcome(record: Record) -> str:
+def _outcome(trial: Trial) -> str:
     parts = []
-    if record.get("status") == "error":
+    if trial.status == "error":
         parts.append("An error of the infrastructure, which is in no rate.")
-    elif record.get("status") is None:  # only in an audit trail
+    elif "status" not in trial.model_fields_set:  # only in an audit trail
         parts.append("This run has not ended.")
-    elif record.get("correct") is not None:
-        parts.append("The answer is correct." if record["correct"] else "The answer is not correct.")
-    if expected := set(record.get("expected_tools") or []):
-        called = expected.intersection(call["name"] for call in record["tool_calls"])
+    elif "correct" in trial.model_fields_set:
+        parts.append("The answer is correct." if trial.correct else "The answer is not correct.")
+    if expected := set(trial.expected_tools or []):
+        called = expected.intersection(call.name for call in trial.tool_calls)
         parts.append(f"Expected tools called: {len(called)} of {len(expected)}.")
     return " ".join(parts)
 
