@@ -1,6 +1,7 @@
 """Judge recorded calls against the expected path, for strict adherence, traces and diagnosis."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -35,9 +36,12 @@ class CallMark(NamedTuple):
 class Conformance:
     """A trial's calls set against its expected path. Each result is worked out only when it is read."""
 
-    def __init__(self, path: Iterable[ExpectedStep], calls: Sequence[ToolCall]) -> None:
-        self.calls = calls
-        self.due = [DueCall(visit, call) for visit, step in enumerate(path) for call in step.tool_calls]
+    def __init__(self, path: Sequence[ExpectedStep], calls: Sequence[ToolCall]) -> None:
+        self.path, self.calls = path, calls
+
+    @cached_property
+    def due(self) -> list[DueCall]:
+        return [DueCall(visit, call) for visit, step in enumerate(self.path) for call in step.tool_calls]
 
     @property
     def strict_miss(self) -> Miss | None:
@@ -45,21 +49,24 @@ class Conformance:
 
         Steps go in order, and the calls of one step in any order. Extra calls and retries do no harm.
         """
-        start = end = current = 0
-        in_order, met = True, []
-        for visit, expected in self.due:
-            if visit != current:
-                start, current = end, visit
-            if vars(expected) in met:  # a result that is already known need not be fetched again
-                continue
-            places = [place for place, call in enumerate(self.calls) if _fulfils(call, expected)]
-            if not places:
-                return self._why_unmet(expected)
-            met.append(vars(expected))
-            if later := [place for place in places if place >= start]:
-                end = max(end, later[0] + 1)
-            else:
-                in_order = False
+        by_tool: dict[str, list[int]] = {}  # this runs on every record at load
+        for place, call in enumerate(self.calls):
+            by_tool.setdefault(call.name, []).append(place)
+        start, in_order, met = 0, True, []
+        for step in self.path:
+            end = start
+            for expected in step.tool_calls:
+                if (fields := vars(expected)) in met:  # a known result need not be fetched again
+                    continue
+                places = [p for p in by_tool.get(expected.name, ()) if _fulfils(self.calls[p], expected)]
+                if not places:
+                    return self._why_unmet(expected)
+                met.append(fields)
+                if places[-1] >= start:
+                    end = max(end, places[bisect_left(places, start)] + 1)
+                else:
+                    in_order = False
+            start = end
         return None if in_order else "wrong_order"
 
     @property
@@ -99,7 +106,8 @@ class Conformance:
         return [due for due in self.due if (due.call.name, due.call.arguments) not in tried]
 
     def _why_unmet(self, expected: ToolCall) -> Miss:
-        others = [other for _, other in self.due if vars(other) != vars(expected)]
+        alike = (call for step in self.path for call in step.tool_calls if call.name == expected.name)
+        others = [other for other in alike if vars(other) != vars(expected)]
         tries = [
             call
             for call in self.calls
