@@ -5,8 +5,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALL := $(PIP) hatchling editables && $(PIP) --no-build-isolation --editable
 
 # The engine, modes, records and tables.
-QUICK := tests/analysis tests/batches/test_resume.py \
-	$(patsubst %,tests/test_%.py,answers engine files lint loop modes released sop tools)
+QUICK := tests/analysis/test_tables.py \
+	$(patsubst %,tests/test_%.py,answers engine loop modes released sop tools)
 # At least one user of each dependency.
 LOWEST := tests/analysis/test_stats.py tests/analysis/test_tables.py \
 	$(patsubst %,tests/batches/test_%.py,cluster failures native_routes replies) \
