@@ -1,8 +1,9 @@
 """A loaded domain, and one of its tasks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -10,13 +11,15 @@ from pydantic import BaseModel, Field, model_validator
 from sopeval.core.records import ExpectedStep, Split, ToolCall
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json
-from sopeval.domain.generate import Generator
 from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Tool
 from sopeval.sop.model import Sop
 from sopeval.sop.rules import Rules
 
 ROW_NUMBER = "row_number"
 EXPECTED_TOOLS = "expected_tools"
+
+# Yields rows for ever, with the columns of an official task table. Cells are stored as `str(cell)`.
+Generator = Callable[[Random], Iterator[dict[str, object]]]
 
 
 class LookupConfig(BaseModel, frozen=True, extra="forbid"):

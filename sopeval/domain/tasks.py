@@ -16,9 +16,8 @@ from sopeval.core.records import Split
 from sopeval.core.tabular import TableRow, read_table
 from sopeval.core.values import normalize_name, structure
 from sopeval.domain import official
-from sopeval.domain.generate import Generator
 from sopeval.domain.loader import builtin_domains
-from sopeval.domain.model import ROW_NUMBER, Domain, Task
+from sopeval.domain.model import ROW_NUMBER, Domain, Generator, Task
 from sopeval.domain.python_file import code_failure
 from sopeval.domain.reference_path import reference_path
 from sopeval.domain.tools.environment import Environment

@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from sopeval.core.task_message import write_task
-from sopeval.domain.audit.audit import audit
+from sopeval.domain.audit import audit
 from sopeval.domain.loader import builtin_domains, load_domains
 from sopeval.domain.tasks import Selection, make_task
 from sopeval.domain.tools.tool import Dataset

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from sopeval.cli import options
 
 if TYPE_CHECKING:
-    from sopeval.domain.audit.audit import Audit
+    from sopeval.domain.audit import Audit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from sopeval.domain.audit.audit import audit
+    from sopeval.domain.audit import audit
     from sopeval.domain.loader import load_domains
 
     audits = [audit(domain, options.selection(args)) for domain in load_domains(args.domains or ["all"])]

@@ -22,7 +22,7 @@ def execute(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from sopeval.domain.audit.audit import ceiling
+    from sopeval.domain.audit import ceiling
     from sopeval.domain.loader import load_domains
     from sopeval.domain.tasks import load_tasks
 

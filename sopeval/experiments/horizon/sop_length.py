@@ -14,11 +14,11 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from sopeval.authoring import serials
 from sopeval.core.errors import UsageError
 from sopeval.core.records import Transcript, Trial, TrialKey
 from sopeval.core.store.manifest import Manifest
 from sopeval.core.values import Json
-from sopeval.domain.generate import serials
 from sopeval.domain.model import Domain, DomainConfig
 from sopeval.domain.tasks import load_tasks
 from sopeval.domain.tools.tool import Tool, make_tool

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from random import Random
 from string import ascii_uppercase
 
-from sopeval.domain.generate import deck, serials
+from sopeval.authoring import deck, serials
 
 PRICING = "concern about incorrect pricing"
 DESCRIPTION = "concern about incorrect description"

@@ -1,0 +1,305 @@
+"""Audit one domain: its ceiling, its coverage of the SOP, and the faults in its data and tools.
+
+Every finding comes from running and counting.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from textwrap import shorten
+from typing import Literal
+
+from pydantic import BaseModel
+from scipy.stats import binom
+
+from sopeval.core.answers import is_correct
+from sopeval.core.errors import ToolError
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json, canonical, normalize_name, number
+from sopeval.domain.model import Domain, Task
+from sopeval.domain.reference_path import reference_path
+from sopeval.domain.tasks import Selection, TaskSet, load_tasks
+from sopeval.domain.tools.environment import Environment
+from sopeval.domain.tools.tool import Tool
+from sopeval.sop.engine import retrace
+from sopeval.sop.model import Branch, Sop
+
+# A run's default is too few to show that a generator reaches every branch.
+_GENERATED = 500
+# An input leaks if it alone removes this share of the majority guess's errors, beyond any chance.
+_ERRORS_REMOVED = 0.4
+_CHANCE = 0.001
+_NEIGHBOURS = 2  # on each side
+_PROBED_TASKS = 10
+_LONGEST_ERROR = 200
+_PLACEHOLDERS: dict[str, Json] = {"integer": 1, "number": 1, "boolean": True, "array": ["x"], "object": {}}
+
+_AnswersByCell = dict[str, Counter[object]]
+ToolFault = Literal["tool_fails", "tool_empty", "tool_random"]
+Kind = Literal[
+    "unwinnable", "tool_defect", "leak", "duplicate_id", "unused_branch", "unused_label", "unknown_ceiling"
+]
+_VERBS: dict[ToolFault, str] = {
+    "tool_fails": "fails",
+    "tool_empty": "returns nothing",
+    "tool_random": "gives two results to the same call",
+}
+
+
+class AuditFinding(BaseModel, frozen=True):
+    kind: Kind | ToolFault
+    subject: str | None = None
+    """The tool, column, step or label that it is about."""
+    message: str
+    tasks: list[str] = []
+
+
+class Audit(BaseModel, frozen=True):
+    domain: str
+    source: str
+    tools: str
+    tasks: int
+    ceiling: float | None
+    majority_baseline: float
+    unwinnable: list[str]
+    findings: list[AuditFinding]
+
+
+def audit(domain: Domain, selection: Selection) -> Audit:
+    task_set = load_tasks(domain, replace(selection, keep_duplicate_ids=True, generated=_GENERATED))
+    tasks = task_set.tasks
+    findings = [*_lost_tasks(task_set)]
+    if task_set.data.upstream:
+        findings += _lost_to_tools(task_set)
+    findings += [*_duplicate_ids(tasks), *_leaks(tasks), *_tool_faults(task_set)]
+    findings += [*_unused_branches(domain.sop, tasks), *_unused_labels(domain.sop, tasks)]
+    return Audit(
+        domain=domain.name,
+        source=task_set.source,
+        tools="upstream" if task_set.data.upstream else "repaired",
+        tasks=len(tasks),
+        ceiling=ceiling(tasks),
+        majority_baseline=max(Counter(canonical(task.expected) for task in tasks).values()) / len(tasks),
+        unwinnable=[task.id for task in tasks if task.winnable is False],
+        findings=findings,
+    )
+
+
+def ceiling(tasks: list[Task]) -> float | None:
+    """Return the share of tasks that a faithful executor gets right, or None if any is unknown."""
+    if any(task.winnable is None for task in tasks):
+        return None
+    return sum(bool(task.winnable) for task in tasks) / len(tasks)
+
+
+def _lost_tasks(task_set: TaskSet) -> Iterator[AuditFinding]:
+    total = len(task_set.tasks)
+    if lost := [task.id for task in task_set.tasks if task.winnable is False]:
+        message = f"A faithful executor gets {len(lost)} of {total} tasks wrong."
+        yield AuditFinding(kind="unwinnable", message=message, tasks=lost)
+    unknown = [task for task in task_set.tasks if task.winnable is None]
+    failed = [task.id for task in unknown if not all(call.ok for call in task.expected_calls)]
+    if failed:
+        message = (
+            f"The answer to {len(failed)} of {total} tasks is unknown after a failed call. Mend that tool."
+        )
+        yield AuditFinding(kind="unknown_ceiling", message=message, tasks=failed)
+    if in_prose := len(unknown) - len(failed):
+        message = (
+            f"{in_prose} of {total} tasks need a judgement that is only in prose. "
+            "State it in a step SOP, or in rules.py."
+        )
+        yield AuditFinding(kind="unknown_ceiling", message=message)
+
+
+def _lost_to_tools(task_set: TaskSet) -> Iterator[AuditFinding]:
+    """Report each upstream tool that loses tasks even when all the other tools are repaired."""
+    domain = task_set.domain
+
+    def wins(task: Task, broken: str | None) -> bool:
+        tools = {name: tool if name == broken else _repaired(tool) for name, tool in domain.tools.items()}
+        toolbox = Environment(tools, task_set.data.for_task(task.row))
+        faithful = reference_path(domain.sop, domain.rules, task.inputs, toolbox, task.row, Counter())
+        return is_correct(faithful.answer, task.expected)
+
+    mendable = [task for task in task_set.tasks if task.winnable is False and wins(task, None)]
+    for name in domain.tools:
+        if ids := [task.id for task in mendable if not wins(task, name)]:
+            message = f"{name} contradicts the data, which is enough to lose {len(ids)} of those tasks."
+            yield AuditFinding(kind="tool_defect", subject=name, message=message, tasks=ids)
+
+
+def _repaired(tool: Tool) -> Tool:
+    return replace(tool, run=lambda data, arguments: tool.run(replace(data, upstream=False), arguments))
+
+
+def _duplicate_ids(tasks: list[Task]) -> Iterator[AuditFinding]:
+    if repeated := [task_id for task_id, count in Counter(task.id for task in tasks).items() if count > 1]:
+        message = f"{len(repeated)} ids belong to more than one task, so `run` will refuse these tasks."
+        yield AuditFinding(kind="duplicate_id", message=message, tasks=repeated)
+
+
+def _unused_branches(sop: Sop, tasks: list[Task]) -> Iterator[AuditFinding]:
+    """Report the steps and Next lines that no task's expected path can take."""
+    if any(task.expected_steps is None for task in tasks):
+        return
+    taken: dict[int, set[Branch | None]] = {}
+    for task in tasks:
+        for visits in retrace(sop, task.inputs, task.expected_steps or []):
+            taken.setdefault(visits[0].step.number, set()).update(visit.exit for visit in visits)
+    for step in sop.steps:
+        subject = f"step {step.number}"
+        if step.number not in taken:
+            yield AuditFinding(
+                kind="unused_branch", subject=subject, message=f"No task reaches {subject}, {step.title}."
+            )
+            continue
+        for branch in step.branches:
+            if branch not in taken[step.number]:
+                tests = " and ".join(f"{c.name} {c.operator} {c.value}" for c in branch.conditions)
+                message = f"No task takes the branch of {subject}: {f'if {tests}' if tests else 'otherwise'}."
+                yield AuditFinding(kind="unused_branch", subject=subject, message=message)
+
+
+def _unused_labels(sop: Sop, tasks: list[Task]) -> Iterator[AuditFinding]:
+    for name, field in sop.answer_fields.items():
+        # A null label only lets a model report a blank, so tasks without blanks lack nothing.
+        used = {canonical(None), *(canonical(task.expected[name]) for task in tasks)}
+        if unused := [label for label in field.labels if canonical(label) not in used]:
+            yield AuditFinding(
+                kind="unused_label", subject=name, message=f"No task's {name} is: {', '.join(unused)}."
+            )
+
+
+def _tool_faults(task_set: TaskSet) -> Iterator[AuditFinding]:
+    """Report the tools that fail, return nothing or are not deterministic.
+
+    Each expected call is made twice. A tool with no expected call is tried with guessed arguments.
+    """
+    calls: dict[str, list[tuple[Task, dict[str, Json]]]] = {name: [] for name in task_set.domain.tools}
+    for task in task_set.tasks:
+        for call in task.expected_calls:
+            calls[call.name].append((task, call.arguments))
+    for name, faithful in calls.items():
+        spec = task_set.domain.tools[name].spec
+        tried = faithful or [
+            (task, _guessed_arguments(spec, task)) for task in task_set.tasks[:_PROBED_TASKS]
+        ]
+        faults: dict[ToolFault, dict[str, str]] = {}
+        for task, arguments in tried:
+            kind, detail = _fault(task_set, task, name, arguments)
+            # A guessed argument may be what is wrong.
+            if kind and (faithful or kind != "tool_fails" or _are_inputs(arguments, task)):
+                faults.setdefault(kind, {})[task.id] = detail
+        for kind, ids in faults.items():
+            message = (
+                f"{name} {_VERBS[kind]} on {len(ids)} of the {len({t.id for t, _ in tried})} tasks tried."
+            )
+            if detail := next(iter(ids.values())):
+                message += f" The first error: {shorten(detail, _LONGEST_ERROR)}"
+            yield AuditFinding(kind=kind, subject=name, message=message, tasks=list(ids) if faithful else [])
+
+
+def _fault(
+    task_set: TaskSet, task: Task, name: str, arguments: Mapping[str, Json]
+) -> tuple[ToolFault | None, str]:
+    """Return the kind of fault in a call, if any, and its error message."""
+    tools = task_set.tools_for(task)
+    try:
+        first, second = tools.run(name, arguments), tools.run(name, arguments)
+    except ToolError as error:
+        return "tool_fails", str(error)
+    if first != second:
+        return "tool_random", ""
+    values = list(first.values()) if isinstance(first, dict) else [first]
+    return "tool_empty" if all(value in (None, "") for value in values) else None, ""
+
+
+def _guessed_arguments(spec: ToolSpec, task: Task) -> dict[str, Json]:
+    cells = {normalize_name(name): cell for name, cell in (task.row | task.inputs).items()}
+    schemas = spec.arguments
+    return {
+        name: cells.get(normalize_name(name))
+        or _PLACEHOLDERS.get(str(schemas.get(name, {}).get("type")), "x")
+        for name in spec.required
+    }
+
+
+def _are_inputs(arguments: Mapping[str, Json], task: Task) -> bool:
+    return {normalize_name(name) for name in arguments} <= {normalize_name(name) for name in task.inputs}
+
+
+def _leaks(tasks: list[Task]) -> Iterator[AuditFinding]:
+    """Report each input that predicts the answer on its own."""
+    answers = [canonical(task.expected) for task in tasks]
+    overall = Counter(answers)
+    total, majority = len(tasks), max(overall.values())
+    for column in tasks[0].inputs:
+        cells = [task.inputs[column] for task in tasks]
+        groups: _AnswersByCell = {}
+        for cell, answer in zip(cells, answers, strict=True):
+            groups.setdefault(cell, Counter())[answer] += 1
+        right = max(
+            _by_equal_cells(groups, overall), _by_nearby_numbers(cells, answers), _by_quoting(cells, tasks)
+        )
+        beyond_chance = binom.sf(right - 1, total, majority / total) < _CHANCE
+        if beyond_chance and right - majority >= _ERRORS_REMOVED * (total - majority):
+            message = (
+                f"{column} alone predicts {right} of {total} answers; the majority guess gets {majority}."
+            )
+            yield AuditFinding(kind="leak", subject=column, message=message)
+        elif settled := _settling_cells(groups, overall):
+            ids = [task.id for task, cell in zip(tasks, cells, strict=True) if cell in settled]
+            shown = " or ".join(repr(cell[:40]) for cell in settled)
+            message = f"{column} settles the answer of {len(ids)} tasks, where it is {shown}."
+            yield AuditFinding(kind="leak", subject=column, message=message, tasks=ids)
+
+
+def _by_equal_cells(groups: _AnswersByCell, overall: Counter[object]) -> int:
+    """Count the answers predicted by the other tasks with the same cell. A unique id predicts none."""
+
+    def guess(cell: str, own: object) -> object:
+        votes = groups[cell] - Counter([own]) or overall
+        return max(votes, key=lambda answer: (votes[answer], overall[answer]))
+
+    return sum(n for cell, group in groups.items() for own, n in group.items() if guess(cell, own) == own)
+
+
+def _by_nearby_numbers(cells: Sequence[str], answers: Sequence[object]) -> int:
+    """Count the answers predicted by their neighbours in numeric order, which finds any thresholds."""
+    numbers = [number(cell) for cell in cells]
+    if None in numbers or len(set(numbers)) < len(cells) / 10:  # few values: order within one is arbitrary
+        return 0
+    ordered = [answers[i] for i in sorted(range(len(cells)), key=lambda i: numbers[i] or 0)]
+    right = 0
+    for i, own in enumerate(ordered):
+        near = ordered[max(0, i - _NEIGHBOURS) : i] + ordered[i + 1 : i + 1 + _NEIGHBOURS]
+        if near and Counter(near).most_common(1)[0][0] == own:
+            right += 1
+    return right
+
+
+def _by_quoting(cells: Sequence[str], tasks: list[Task]) -> int:
+    """Count the cells that spell out their task's label, and no other."""
+    if len(tasks[0].expected) > 1:
+        return 0
+    labels = [_words(str(*task.expected.values())) for task in tasks]
+    known = set(labels)
+    return sum(
+        label in (text := _words(cell)) and all(other in label for other in known if other in text)
+        for cell, label in zip(cells, labels, strict=True)
+    )
+
+
+def _words(text: str) -> str:
+    return f"_{normalize_name(text)}_"
+
+
+def _settling_cells(groups: _AnswersByCell, overall: Counter[object]) -> list[str]:
+    """Return the values that occur with one answer only, too often for chance even among many columns."""
+    return [
+        cell
+        for cell, group in groups.items()
+        if len(group) == 1
+        and len(groups) * (overall[next(iter(group))] / overall.total()) ** group.total() < _CHANCE / 100
+    ]
