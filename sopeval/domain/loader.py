@@ -70,22 +70,19 @@ def load_domain(folder: Path) -> Domain:
     if not sop.answer_fields:
         raise UsageError(f"{sop_file} has no answer. Mark an output, as in: - `decision` (text; answer): why")
     _refuse_leaks(config, sop, folder / CONFIG_FILE)
-    toolset = load_tools(folder, config)
-    rules, generator = (folder / "rules.py", folder / "generator.py")
+    tools, tools_source, spec_file = load_tools(folder, config)
     return Domain(
         name=folder.name,
         folder=folder,
         config=config,
         sop=sop,
-        tools=toolset.tools,
-        tools_source=toolset.source,
-        rules=_export(rules, "rules", Rules, "rules = Rules()") if rules.is_file() else Rules(),
-        generator=_export(generator, "generate", Callable, "def generate(rng):")
-        if generator.is_file()
-        else None,
+        tools=tools,
+        tools_source=tools_source,
+        rules=_export(folder / "rules.py", "rules", Rules, "rules = Rules()") or Rules(),
+        generator=_export(folder / "generator.py", "generate", Callable, "def generate(rng):"),
         sop_file=sop_file,
         task_file=_task_file(folder, config),
-        spec_file=toolset.spec_file,
+        spec_file=spec_file,
     )
 
 
@@ -146,6 +143,8 @@ def _task_file(folder: Path, config: DomainConfig) -> Path | None:
 
 
 def _export(path: Path, name: str, kind: Any, example: str) -> Any:
+    if not path.is_file():
+        return None
     if not isinstance(found := getattr(import_file(path), name, None), kind):
         raise UsageError(f"{path} must define `{name}`, as in: {example}")
     return found

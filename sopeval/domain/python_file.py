@@ -1,7 +1,6 @@
 """Import a domain's Python files, and turn their failures into one-line errors."""
 
 import hashlib
-import importlib
 import sys
 import traceback
 from collections.abc import Iterator
@@ -25,11 +24,6 @@ def import_file(path: Path) -> ModuleType:
     with loading(path), _neighbours_importable(path.parent):
         exec(compile(text, path, "exec"), vars(module))
     return module
-
-
-def import_module(name: str) -> ModuleType:
-    with loading(name):
-        return importlib.import_module(name)
 
 
 @contextmanager

@@ -233,14 +233,10 @@ def read_tasks(domain: Domain, path: Path, keep_duplicate_ids: bool = False) -> 
         raise UsageError(f"{path} has no tasks. Add a row under the header.")
     # One column may be named in several spellings, and the table has it under just one of them.
     spellings = {normalize_name(name): name for name in table[0].cells}
-    aliases = [
-        (name, spellings[normalize_name(name)])
-        for name in required
-        if spellings[normalize_name(name)] != name
-    ]
+    aliases = {name: column for name in required if (column := spellings[normalize_name(name)]) != name}
     lines: dict[str, int] = {}
     for position, row in enumerate(table, 1):
-        row.cells.update((name, row.cells[column]) for name, column in aliases)
+        row.cells.update((name, row.cells[column]) for name, column in aliases.items())
         if config.id_column == ROW_NUMBER:
             row.cells.setdefault(ROW_NUMBER, str(position))
         task_id = row.cells[config.id_column]
@@ -259,12 +255,10 @@ def read_tasks(domain: Domain, path: Path, keep_duplicate_ids: bool = False) -> 
 
 def _declared_numbers(domain: Domain) -> set[str]:
     """Return the names that an output, a Next line or a tool's parameter treats as a number."""
-    names = set()
-    for step in domain.sop.steps:
-        names |= {name for o in step.outputs if o.kind == "number" for name in (o.name, *o.result_path[-1:])}
-        names |= {c.name for b in step.branches for c in b.conditions if c.operator not in ("is", "is not")}
+    outputs = (output for step in domain.sop.steps for output in step.outputs if output.kind == "number")
+    names = domain.sop.ordered_names | {name for o in outputs for name in (o.name, *o.result_path[-1:])}
     for tool in domain.tools.values():
-        for name, schema in tool.spec.parameters.get("properties", {}).items():
+        for name, schema in tool.spec.arguments.items():
             choices = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
             if any(choice.get("type") == "number" for choice in choices):
                 names.add(name)

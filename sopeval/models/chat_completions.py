@@ -130,7 +130,7 @@ def read_choice(body: Json, usage: Usage, settings: ModelSettings, offered_tools
         reply.anomalies.append("content_filter")
     if host := body.get("provider"):
         reply.message.setdefault(AS_RECEIVED, {})["provider"] = host
-    return replace(reply, logprobs=_logprobs(choice.get("logprobs")) or None)
+    return replace(reply, logprobs=_logprobs(choice.get("logprobs")))
 
 
 def _raise_inner_error(error: Json) -> None:
@@ -148,6 +148,6 @@ def reported_cost(usage: Json) -> float | None:
 
 def _logprobs(given: Json) -> list[float] | None:
     try:
-        return [float(token["logprob"]) for token in given["content"]] if given else None
+        return [float(token["logprob"]) for token in given["content"]] or None
     except (LookupError, TypeError, ValueError):
         return None

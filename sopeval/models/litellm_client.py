@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from sopeval.core.errors import UsageError
@@ -89,7 +88,9 @@ def _lacks_temperature(sent: dict[str, Json]) -> bool:
 
 def _failure(error: Exception) -> RequestFailed:
     """Return the provider's own status and message. litellm guesses another status from some messages."""
-    chain = list(_causes(error))
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
     for cause in reversed(chain):
         if type(cause).__name__.endswith("HTTPStatusError"):
             response = cause.response  # type: ignore[attr-defined]
@@ -101,14 +102,6 @@ def _failure(error: Exception) -> RequestFailed:
     statuses = [code for code in codes if isinstance(code, int) and code >= 400]
     headers = getattr(error, "litellm_response_headers", None)
     return RequestFailed(statuses[-1] if statuses else None, str(error), headers)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def list_prices(name: str) -> Prices | None:

@@ -74,23 +74,16 @@ class Throttle:
 
     async def enter(self, tokens: int) -> None:
         """Wait until a request may start. `tokens` is an estimate, which `replied` corrects."""
-        if self._waiting or self._open + 1 > self.limit:
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
-            self._admit()
-            try:
-                await turn
-            except asyncio.CancelledError:
-                if not turn.cancelled():
-                    self.leave()
-                raise
-        else:
-            self._open += 1
-        if self._request_gap or self._token_gap:
-            try:
+        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        self._admit()
+        try:
+            await turn
+            if self._request_gap or self._token_gap:
                 await self._pace(tokens)
-            except asyncio.CancelledError:
+        except asyncio.CancelledError:
+            if not turn.cancelled():
                 self.leave()
-                raise
+            raise
 
     def leave(self) -> None:
         self._open -= 1
@@ -160,8 +153,8 @@ class RemoteModel(Model):
                 reply.anomalies.extend(rewrites)
                 return replace(reply, message=_with_size(reply, messages), waited_s=sent_at - began)
 
-    async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply:
-        """Send a request with no retry. Raises ModelError."""
+    async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply | None:
+        """Send a request with no retry. Return None if it fails, or raise ModelUnusable."""
         await self.throttle.enter(0)
         request = write_request(self.settings, messages, tools, None)
         try:
@@ -170,7 +163,7 @@ class RemoteModel(Model):
             if isinstance(problem := fatal_error(failure, self.settings, self._has_answered), ModelUnusable):
                 raise problem from None
             await asyncio.sleep(failure.retry_after or 0)
-            raise ModelError(str(failure)) from None
+            return None
 
     async def _attempt(self, request: Request, sent_at: float, estimate: int) -> Reply:
         try:
@@ -278,13 +271,9 @@ async def tool_call_warning(model: RemoteModel) -> str | None:
         {"role": "system", "content": "Use the tools provided."},
         {"role": "user", "content": f'Call {TOOL} with the word "ready".'},
     ]
-    try:
-        reply = await model.try_once(messages, [spec])
-    except ModelUnusable:
-        raise
-    except ModelError:
-        return None  # that says nothing of tools, and the trials will meet it too if it lasts
-    if reply.calls:
+    reply = await model.try_once(messages, [spec])
+    # A failure says nothing of tools, and the trials will meet it too if it lasts.
+    if reply is None or reply.calls:
         return None
     if "unparsed_tool_call" in reply.anomalies:
         cause = "wrote its test call as text. Mend the server's tool parser, or set `recover_calls`"

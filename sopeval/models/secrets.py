@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 from urllib.parse import quote
 
 from sopeval.core.errors import UsageError
@@ -33,13 +34,8 @@ class Redactor:
             like_a_key = len(value) >= 16 or (len(value) >= 8 and not (value.isalpha() or value.isdigit()))
             if like_a_key and (name == variable or name.endswith("_API_KEY")):
                 keys.append(value)
-        self._secrets, self._keys = _spellings(secrets), _spellings(keys)
-
-    def error(self, text: str) -> str:
-        return _without(self._secrets, text)
-
-    def reply(self, text: str) -> str:
-        return _without(self._keys, text)
+        self.error = partial(_without, _spellings(secrets))
+        self.reply = partial(_without, _spellings(keys))
 
 
 def _spellings(values: list[str]) -> list[str]:

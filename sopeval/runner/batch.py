@@ -5,6 +5,7 @@ import importlib.util
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
@@ -154,31 +155,27 @@ def _mean_reply_cost(spend: Spend) -> float:
     return spend.known_usd / spend.priced if spend.priced else 0.0
 
 
+@dataclass
 class _Batch:
-    def __init__(
-        self,
-        plan: Plan,
-        options: BatchOptions,
-        backend: Backend,
-        writer: RunWriter,
-        state: RunState,
-        progress: ProgressView,
-    ) -> None:
-        self._plan = plan
-        self._backend = backend
-        self._writer = writer
-        self._state = state
-        self._progress = progress
+    _plan: Plan
+    _options: BatchOptions
+    _backend: Backend
+    _writer: RunWriter
+    _state: RunState
+    _progress: ProgressView
+
+    def __post_init__(self) -> None:
+        plan, options, state = self._plan, self._options, self._state
         self._trial_ended = asyncio.Event()
         self._concurrency: dict[str, int] = {}
-        info, paid = backend.model_info, {}
+        info, paid = self._backend.model_info, {}
         for label in state.unfinished:
             used = dict.fromkeys([label, *(helper.label for helper in plan.helpers)])
             paid[label] = [name for name in used if info[name].remote or info[name].prices]
             wanted = models_by_label(plan)[label].concurrency or options.concurrency
             self._concurrency[label] = min(wanted, info[label].max_concurrency or wanted)
             if options.max_cost and not paid[label]:
-                progress.say(f"--max-cost does not limit {label}, which runs here and has no price.")
+                self._progress.say(f"--max-cost does not limit {label}, which runs here and has no price.")
         self._budget = Budget(options.max_cost, state, paid)
 
     async def run(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
@@ -30,6 +30,9 @@ _REHEARSED_TASKS = 5
 
 class Plan:
     """A set of trials. It is pickled once for each Dask worker, and then a trial travels as its key alone."""
+
+    calls_tools: ClassVar[bool] = False
+    """True if a large batch should first check that each model can call a tool."""
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -63,11 +66,6 @@ class Plan:
     def make_model(self, settings: ModelSettings) -> Model:
         return make_model(settings)
 
-    @property
-    def calls_tools(self) -> bool:
-        """True if a large batch should first check that each model can call a tool."""
-        return False
-
 
 @dataclass(frozen=True)
 class SopPlan(Plan):
@@ -76,6 +74,7 @@ class SopPlan(Plan):
     settings: RunSettings
     modes: dict[str, Mode]
     task_sets: list[TaskSet]
+    calls_tools: ClassVar[bool] = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the settings, with absolute paths. A domain holds code, so each worker loads it."""
@@ -92,10 +91,6 @@ class SopPlan(Plan):
     @property
     def helpers(self) -> Sequence[ModelSettings]:
         return [self.settings.executor_model] if self.settings.executor_model else []
-
-    @property
-    def calls_tools(self) -> bool:
-        return True
 
     def keys(self, model: str) -> Iterator[TrialKey]:
         """Yield the trials to run. A task's modes are adjacent, so that a stopped run has fair pairs."""
@@ -160,7 +155,7 @@ def make_plan(settings: RunSettings) -> SopPlan:
     settings = _with_request_timeouts(settings)
     task_sets = _task_sets(settings)
     for task_set in task_sets if settings.lint else ():
-        refuse_errors(task_set)
+        refuse_errors(task_set.domain)
     return SopPlan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
 
 

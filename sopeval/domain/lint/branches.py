@@ -144,12 +144,9 @@ def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Fi
             ranges = all(test.is_ordering for test in tests)
             if one_value and ranges and differ and not covers[other] <= covers[branch]:
                 name = normalize_name(branch.conditions[0].name)
-                yield subject.warning(
-                    branch.line,
-                    "branch-overlap",
-                    f"This line and line {other.line} both match when `{name}` is {shared[0][name]}.",
-                    "Move one bound, so that each value has one outcome.",
-                )
+                message = f"This line and line {other.line} both match when `{name}` is {shared[0][name]}."
+                fix = "Move one bound, so that each value has one outcome."
+                yield subject.warning(branch.line, "branch-overlap", message, fix)
 
 
 def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Finding]:
@@ -173,12 +170,9 @@ def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Findin
         case = missed[0]
     if case:
         values = " and ".join(f"`{name}` is {value}" for name, value in case.items())
-        yield subject.warning(
-            step.branches[-1].line,
-            "branch-gap",
-            f"No Next line of step {step.number} matches when {values}.",
-            "Widen a test, or end with an Otherwise line.",
-        )
+        message = f"No Next line of step {step.number} matches when {values}."
+        fix = "Widen a test, or end with an Otherwise line."
+        yield subject.warning(step.branches[-1].line, "branch-gap", message, fix)
 
 
 def _between_bounds(step: Step, missed: list[Case]) -> Case | None:

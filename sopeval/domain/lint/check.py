@@ -12,7 +12,7 @@ from sopeval.domain.lint import branches, data, flow, tools, wording
 from sopeval.domain.lint.finding import Finding, Source, Subject
 from sopeval.domain.loader import CONFIG_FILE, is_domain, load_domain
 from sopeval.domain.model import Domain
-from sopeval.domain.tasks import TaskSet, read_tasks
+from sopeval.domain.tasks import read_tasks
 from sopeval.sop.parser import LARGEST_SOP, UnreadableSop, parse_sop
 
 _STEP_RULES = (tools.check, flow.check, branches.check, wording.check)
@@ -29,13 +29,9 @@ def lint_path(path: Path) -> list[Finding]:
             return list(wording.unstated_thresholds(Source(path, text)))
         return lint_text(text, path)
     try:
-        return lint_domain(load_domain(path))
+        return sorted(set(_domain_findings(load_domain(path), warnings=True)))
     except UnreadableSop as error:
         return [_syntax(error)]
-
-
-def lint_domain(domain: Domain) -> list[Finding]:
-    return sorted(set(_domain_findings(domain, warnings=True)))
 
 
 def lint_text(text: str, path: Path, domain: Domain | None = None) -> list[Finding]:
@@ -47,9 +43,8 @@ def lint_text(text: str, path: Path, domain: Domain | None = None) -> list[Findi
     return sorted({finding for rule in _STEP_RULES for finding in rule(subject)})
 
 
-def refuse_errors(task_set: TaskSet) -> None:
-    """Raise UsageError if lint finds an error in the task set's domain."""
-    domain = task_set.domain
+def refuse_errors(domain: Domain) -> None:
+    """Raise UsageError if lint finds an error in the domain."""
     if errors := sorted({f for f in _domain_findings(domain, warnings=False) if f.severity == "error"}):
         first = errors[0]
         more = f" ({len(errors)} errors in all)" if len(errors) > 1 else ""

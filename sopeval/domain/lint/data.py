@@ -25,28 +25,21 @@ def _table(domain: Domain) -> Source:
 def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
     fields = domain.sop.answer_fields
     if unanswered := [row.line for row in rows if not any(row.cells[name] for name in fields)]:
-        yield _table(domain).error(
-            unanswered[0],
-            "unknown-label",
-            f"{len(unanswered)} of {len(rows)} rows have no answer, and would be run as tasks.",
-            "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer.",
-        )
+        message = f"{len(unanswered)} of {len(rows)} rows have no answer, and would be run as tasks."
+        fix = "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer."
+        yield _table(domain).error(unanswered[0], "unknown-label", message, fix)
     for name, output in fields.items():
         labels = labels_of(output)
         for value, lines in _by_value(rows, name).items():
             share = f"{len(lines)} of {len(rows)} tasks"
             if value and labels and not any(values_equal(value, label) for label in labels):
-                yield _table(domain).error(
-                    lines[0],
-                    "unknown-label",
-                    f"`{name}` is `{value}` in {share}, an answer that the SOP does not offer.",
-                    instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP."),
-                )
+                message = f"`{name}` is `{value}` in {share}, an answer that the SOP does not offer."
+                fix = instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP.")
+                yield _table(domain).error(lines[0], "unknown-label", message, fix)
             elif not value and lines != unanswered and not any(values_equal(label, None) for label in labels):
                 message = f"`{name}` is blank in {share}, so only an answer of null is right there."
-                yield _table(domain).warning(
-                    lines[0], "unknown-label", message, "Fill it in, or drop the row."
-                )
+                fix = "Fill it in, or drop the row."
+                yield _table(domain).warning(lines[0], "unknown-label", message, fix)
 
 
 def unknown_facts(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
@@ -59,13 +52,10 @@ def unknown_facts(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]
         labels = labels_of(output)
         for value, lines in _by_value(rows, column).items():
             if value and labels and not any(values_equal(value, label) for label in labels):
-                yield _table(domain).warning(
-                    lines[0],
-                    "unknown-label",
-                    f"`{output.name}` is `{value}` in {len(lines)} of {len(rows)} tasks, "
-                    "which is not one of its labels.",
-                    instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP."),
-                )
+                share = f"{len(lines)} of {len(rows)} tasks"
+                message = f"`{output.name}` is `{value}` in {share}, which is not one of its labels."
+                fix = instead(value, labels, f"Use one of {quoted(labels)}, or add it to the SOP.")
+                yield _table(domain).warning(lines[0], "unknown-label", message, fix)
 
 
 def refused_values(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
@@ -120,12 +110,9 @@ def leaked_inputs(domain: Domain) -> Iterator[Finding]:
     path = domain.folder / sop_bench.METADATA_FILE
     source, metadata = Source.read(path), sop_bench.read_metadata(domain.folder)
     if not metadata.input_columns:
-        yield source.warning(
-            1,
-            "input-leak",
-            f"No inputs are listed, so the model is shown {quoted(domain.config.inputs)}.",
-            "List `input_columns`, without any that gives the answer away.",
-        )
+        message = f"No inputs are listed, so the model is shown {quoted(domain.config.inputs)}."
+        fix = "List `input_columns`, without any that gives the answer away."
+        yield source.warning(1, "input-leak", message, fix)
     for name in metadata.input_columns or ():
         if name not in domain.config.inputs:
             message = f"`{name}` is listed as an input but is ground truth, so it is withheld."

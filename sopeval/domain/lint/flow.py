@@ -101,12 +101,9 @@ def _unset_answers(subject: Subject, step: Step, flow: _Flow) -> Iterator[Findin
         stated = {normalize_name(name) for name, _ in branch.finish_with} if branch else set()
         unstated = (name for name in subject.sop.answer_fields if normalize_name(name) not in stated)
         if unset := [name for name in unstated if not flow.is_certain(name, step)]:
-            yield subject.error(
-                branch.line if branch else step.line,
-                "answer-unset",
-                f"The SOP can end in step {step.number} with no value for {quoted(unset)}.",
-                f"Finish with `{unset[0]}` = a value, or make it an output on this path.",
-            )
+            message = f"The SOP can end in step {step.number} with no value for {quoted(unset)}."
+            fix = f"Finish with `{unset[0]}` = a value, or make it an output on this path."
+            yield subject.error(branch.line if branch else step.line, "answer-unset", message, fix)
 
 
 def _tested_too_soon(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:

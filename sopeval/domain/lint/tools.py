@@ -103,22 +103,14 @@ def _unused(subject: Subject, domain: Domain) -> Iterator[Finding]:
     used = {use.name for step in steps for use in step.tools}
     used |= {mention.tool for step in steps for mention in mentions(step)}
     for name in domain.tools.keys() - used - set(domain.config.distractors):
-        yield subject.warning(
-            steps[0].line,
-            "unused-tool",
-            f"No step uses `{name}`.",
-            "List it in a step's **Tools:** line, or under `distractors` in domain.toml.",
-        )
-
-
-def _schemas(domain: Domain, tool: str) -> dict[str, Json]:
-    return domain.tools[tool].spec.arguments if tool in domain.tools else {}
+        fix = "List it in a step's **Tools:** line, or under `distractors` in domain.toml."
+        yield subject.warning(steps[0].line, "unused-tool", f"No step uses `{name}`.", fix)
 
 
 def _arguments(subject: Subject, domain: Domain, step: Step, mention: Mention) -> Iterator[Finding]:
     if mention.tool not in domain.tools:
         return
-    schemas = _schemas(domain, mention.tool)
+    schemas = domain.tools[mention.tool].spec.arguments
     takes = set(map(normalize_name, schemas))
     named = {normalize_name(name) for name in (*mention.arguments, *mention.passed)}
     # A value may go by another name than the argument that it fills, unless no argument is left for it.
@@ -139,8 +131,8 @@ def _types(subject: Subject, domain: Domain) -> Iterator[Finding]:
     earlier: dict[str, Output] = {}
     tested: set[str] = set()  # a Next line may have sent some of their labels elsewhere
     for step in subject.sop.steps:
-        for use in step.tools:
-            for argument, schema in _schemas(domain, use.name).items():
+        for use in (use for use in step.tools if use.name in domain.tools):
+            for argument, schema in domain.tools[use.name].spec.arguments.items():
                 output = earlier.get(normalize_name(argument))
                 if output and (conflict := _conflict(output, schema, normalize_name(argument) not in tested)):
                     message = (
@@ -174,9 +166,8 @@ def _results(subject: Subject, domain: Domain, step: Step) -> Iterator[Finding]:
         wanted = output.result_path[0] if output.result_path else output.name
         if lookup and normalize_name(wanted) not in map(normalize_name, lookup.returns):
             fix = instead(wanted, lookup.returns, "Add that column to its `returns` in domain.toml.")
-            yield subject.error(
-                output.line, "undefined-value", f"`{output.tool}` returns no `{wanted}`.", fix
-            )
+            message = f"`{output.tool}` returns no `{wanted}`."
+            yield subject.error(output.line, "undefined-value", message, fix)
 
 
 def check_definitions(domain: Domain) -> Iterator[Finding]:
@@ -221,12 +212,9 @@ def _against_code(domain: Domain, spec_file: SpecFile) -> Iterator[Finding]:
         if spec.name in functions:
             yield from _signature(specs, spec, functions[spec.name])
         elif spec.name not in strings:
-            yield specs.error(
-                specs.line_of(f'"{spec.name}"'),
-                "unknown-tool",
-                f"`{spec.name}` has a spec but no code, so every call to it fails.",
-                instead(spec.name, functions, f"Write it in {code.path.name}, or delete the spec."),
-            )
+            message = f"`{spec.name}` has a spec but no code, so every call to it fails."
+            fix = instead(spec.name, functions, f"Write it in {code.path.name}, or delete the spec.")
+            yield specs.error(specs.line_of(f'"{spec.name}"'), "unknown-tool", message, fix)
     for name, node in definitions.items():
         if name in domain.tools and name not in domain.config.distractors and _is_empty(node):
             message = f"`{name}` has an empty body, so it returns nothing."

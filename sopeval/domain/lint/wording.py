@@ -56,9 +56,8 @@ def check(subject: Subject) -> Iterator[Finding]:
     for line, text in enumerate(subject.text.split("\n"), 1):
         for gap in PLACEHOLDER.findall(text):
             message = f"A figure is still to be filled in: {gap.strip() or 'see the line'}."
-            yield subject.error(
-                line, "unstated-threshold", message, "Put the figure in place of the brackets."
-            )
+            fix = "Put the figure in place of the brackets."
+            yield subject.error(line, "unstated-threshold", message, fix)
     for step in subject.sop.steps:
         yield from _requirements(subject, step)
     yield from _unused_labels(subject)
@@ -66,12 +65,9 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 def _requirements(subject: Subject, step: Step) -> Iterator[Finding]:
     if not _KEYWORD.search(step.body):
-        yield subject.warning(
-            step.line,
-            "missing-requirement",
-            f"Step {step.number} has no MUST, SHOULD or MAY, so nothing in it is binding.",
-            "Add a line under **Constraints:** that starts `You MUST`.",
-        )
+        message = f"Step {step.number} has no MUST, SHOULD or MAY, so nothing in it is binding."
+        fix = "Add a line under **Constraints:** that starts `You MUST`."
+        yield subject.warning(step.line, "missing-requirement", message, fix)
     for item in step.prose:
         text = re.sub(r"`[^`]*`", lambda code: "0" if _FIGURE.search(code[0]) else "x", item.text)
         if weak := _WEAK_KEYWORD.search(text):
@@ -126,12 +122,9 @@ def _unused_labels(subject: Subject) -> Iterator[Finding]:
                 if other != own and f"_{own}_" in f"_{other}_":
                     rest = rest.replace(other, "")
             if f"_{own}_" not in rest and not values_equal(label, None):
-                yield subject.warning(
-                    answer.line,
-                    "unused-label",
-                    f"No rule gives `{label}` as the `{name}`.",
-                    "Say when it applies, or take it out of the list.",
-                )
+                message = f"No rule gives `{label}` as the `{name}`."
+                fix = "Say when it applies, or take it out of the list."
+                yield subject.warning(answer.line, "unused-label", message, fix)
 
 
 def check_informal(subject: Subject, domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
@@ -140,12 +133,8 @@ def check_informal(subject: Subject, domain: Domain, rows: Sequence[TableRow]) -
     yield from unstated_thresholds(subject)
     offered = [name for name in domain.tools if name not in domain.config.distractors]
     if unnamed := [name for name in offered if not re.search(rf"\b{re.escape(name)}\b", subject.text)]:
-        yield subject.warning(
-            1,
-            "unused-tool",
-            f"The SOP never names {len(unnamed)} of its {len(offered)} tools: {quoted(unnamed)}.",
-            "Name each tool where it is to be called.",
-        )
+        message = f"The SOP never names {len(unnamed)} of its {len(offered)} tools: {quoted(unnamed)}."
+        yield subject.warning(1, "unused-tool", message, "Name each tool where it is to be called.")
 
 
 def _verb(name: str) -> str:

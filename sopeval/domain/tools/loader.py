@@ -1,9 +1,10 @@
 """Load a domain's tools: typed functions, lookups in the task table, and an MCP server's."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -14,7 +15,7 @@ from sopeval.core.store.manifest import digest
 from sopeval.core.values import Json, normalize_name, structure
 from sopeval.domain import sop_bench
 from sopeval.domain.model import DomainConfig, LookupConfig, SpecFile
-from sopeval.domain.python_file import LARGEST_MODULE, import_file, import_module, loading
+from sopeval.domain.python_file import LARGEST_MODULE, import_file, loading
 from sopeval.domain.tools.lookup import lookup
 from sopeval.domain.tools.tool import Tool, make_tool, tool
 
@@ -40,21 +41,14 @@ _RELEASED_HASHES = {
 }
 
 
-@dataclass(frozen=True)
-class Toolset:
-    tools: dict[str, Tool]
-    source: str
-    """What the tools are made from, by which a run notices that they have changed."""
-    spec_file: SpecFile | None
-
-
 def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
     """Return the hash by which a run folder notices that a domain's tools have changed."""
     current = digest([source, [one.spec.wire for one in tools.values()]])
     return _RELEASED_HASHES.get(current, current)
 
 
-def load_tools(folder: Path, config: DomainConfig) -> Toolset:
+def load_tools(folder: Path, config: DomainConfig) -> tuple[dict[str, Tool], str, SpecFile | None]:
+    """Return the tools by name, the source by which a run notices a change, and any toolspecs.json."""
     module, source = _module(folder, config)
     coded, spec_file = _marked_tools(module), None
     if not coded and (folder / sop_bench.SPECS_FILE).is_file():
@@ -70,13 +64,13 @@ def load_tools(folder: Path, config: DomainConfig) -> Toolset:
 
         found += server_tools(config.mcp.command, config.mcp.url, folder, config.tool_timeout).values()
     source += "".join(one.model_dump_json() for one in config.lookups.values())
-    return Toolset(_by_name(found, folder), source, spec_file)
+    return _by_name(found, folder), source, spec_file
 
 
 def _module(folder: Path, config: DomainConfig) -> tuple[ModuleType | None, str]:
     if not config.tools.endswith(".py"):
-        module = import_module(config.tools)
         with loading(config.tools):
+            module = importlib.import_module(config.tools)
             return module, inspect.getsource(module)
     path = folder / config.tools
     if "tools" not in config.model_fields_set and not path.exists():

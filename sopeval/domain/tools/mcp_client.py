@@ -28,11 +28,7 @@ def server_tools(
     command: Sequence[str] = (), url: str = "", cwd: Path | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> dict[str, Tool]:
     """Return the tools of the server that `command` starts, or at `url`. A process connects only once."""
-    server = _connection(tuple(command), url, cwd)
-    return {
-        listed.name: Tool(_spec(listed), partial(server.call, listed.name, timeout), timeout)
-        for listed in server.listing()
-    }
+    return _connection(tuple(command), url, cwd).tools(timeout)
 
 
 def _spec(listed: types.Tool) -> ToolSpec:
@@ -53,9 +49,9 @@ class _Connection:
         threading.Thread(target=self._loop.run_forever, name="mcp tools", daemon=True).start()
         atexit.register(lambda: self._start(self._disconnect()).result())
 
-    def listing(self) -> list[types.Tool]:
+    def tools(self, timeout: float) -> dict[str, Tool]:
         self._start(self._connected()).result()
-        return self._tools
+        return {t.name: Tool(_spec(t), partial(self.call, t.name, timeout), timeout) for t in self._tools}
 
     def call(self, name: str, timeout: float, _data: Dataset, arguments: Mapping[str, Json]) -> Json:
         result = self._start(self._call(name, dict(arguments), timeout)).result()
