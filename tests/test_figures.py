@@ -6,7 +6,7 @@ import pytest
 
 from sopeval.analysis.load import load_trials
 from sopeval.analysis.report.build import build_tables
-from sopeval.analysis.report.figures import cost, lift, outcomes
+from sopeval.analysis.report.figures import modes
 from sopeval.analysis.report.figures.base import NothingToDraw, label, styled
 from sopeval.analysis.trials import Options
 from tests.support.runs import assert_refused, trial, write_trials
@@ -45,7 +45,10 @@ def links(axes):
 
 
 def test_the_forest_plots_put_each_lift_on_its_own_labelled_and_linked_line():
-    (pooled,), (by_domain,) = drawn(lift.draw_lift, known_run()), drawn(lift.draw_lift_by_domain, known_run())
+    (pooled,), (by_domain,) = (
+        drawn(modes.draw_lift, known_run()),
+        drawn(modes.draw_lift_by_domain, known_run()),
+    )
     assert marks(pooled) == [(pytest.approx(0.4), 1)]
     assert pooled.texts[-1].get_text().startswith("+40.0 [")
     assert [tick.get_text() for tick in by_domain.get_yticklabels()] == ["d", "e", "mean of domains"]
@@ -56,7 +59,7 @@ def test_the_forest_plots_put_each_lift_on_its_own_labelled_and_linked_line():
 
 
 def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
-    (axes,) = drawn(outcomes.draw_heat_map, [*known_run(), trial(0, "mcp", domain="f", status="error")])
+    (axes,) = drawn(modes.draw_heat_map, [*known_run(), trial(0, "mcp", domain="f", status="error")])
     texts = {text.get_position(): text.get_text() for text in axes.texts}
     assert {cell: texts[place] for cell, place in links(axes).items()} == {
         ("d", "prompt"): "20",
@@ -69,8 +72,8 @@ def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
 
 def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away():
     (bars,), (curves,) = (
-        drawn(outcomes.draw_outcomes, known_run()),
-        drawn(outcomes.draw_thresholds, known_run()),
+        drawn(modes.draw_outcomes, known_run()),
+        drawn(modes.draw_thresholds, known_run()),
     )
     prompt = [tick.get_text() for tick in bars.get_yticklabels()].index("prompt")
     assert [part[prompt].get_width() for part in bars.containers] == pytest.approx([0.1, 0.4, 0.5])
@@ -81,15 +84,15 @@ def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away()
 
 @pytest.mark.parametrize(("price", "unit", "x"), [(0.02, "dollars", 0.02), (None, "tokens", 1000)])
 def test_cost_is_in_tokens_where_there_is_no_price(price, unit, x):
-    (axes,) = drawn(cost.draw_cost, known_run(usage=USAGE, cost_usd=price))
+    (axes,) = drawn(modes.draw_cost, known_run(usage=USAGE, cost_usd=price))
     assert axes.get_xlabel() == f"{unit} per trial"
     assert sorted(marks(axes)) == [pytest.approx((x, 0.1)), pytest.approx((x, 0.5))]
 
 
 def test_an_unknown_cost_is_not_drawn_as_zero():
     with pytest.raises(NothingToDraw, match="neither prices nor token counts"):
-        drawn(cost.draw_cost, known_run())
-    (axes,) = drawn(cost.draw_cost, [trial(1, "mcp", cost_usd=0.5), trial(1, "prompt")])
+        drawn(modes.draw_cost, known_run())
+    (axes,) = drawn(modes.draw_cost, [trial(1, "mcp", cost_usd=0.5), trial(1, "prompt")])
     assert marks(axes) == [(0.5, 1)]
     assert "unknown: prompt" in axes.get_xlabel()
 

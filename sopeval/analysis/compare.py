@@ -1,5 +1,6 @@
 """Compare two selections of trials, task by task."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,17 +13,22 @@ from numpy.typing import NDArray
 
 from sopeval.analysis.outcomes import TrialGroup, samples
 from sopeval.analysis.stats import Floats, holm, lift_interval, paired_p_value
-from sopeval.analysis.tables.base import Column, Row, ratio, with_interval
+from sopeval.analysis.tables.base import Column, Row, details, ratio, with_interval
 from sopeval.analysis.trials import Options, Trials
 from sopeval.core.records import DEFAULT_THRESHOLD
 
 PAIRS = Column("pairs", "tasks", "count")
-NO_PAIRS = "no task has that figure under both modes"
-LIFT = with_interval("lift", "lift", "points", ("ci_low", "ci_high"), NO_PAIRS)
+LIFT = with_interval(
+    "lift", "lift", "points", ("ci_low", "ci_high"), "no task has that figure under both modes"
+)
 P_VALUE = Column("p_value", "p", "p")
-P_HOLM = Column("p_holm", "p (Holm)", "p")
-BASELINE_TSR = Column("baseline_tsr", "baseline", "rate")
-MODE_TSR = Column("mode_tsr", "this mode", "rate")
+TESTED = [*details(P_VALUE), Column("p_holm", "p (Holm)", "p")]
+COMPARISON = [
+    PAIRS,
+    Column("baseline_tsr", "baseline", "rate"),
+    Column("mode_tsr", "this mode", "rate"),
+    *LIFT,
+]
 
 
 @dataclass(frozen=True)
@@ -186,7 +192,7 @@ def compare(groups: Sequence[Pairs], *, test: bool = True) -> Row:
     """Return the lift with its interval and p-value, weighting each group of tasks equally."""
     groups = [group for group in groups if len(group)]
     if not groups:
-        return dict.fromkeys(c.name for c in (BASELINE_TSR, MODE_TSR, *LIFT, P_VALUE)) | {"pairs": 0}
+        return dict.fromkeys(c.name for c in (*COMPARISON, P_VALUE)) | {"pairs": 0}
     low, high = lift_interval([group.differences for group in groups])
     weighted = np.concatenate([group.balanced / len(group) for group in groups])
     return {
@@ -200,19 +206,16 @@ def compare(groups: Sequence[Pairs], *, test: bool = True) -> Row:
     }
 
 
-def apply_holm(family: Sequence[Row]) -> None:
-    """Give each row `p_holm`: its p-value corrected for the family's number of tests."""
-    tested = [row for row in family if row["p_value"] is not None]
-    for row in family:
+def apply_holm(rows: Sequence[Row], *, within: str | None = None) -> None:
+    """Give each row `p_holm`: its p-value corrected over all rows, or those that share a `within` value."""
+    families: dict[object, list[Row]] = defaultdict(list)
+    for row in rows:
         row["p_holm"] = None
-    for row, adjusted in zip(tested, holm([row["p_value"] for row in tested]), strict=True):
-        row["p_holm"] = adjusted
-
-
-def apply_holm_within(rows: Sequence[Row], column: str) -> None:
-    """Apply Holm's correction to each family of rows that share a value of `column`."""
-    for value in {row[column] for row in rows}:
-        apply_holm([row for row in rows if row[column] == value])
+        if row["p_value"] is not None:
+            families[row[within] if within else None].append(row)
+    for family in families.values():
+        for row, adjusted in zip(family, holm([row["p_value"] for row in family]), strict=True):
+            row["p_holm"] = adjusted
 
 
 def has_contrast(trials: Trials) -> bool:

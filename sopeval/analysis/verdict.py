@@ -1,7 +1,8 @@
 """Say in plain words which mode each model should use, or why the run cannot tell."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -20,11 +21,11 @@ SCRIPTED = "a scripted executor, not a model. Its figures test the harness and t
 @dataclass(frozen=True)
 class ModelVerdict:
     model: str
-    mode: str | None
-    """The mode to use, or None where the run cannot tell."""
     headline: str
-    details: list[str]
-    warnings: list[str]
+    mode: str | None = None
+    """The mode to use, or None where the run cannot tell."""
+    details: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     tasks_needed: int | None = None
 
 
@@ -33,13 +34,6 @@ class Verdict:
     findings: list[ModelVerdict]
     warnings: list[str]
     """About the report as a whole."""
-
-
-@dataclass(frozen=True)
-class _Advice:
-    headline: str
-    mode: str | None = None
-    tasks_needed: int | None = None
 
 
 def verdict(trials: Trials, options: Options) -> Verdict:
@@ -63,48 +57,44 @@ def verdict(trials: Trials, options: Options) -> Verdict:
 
 def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> ModelVerdict:
     if any(side["scripted"].any() for sample in run.modes.values() for side in (sample, sample.errors)):
-        return ModelVerdict(run.name, None, f"This is {SCRIPTED}.", [], [])
+        return ModelVerdict(run.name, f"This is {SCRIPTED}.")
     if not lifts:
         warnings = [line for mode, sample in run.modes.items() for line in about_mode(mode, sample)]
-        details = list(_rates(run))
-        return ModelVerdict(run.name, None, _why_no_lift(run, options), details, warnings)
+        return ModelVerdict(run.name, _why_no_lift(run, options), None, list(_rates(run)), warnings)
     advice = _advice(run, lifts, options, tests)
-    details = [
-        *(_described(run, row, advice) for row in lifts),
-        *_runner_up(run, lifts),
-    ]
-    warnings = [
-        line for row in lifts for line in about_comparison(run.contrast(row["baseline"], row["mode"]), row)
-    ]
-    return ModelVerdict(
-        run.name, advice.mode, advice.headline, details, list(dict.fromkeys(warnings)), advice.tasks_needed
-    )
+    details = [*(_described(run, row, advice) for row in lifts), *_runner_up(run, lifts)]
+    caveats = (about_comparison(run.contrast(row["baseline"], row["mode"]), row) for row in lifts)
+    return replace(advice, details=details, warnings=list(dict.fromkeys(chain(*caveats))))
 
 
-def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> _Advice:
+def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> ModelVerdict:
     baseline = options.baseline
     if best := next((row for row in lifts if is_shown(row) and row["lift"] > 0), None):
         gain = f"it gains {100 * best['lift']:.1f} points of grounded TSR over {baseline}"
-        return _Advice(f"Use {best['mode']}: {gain}{_spend(run, best)}.", best["mode"])
+        return ModelVerdict(run.name, f"Use {best['mode']}: {gain}{_spend(run, best)}.", best["mode"])
     if not any(row["baseline_tsr"] or row["mode_tsr"] for row in lifts):
-        return _Advice("No mode can be advised: none gave a grounded answer on the tasks compared.")
+        return ModelVerdict(
+            run.name, "No mode can be advised: none gave a grounded answer on the tasks compared."
+        )
     others = lifts[0]["mode"] if len(lifts) == 1 else "every other mode"
     if all(map(is_shown, lifts)):
         loss = f"{'' if len(lifts) == 1 else 'at least '}{-100 * lifts[0]['lift']:.1f}"
-        return _Advice(f"Use {baseline}: {others} loses {loss} points of grounded TSR.", baseline)
+        return ModelVerdict(
+            run.name, f"Use {baseline}: {others} loses {loss} points of grounded TSR.", baseline
+        )
     undecided = [row for row in lifts if not is_shown(row)]
     leader = next((row for row in undecided if not _rules_out_a_gain(row)), None)
     if leader is None:
         most = 100 * max(0.001, *(row["ci_high"] for row in undecided))
-        return _Advice(
-            f"Keep {baseline}: no gain is shown, and any is likely under {most:.1f} points.", baseline
-        )
+        headline = f"Keep {baseline}: no gain is shown, and any is likely under {most:.1f} points."
+        return ModelVerdict(run.name, headline, baseline)
     changes = run.contrast(baseline, leader["mode"]).pairs("grounded").differences
     target = max(WORTHWHILE, round(abs(leader["lift"]), 2))
     # Padded like the interval, so that a few tasks with no difference do not promise an easy test.
     discordance = (float((changes**2).sum()) + 2) / (len(changes) + 2)
     needed = max(tasks_needed(target, discordance, ALPHA / tests), len(changes) + 1)
-    return _Advice(
+    return ModelVerdict(
+        run.name,
         f"Too few tasks to tell {leader['mode']} from {baseline}. With {len(changes):,} now, "
         f"about {needed:,} would have an 80% chance of showing a {100 * target:.0f}-point difference.",
         tasks_needed=needed,
@@ -116,7 +106,7 @@ def _rules_out_a_gain(row: Row) -> bool:
     return bool(row["ci_high"] < WORTHWHILE and row["ci_high"] - row["ci_low"] < 2 * WORTHWHILE)
 
 
-def _described(run: ModelRuns, row: Row, advice: _Advice) -> str:
+def _described(run: ModelRuns, row: Row, advice: ModelVerdict) -> str:
     spend = "" if row["mode"] == advice.mode else _spend(run, row)  # which the headline gives
     chance = "p<0.001" if row["p_holm"] < 0.001 else f"p={row['p_holm']:.3f}"
     return (
@@ -250,10 +240,8 @@ def about_mode(name: str, sample: TrialGroup, margin: float = _NOTABLE_SHARE) ->
 def about_comparison(contrast: Contrast, row: Row) -> Iterator[str]:
     """Yield the caveats of a contrast. `row` is its pooled lift, with `p_holm`."""
     mode, baseline, lift = contrast.treatment_label, contrast.baseline_label, row["lift"]
-    for name, sample, behind in (
-        (baseline, contrast.baseline, lift > 0),
-        (mode, contrast.treatment, lift < 0),
-    ):
+    sides = [(baseline, contrast.baseline, lift > 0), (mode, contrast.treatment, lift < 0)]
+    for name, sample, behind in sides:
         if not is_shown(row):
             yield from about_mode(name, sample)
         elif behind:  # only the loser's mishaps can make a gap, and they need only close it to chance

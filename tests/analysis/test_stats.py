@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 from sopeval.analysis.compare import Pairs, compare
-from sopeval.analysis.consistency import Paths, TaskPaths, between_tasks
 from sopeval.analysis.stats import (
     cost_interval,
     holm,
@@ -15,6 +14,7 @@ from sopeval.analysis.stats import (
     tasks_needed,
     wilson,
 )
+from sopeval.analysis.tables.consistency import Paths, TaskPaths, between_tasks
 
 RUNS = 1000
 # Two standard errors of a simulated 5%.

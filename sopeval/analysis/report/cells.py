@@ -7,6 +7,7 @@ from sopeval.core.errors import printable
 from sopeval.core.values import Json
 
 UNDEFINED = "-"
+WORDS = ("name", "text")  # the units that are not figures
 
 
 def show(value: Json, unit: Unit) -> str:

@@ -7,16 +7,33 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 
-from sopeval.analysis.report import latex
 from sopeval.analysis.report.build import Report
-from sopeval.analysis.report.cells import cell, notes, show
+from sopeval.analysis.report.cells import UNDEFINED, WORDS, cell, interval, notes, show
 from sopeval.analysis.report.text import table_text, verdict_text, warning_text, wrap
-from sopeval.analysis.tables.base import Row, Table
+from sopeval.analysis.tables.base import Column, Row, Table
 from sopeval.analysis.verdict import Verdict
+from sopeval.core.errors import printable
 from sopeval.core.values import Json
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )")
 _WIDEST_TEXT = 120
+_PREAMBLE = r"% Needs \usepackage{booktabs,graphicx}, and \usepackage[T1]{fontenc} under pdfLaTeX."
+# A float cannot break across pages.
+_ROWS_ON_A_PAGE = 36
+_SPECIAL = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*-"},  # which `\\` would take, or TeX would join
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\textquotedbl{}",
+}
+_NEEDS_ESCAPE = re.compile(r"""[&%$#_{}\\~^<>|`"]|^[\[*]|-(?=-)""")
+_MINUS = re.compile(r"(?<!e)-(?=\d)")
 
 
 def as_text(report: Report) -> str:
@@ -55,16 +72,8 @@ def _markdown_verdict(verdict: Verdict) -> Iterator[str]:
 
 def _markdown_table(table: Table) -> Iterator[str]:
     columns = table.shown
-    words = [column.unit in ("name", "text") for column in columns]
-    lines = [[column.heading for column in columns], ["---" if word else "---:" for word in words]]
-    for row in table.rows:
-        cells = (cell(row, column) for column in columns)
-        lines.append(
-            [
-                _escaped(text) if word else text.replace("$", r"\$")
-                for text, word in zip(cells, words, strict=True)
-            ]
-        )
+    lines = [[column.heading for column in columns], ["---" if c.unit in WORDS else "---:" for c in columns]]
+    lines += [[_markdown_cell(row, column) for column in columns] for row in table.rows]
     yield f"## {table.title}"
     if table.rows:
         yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -72,13 +81,65 @@ def _markdown_table(table: Table) -> Iterator[str]:
         yield _escaped(" ".join(explained))
 
 
+def _markdown_cell(row: Row, column: Column) -> str:
+    return _escaped(cell(row, column)) if column.unit in WORDS else cell(row, column).replace("$", r"\$")
+
+
 def as_latex(report: Report) -> str:
-    lines = [latex.PREAMBLE, *(latex.verdict_latex(report.verdict) if report.whole else ())]
+    lines = [_PREAMBLE, *(_latex_verdict(report.verdict) if report.whole else ())]
     for name, table in report.tables.items():
-        lines += latex.table_latex(name, table, report.verdict.warnings)
+        lines += _latex_table(name, table, report.verdict.warnings)
     if not report.tables:
-        lines += map(latex.escaped, report.verdict.warnings)
+        lines += map(_tex, report.verdict.warnings)
     return "\n".join(lines).rstrip() + "\n"
+
+
+def _tex(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda match: _SPECIAL[match[0]], printable(text))
+
+
+def _latex_verdict(verdict: Verdict) -> Iterator[str]:
+    for finding in verdict.findings:
+        yield rf"\paragraph{{{_tex(finding.model)}}}"
+        yield from map(_tex, [finding.headline, *finding.details, *finding.warnings])
+        yield ""
+
+
+def _latex_table(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
+    columns = table.shown
+    for start in range(0, len(table.rows) or 1, _ROWS_ON_A_PAGE):
+        yield r"\begin{table}[htbp]"
+        yield r"\centering"
+        yield rf"\caption{{{_tex(table.title)}{', continued' if start else ''}}}"
+        if not start:
+            yield rf"\label{{tab:{name}}}"
+        yield r"\smallskip"
+        yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+        yield rf"\begin{{tabular}}{{{''.join(map(_alignment, columns))}}}"
+        yield r"\toprule"
+        yield " & ".join(_tex(column.heading) for column in columns) + r" \\"
+        yield r"\midrule"
+        for row in table.rows[start : start + _ROWS_ON_A_PAGE]:
+            yield " & ".join(_latex_cell(row, column) for column in columns) + r" \\"
+        yield from (r"\bottomrule", r"\end{tabular}}")
+        if start + _ROWS_ON_A_PAGE >= len(table.rows) and (below := " ".join([*notes(table), *warnings])):
+            yield rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_tex(below)}}}"
+        yield from (r"\end{table}", "")
+
+
+def _alignment(column: Column) -> str:
+    return {"name": "l", "text": "p{9cm}"}.get(column.unit, "r")
+
+
+def _latex_cell(row: Row, column: Column) -> str:
+    value = show(row[column.name], column.unit)
+    if column.unit in WORDS:
+        return _tex(value)
+    if value == UNDEFINED:
+        return "--"
+    figure = _tex(value).replace("x", r"$\times$") if column.unit == "ratio" else _tex(value)
+    bounds = interval(row, column)
+    return _MINUS.sub("$-$", rf"{figure} {{\scriptsize{_tex(f' {bounds}')}}}" if bounds else figure)
 
 
 def as_json(report: Report) -> str:

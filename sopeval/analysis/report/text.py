@@ -6,13 +6,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, zip_longest
+from itertools import chain, pairwise, zip_longest
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from sopeval.analysis.report.cells import interval, notes, show
+from sopeval.analysis.report.cells import WORDS, interval, notes, show
 from sopeval.analysis.tables.base import Column, Row, Table
 from sopeval.analysis.verdict import Verdict
 from sopeval.core.errors import printable
@@ -52,7 +52,7 @@ def table_text(table: Table, width: int) -> list[str]:
     lines = [*(title := wrap(table.title, width)), "=" * cell_len(title[0])]
     if table.rows:
         heads, label = _names(table)
-        figures = [column for column in table.shown if column.unit not in ("name", "text")]
+        figures = [column for column in table.shown if column.unit not in WORDS]
         prose = [column for column in table.shown if column.unit == "text"]
         indent = _INDENT if heads else ""
         labels = [wrap(_label(row, label), width // 2, indent, indent) for row in table.rows]
@@ -62,10 +62,8 @@ def table_text(table: Table, width: int) -> list[str]:
         parts = _parts(figures, table.rows, width - names.width)
         for part in parts:
             below = prose if part is parts[-1] else []
-            lines += [
-                *_grid(names, part, titles, [_prose(row, below, width) for row in table.rows], width),
-                "",
-            ]
+            lines += _grid(names, part, titles, [_prose(row, below, width) for row in table.rows], width)
+            lines.append("")
     explained = [line for note in notes(table) for line in wrap(note, width, rest=_INDENT)]
     return [*lines, *explained] if explained else lines[:-1]
 
@@ -73,7 +71,7 @@ def table_text(table: Table, width: int) -> list[str]:
 def _names(table: Table) -> tuple[list[Column], list[Column]]:
     """Split the name columns into group headings and the row label, which changes most often."""
     names = [column for column in table.shown if column.unit == "name"]
-    neighbours = list(zip(table.rows, table.rows[1:], strict=False))
+    neighbours = list(pairwise(table.rows))
     own = [column for column in names if column.name not in ("model", "baseline")]
     if not own:
         return names, []

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sopeval.analysis.compare import P_HOLM, P_VALUE, Contrast, apply_holm, models
+from sopeval.analysis.compare import TESTED, Contrast, apply_holm, models
 from sopeval.analysis.outcomes import STOPPED, TrialGroup, known
 from sopeval.analysis.stats import Floats, cost_interval, signed_rank_p_value
 from sopeval.analysis.tables.base import (
@@ -108,7 +108,7 @@ def latency(trials: Trials, options: Options) -> Table:
         Column("median_s", "median", "number", undefined=_NO_TIME),
         Column("p90_s", "90th percentile", "number", undefined=_NO_TIME),
         Column("median_ratio", "median ratio", "ratio", undefined="the row is the baseline, or has no pair"),
-        *(*details(P_VALUE), P_HOLM),
+        *TESTED,
     ]
     note = (
         f"Waits to retry are left out. The ratio is each task's time over its time under {options.baseline}."

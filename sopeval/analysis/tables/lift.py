@@ -6,15 +6,14 @@ from itertools import pairwise
 import pandas as pd
 
 from sopeval.analysis.compare import (
-    BASELINE_TSR,
+    COMPARISON,
     LIFT,
-    MODE_TSR,
-    P_HOLM,
     P_VALUE,
     PAIRS,
+    TESTED,
     Contrast,
+    Pairs,
     apply_holm,
-    apply_holm_within,
     compare,
     contrasts,
     has_contrast,
@@ -27,6 +26,7 @@ from sopeval.analysis.tables.base import (
     BASELINE,
     DOMAIN,
     DOMAIN_MEAN,
+    ERRORS,
     MODE,
     MODEL,
     POOLED,
@@ -40,9 +40,8 @@ from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.analysis.verdict import by_construction, points, verdict
 
-_COMPARISON = [PAIRS, BASELINE_TSR, MODE_TSR, *LIFT]
 _MISSING = details(
-    Column("errors", "errors", "count"),
+    ERRORS,
     Column("baseline_errors", "baseline errors", "count"),
     Column("mode_errors", "mode errors", "count"),
     Column("unpaired", "unpaired tasks", "count"),
@@ -62,25 +61,21 @@ def lift(trials: Trials, options: Options) -> Table:
     pooled, means, notes = [], [], []
     for contrast in contrasts(trials, options):
         pairs, domains = contrast.pairs("grounded"), contrast.domains
-        by_domain = [
-            {"domain": name}
-            | contrast.names
-            | compare([pairs.of(name)])
-            | contrast.missing("grounded", [[name]])
-            for name in domains
-        ]
+        by_domain = [_lift_row(contrast, name, [pairs.of(name)], [[name]]) for name in domains]
         apply_holm(by_domain)
-        pooled.append({"domain": POOLED} | contrast.names | compare([pairs]))
-        pooled[-1] |= contrast.missing("grounded", [domains])
-        means.append({"domain": DOMAIN_MEAN} | contrast.names | compare(pairs.by_domain()))
-        means[-1] |= contrast.missing("grounded", [[name] for name in domains])
+        pooled.append(_lift_row(contrast, POOLED, [pairs], [domains]))
+        means.append(_lift_row(contrast, DOMAIN_MEAN, pairs.by_domain(), [[name] for name in domains]))
         rows += [*by_domain, pooled[-1], means[-1]]
         notes += _missing_note(pooled[-1])
     apply_holm(pooled)
     apply_holm(means)
     note = f"Lift is in points. {POOLED} pools the tasks, and {DOMAIN_MEAN} averages the domains."
-    columns = [MODEL, DOMAIN, MODE, BASELINE, *_COMPARISON, *details(P_VALUE), P_HOLM, *_MISSING]
+    columns = [MODEL, DOMAIN, MODE, BASELINE, *COMPARISON, *TESTED, *_MISSING]
     return Table("Lift in grounded TSR", columns, rows, [note, *notes] if rows else [no_contrast(options)])
+
+
+def _lift_row(contrast: Contrast, name: str, groups: list[Pairs], domains: list[list[str]]) -> Row:
+    return {"domain": name} | contrast.names | compare(groups) | contrast.missing("grounded", domains)
 
 
 def _missing_note(row: Row) -> list[str]:
@@ -134,7 +129,7 @@ def thresholds(trials: Trials, options: Options) -> Table:
     ]
     rows.sort(key=lambda row: (row["model"], row["mode"]))
     note = "Every row scores the same trials, so none is a further test. At 0, grounded TSR is raw TSR."
-    columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *_COMPARISON]
+    columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *COMPARISON]
     columns += details(P_VALUE)
     return Table("Lift by adherence threshold", columns, rows, [note if rows else no_contrast(options)])
 
@@ -152,17 +147,15 @@ _FIGURES = [
     Column("baseline_rate", "baseline", "rate"),
     Column("mode_rate", "this mode", "rate"),
     *LIFT,
-    *details(*with_interval("domain_mean", "domain mean", "points"), P_VALUE),
-    P_HOLM,
+    *details(*with_interval("domain_mean", "domain mean", "points")),
+    *TESTED,
 ]
 _NOTE = "Lift is in points, over the pooled tasks. Holm's correction is over the rows of one measure."
 
 
 @table("accuracy", applies=has_contrast, order=22)
 def accuracy(trials: Trials, options: Options) -> Table:
-    rows = _tested(
-        contrasts(trials, options), {"raw": "raw", "grounded": "grounded", "ungrounded": "ungrounded"}
-    )
+    rows = _tested(contrasts(trials, options), {name: name for name in ("raw", "grounded", "ungrounded")})
     columns = [MODEL, MODE, BASELINE, _MEASURE, *_FIGURES]
     return Table("Raw and grounded accuracy", columns, rows, [_NOTE if rows else no_contrast(options)])
 
@@ -205,7 +198,7 @@ def _tested(compared: list[Contrast], measures: dict[str, str]) -> list[Row]:
             row |= {"baseline_rate": row.pop("baseline_tsr"), "mode_rate": row.pop("mode_tsr")}
             row |= {"domain_mean": mean["lift"], "domain_mean_low": mean["ci_low"]}
             rows.append(contrast.names | row | {"domain_mean_high": mean["ci_high"], "measure": measure})
-    apply_holm_within(rows, "measure")
+    apply_holm(rows, within="measure")
     return rows
 
 
@@ -221,7 +214,7 @@ _DELIVERY_COLUMNS = [
     MODEL,
     Column("part", "part", "name"),
     Column("contrast", "measured as", "text"),
-    Column("pairs", "tasks", "count"),
+    PAIRS,
     *with_interval("lift", "lift", "points", ("ci_low", "ci_high")),
     Column("p_value", "p", "p"),
 ]

@@ -1,17 +1,20 @@
-"""Tables of success and adherence rates, their decomposition, and pass^k."""
+"""Tables of success and adherence rates: ours, their decomposition, pass^k, and SOP-Bench's own."""
+
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import comb
 
-from sopeval.analysis.compare import P_HOLM, P_VALUE, Contrast, Pairs, apply_holm_within, compare, models
-from sopeval.analysis.consistency import NO_ADHERENT, average, branch_share, modal_share, path_counts
+from sopeval.analysis.compare import TESTED, Contrast, Pairs, apply_holm, compare, models
 from sopeval.analysis.outcomes import TrialGroup, samples
+from sopeval.analysis.scoring import has_answers
 from sopeval.analysis.stats import Floats
 from sopeval.analysis.tables.base import (
     DOMAIN,
     ERRORS,
     MODE,
     MODEL,
+    POOLED,
     TRIALS,
     Column,
     Row,
@@ -21,9 +24,12 @@ from sopeval.analysis.tables.base import (
     rate_columns,
     with_interval,
 )
+from sopeval.analysis.tables.consistency import NO_ADHERENT, average, branch_share, modal_share, path_counts
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.analysis.verdict import by_construction
+from sopeval.core.records import Trial
+from sopeval.core.values import to_text
 
 _COUNTS = [TRIALS, ERRORS]
 _RAW = rate_columns("raw_tsr", "raw TSR")
@@ -106,7 +112,7 @@ def _rates(sample: TrialGroup) -> Row:
 _NO_PARTS = "the row is the baseline, or one of the two modes has no adherent trial on a shared task"
 _DECOMPOSITION_COLUMNS = [
     *(MODEL, MODE, *details(TRIALS, ERRORS)),
-    *rate_columns("adherence", "adherence"),
+    *_ADHERENCE,
     *rate_columns("acc_given_adherent", "x right if adherent", NO_ADHERENT),
     *rate_columns("grounded_tsr", "= grounded TSR"),
     Column("lift_from_adherence", "lift from adherence", "points", undefined=_NO_PARTS),
@@ -141,10 +147,8 @@ def _parts(contrast: Contrast) -> Row:
     if not (adherent.baseline.any() and adherent.treatment.any()):
         return {}
     before, after = float(adherent.baseline.mean()), float(adherent.treatment.mean())
-    right_before, right_after = (
-        float(grounded.baseline.mean()) / before,
-        float(grounded.treatment.mean()) / after,
-    )
+    right_before = float(grounded.baseline.mean()) / before
+    right_after = float(grounded.treatment.mean()) / after
     return {
         "lift_from_adherence": (after - before) * (right_before + right_after) / 2,
         "lift_from_accuracy": (right_after - right_before) * (before + after) / 2,
@@ -162,8 +166,7 @@ _REPEATS_COLUMNS = [
     *with_interval(
         "lift", "lift", "points", ("ci_low", "ci_high"), "the row is the baseline, or has no pair"
     ),
-    *details(P_VALUE),
-    P_HOLM,
+    *TESTED,
 ]
 
 
@@ -177,9 +180,16 @@ def repeats(trials: Trials, options: Options) -> Table:
             for k in range(1, np.bincount(sample["task"]).max(initial=1) + 1):
                 raw, grounded = _passes(sample, "raw", k, size), _passes(sample, "grounded", k, size)
                 counted = ~np.isnan(raw)
-                row = {"model": model.name, "mode": mode, "k": k, "tasks": int(counted.sum())}
-                row |= {"left_out": tried - int(counted.sum())}
-                row |= _pass_rate("raw_pass", raw[counted]) | _pass_rate("grounded_pass", grounded[counted])
+                tasks = int(counted.sum())
+                row: Row = {
+                    "model": model.name,
+                    "mode": mode,
+                    "k": k,
+                    "tasks": tasks,
+                    "left_out": tried - tasks,
+                }
+                for name, chances in (("raw_pass", raw), ("grounded_pass", grounded)):
+                    row |= rate_cells(name, float(chances[counted].sum()), tasks)
                 pairs = []
                 if mode != options.baseline and (baseline := model.modes.get(options.baseline)):
                     before = _passes(baseline, "grounded", k, size)
@@ -189,7 +199,7 @@ def repeats(trials: Trials, options: Options) -> Table:
                     pairs = [Pairs(model.task_domains[both], before[both], grounded[both], change[both])]
                 lift = compare(pairs)
                 rows.append(row | {name: lift[name] for name in ("lift", "ci_low", "ci_high", "p_value")})
-    apply_holm_within(rows, "k")
+    apply_holm(rows, within="k")
     note = (
         "pass^k is the chance that k repeats of a task all succeed. Tasks with fewer than k scored repeats "
         f"are left out. Lift is in points of grounded pass^k over {options.baseline}."
@@ -207,5 +217,59 @@ def _passes(sample: TrialGroup, outcome: str, k: int, size: int) -> Floats:
     return chances
 
 
-def _pass_rate(name: str, chances: Floats) -> Row:
-    return rate_cells(name, float(chances.sum()), len(chances))
+_NOTHING = frozenset({"", "none", "null", "na", "n/a", "nan", "unknown"})
+# Where SOP-Bench's agent would raise. To it, running out of turns is a completed task.
+_NOT_COMPLETED = ["context_overflow", "timeout"]
+_SOP_BENCH_COLUMNS = [
+    *(MODEL, DOMAIN, MODE, *details(TRIALS, ERRORS)),
+    *rate_columns("raw_tsr", "TSR"),
+    *rate_columns("lenient_tsr", "lenient TSR", "the records lack `expected` or `answer`"),
+    *rate_columns("completion_rate", "completion rate"),
+    *rate_columns("conditional_tsr", "TSR if completed", "no trial was completed"),
+    *rate_columns("tool_accuracy", "tool accuracy", "no call was made, or its result is not recorded"),
+]
+
+
+def _lenient(trial: Trial) -> float:
+    if trial.correct:
+        return 1.0
+    if not has_answers(trial):
+        return np.nan
+    answer, expected = trial.answer or {}, trial.expected
+    return float(all(_overlap(to_text(answer.get(name)), to_text(value)) for name, value in expected.items()))
+
+
+@lru_cache(maxsize=4096)
+def _overlap(given: str, wanted: str) -> bool:
+    a, b = (text.lower().replace("_", " ").replace("-", " ").strip() for text in (given, wanted))
+    if a in _NOTHING or b in _NOTHING:
+        return a in _NOTHING and b in _NOTHING
+    return a in b or b in a
+
+
+@table("sop-bench", derive={"lenient": _lenient}, order=70)
+def sop_bench(trials: Trials, options: Options) -> Table:
+    rows = [
+        {"domain": POOLED} | names | _sop_bench_rates(sample)
+        for keys in (["model", "domain", "mode"], ["model", "mode"])
+        for names, sample in samples(trials.frame, options.threshold, keys)
+    ]
+    rows.sort(key=lambda row: row["model"])
+    notes = [
+        "Lenient TSR matches as SOP-Bench does, where either text may contain the other: it takes "
+        "`unresolved` for `resolved`. Use it only to compare with published figures.",
+        "Completed: no context overflow or timeout. Tool accuracy: calls that did not fail.",
+    ]
+    return Table("SOP-Bench's metrics", _SOP_BENCH_COLUMNS, rows, notes)
+
+
+def _sop_bench_rates(sample: TrialGroup) -> Row:
+    completed = ~np.isin(sample["status"], _NOT_COMPLETED)
+    return (
+        sample.counts
+        | sample.rate("raw_tsr", sample["raw"])
+        | sample.rate("lenient_tsr", sample["lenient"])
+        | sample.rate("completion_rate", completed)
+        | sample.rate("conditional_tsr", sample["raw"] * completed, among=completed)
+        | sample.rate("tool_accuracy", sample["calls"] - sample["failed_calls"], among=sample["calls"])
+    )

@@ -16,7 +16,6 @@ _MODULES = (
     "analysis.tables.failures",
     "analysis.tables.lift",
     "analysis.tables.rates",
-    "analysis.tables.sop_bench",
     "experiments.horizon.tables",
     "experiments.horizon.tables_one_turn",
     "experiments.horizon.tables_selection",

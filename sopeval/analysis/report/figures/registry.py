@@ -11,13 +11,7 @@ from sopeval.analysis.tables.base import Table
 from sopeval.analysis.tables.registry import declared
 from sopeval.core.errors import UsageError, notice
 
-_MODULES = (
-    "analysis.report.figures.cost",
-    "analysis.report.figures.lift",
-    "analysis.report.figures.outcomes",
-    "experiments.horizon.figures",
-    "experiments.knowing.figure",
-)
+_MODULES = ("analysis.report.figures.modes", "experiments.horizon.figures", "experiments.knowing.figure")
 
 Draw = Callable[[Mapping[str, Table]], Figure]
 
