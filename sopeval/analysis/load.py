@@ -1,7 +1,8 @@
 """Load run folders and files of trials as one DataFrame, with a row for each trial."""
 
 import os
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
@@ -10,7 +11,6 @@ from typing import Literal
 
 import pandas as pd
 
-from sopeval.analysis import filters
 from sopeval.analysis.foreign import read_rows, read_trials
 from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of
 from sopeval.analysis.schema import is_experiment, to_record, to_trial
@@ -19,7 +19,7 @@ from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
 from sopeval.analysis.tables.registry import Derive, table_kinds
 from sopeval.analysis.trials import Record, Trials
 from sopeval.core.errors import UsageError, unknown
-from sopeval.core.records import Trial, TrialKey
+from sopeval.core.records import Trial, TrialKey, coverage
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.values import normalize_name
@@ -66,16 +66,15 @@ def load_trials(
     if prose_answers:
         warnings.append("Answers that were only stated in words count here (--prose-answers).")
     manifests = _manifests(files, warnings)
-    frame = merged(_frame(read.rows, list(derived)), manifests, warnings)
-    experiments = merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
+    frame = _merged(_frame(read.rows, list(derived)), manifests, warnings)
+    experiments = _merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
     if not frame.empty:
-        frame = filters.with_estimated_tools(frame, warnings) if expected_tools == "majority" else frame
-        frame = filters.only_winnable(frame, warnings) if winnable else frame
-        frame = filters.paper_pool(frame, warnings) if pool == "paper" else frame
+        frame = _with_estimated_tools(frame, warnings) if expected_tools == "majority" else frame
+        frame = _only_winnable(frame, warnings) if winnable else frame
+        frame = _paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame), *_near_duplicates(frame)]))
-    again = partial(_reread, rescorer)
-    return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, again)
+    return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, partial(_reread, rescorer))
 
 
 def _files(sources: Sequence[Source]) -> list[Path]:
@@ -172,7 +171,7 @@ def _disagreements(frame: pd.DataFrame) -> list[str]:
     kinds = frame.drop_duplicates(["task", "expected_tools"]).dropna(subset="expected_tools")
     odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
     tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
-    return [f"Trials of one task differ in their expected tools: {some(tasks)}."] if tasks else []
+    return [f"Trials of one task differ in their expected tools: {_some(tasks)}."] if tasks else []
 
 
 def _near_duplicates(frame: pd.DataFrame) -> Iterator[str]:
@@ -188,7 +187,7 @@ _KEY = list(TrialKey._fields)
 _MOST_NAMED = 4
 
 
-def merged(frame: pd.DataFrame, manifests: Mapping[Path, Manifest], warnings: list[str]) -> pd.DataFrame:
+def _merged(frame: pd.DataFrame, manifests: Mapping[Path, Manifest], warnings: list[str]) -> pd.DataFrame:
     """Combine the rows of several sources, so that each trial key stands once and in order."""
     frame = frame.sort_values([*_KEY, "source"])
     if frame.duplicated(_KEY).any():
@@ -197,7 +196,7 @@ def merged(frame: pd.DataFrame, manifests: Mapping[Path, Manifest], warnings: li
     for (one, first), (other, second) in combinations(manifests.items(), 2):
         changes = list(first.differences(second))
         if found := [*changes, *_lesser_changes(first, second)]:
-            warnings.append(f"{one} and {other} differ: {some(found, '; ')}. Compare them with care.")
+            warnings.append(f"{one} and {other} differ: {_some(found, '; ')}. Compare them with care.")
         if changes:
             apart |= _overlap(frame, [str(one / TRIALS_FILE), str(other / TRIALS_FILE)])
     if apart:
@@ -211,7 +210,7 @@ def merged(frame: pd.DataFrame, manifests: Mapping[Path, Manifest], warnings: li
     return _with_free_domain_names(frame, warnings).sort_values(_KEY)
 
 
-def some(items: list[str], separator: str = ", ") -> str:
+def _some(items: list[str], separator: str = ", ") -> str:
     more = [f"and {len(items) - _MOST_NAMED} more"] if len(items) > _MOST_NAMED else []
     return separator.join([*items[:_MOST_NAMED], *more])
 
@@ -230,7 +229,7 @@ def _lesser_changes(first: Manifest, second: Manifest) -> Iterator[str]:
         yield f"they ran under sopeval {first.version} and {second.version}, whose prompts may differ"
     shared = sorted(first.domains.keys() & second.domains.keys())
     if names := [n for n in shared if first.domains[n].tasks_hash != second.domains[n].tasks_hash]:
-        yield f"the task sets of {some(names)} are not the same"
+        yield f"the task sets of {_some(names)} are not the same"
 
 
 def _overlap(frame: pd.DataFrame, sources: list[str]) -> set[tuple[str, str]]:
@@ -246,7 +245,7 @@ def _kept_apart(frame: pd.DataFrame, apart: set[tuple[str, str]], warnings: list
     short = len({folder.name for folder in folders.values()} - {""}) == len(folders)
     names = {(m, s): f"{m} ({folders[s].name if short else folders[s]})" for m, s in apart}
     warnings.append(
-        f"Runs that differ are not pooled. Each has its own rows: {some(sorted(names.values()))}."
+        f"Runs that differ are not pooled. Each has its own rows: {_some(sorted(names.values()))}."
     )
     owners = zip(frame["model"], frame["source"], strict=True)
     return frame.assign(model=[names.get(owner, owner[0]) for owner in owners])
@@ -259,3 +258,67 @@ def _with_free_domain_names(frame: pd.DataFrame, warnings: list[str]) -> pd.Data
         f"Domain {old} is shown as {new}: {old} names a row over all domains." for old, new in renamed.items()
     ]
     return frame.assign(domain=frame["domain"].replace(renamed)) if renamed else frame
+
+
+# One's barcode tool contradicts its ground truth, and a fixed coverage threshold fails on the other.
+OUTSIDE_PAPER_POOL = ("warehouse_package_inspection", "video_annotation")
+_ESTIMATED_FROM = "prompt"
+
+Tools = tuple[str, ...]
+
+
+def _only_winnable(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
+    if frame["winnable"].isna().all():
+        raise UsageError("--winnable: no trial says whether its task is winnable. Leave out that flag.")
+    kept = frame[frame["winnable"].eq(True)]
+    warnings.append(
+        f"Only tasks that a faithful executor gets right: {len(kept):,} of {len(frame):,} trials."
+    )
+    return kept
+
+
+def _paper_pool(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
+    kept = frame[~frame["domain"].isin(OUTSIDE_PAPER_POOL)]
+    warnings.append(
+        f"The paper's pool of 12 domains leaves out {' and '.join(OUTSIDE_PAPER_POOL)}. "
+        f"Domains in this report: {kept['domain'].nunique()}."
+    )
+    return kept
+
+
+def _with_estimated_tools(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFrame:
+    """Expect the tools that most of a task's correct `prompt` trials called, or else its domain's."""
+    teachers = frame[(frame["mode"] == _ESTIMATED_FROM) & frame["correct"] & (frame["status"] != "error")]
+    if not frame["scripted"].all():
+        teachers = teachers[~teachers["scripted"]]
+    if teachers.empty:
+        raise UsageError(
+            f"--expected-tools majority needs correct trials under {_ESTIMATED_FROM}, and there are none. "
+            "Leave out that flag."
+        )
+    paths = teachers["path"].to_numpy()
+    by_task = {
+        task: _most(paths[rows]) for task, rows in teachers.groupby(["domain", "task_id"]).indices.items()
+    }
+    by_domain = {domain: _most(paths[rows]) for domain, rows in teachers.groupby("domain").indices.items()}
+    tasks = list(zip(frame["domain"], frame["task_id"], strict=True))
+    expected = [by_task.get(task, by_domain.get(task[0])) for task in tasks]
+    warnings.append(
+        f"Expected tools are estimated: those that most of a task's correct {_ESTIMATED_FROM} trials called. "
+        f"That favours {_ESTIMATED_FROM}."
+    )
+    if borrowed := len({task for task in tasks if task not in by_task and task[0] in by_domain}):
+        warnings.append(f"Tasks with no such trial take their domain's estimate: {borrowed:,}.")
+    column = pd.Series(expected, index=frame.index, dtype=object)
+    covered = [coverage(tools, path) for tools, path in zip(expected, frame["path"], strict=True)]
+    return frame.assign(
+        expected_tools=column,
+        branch=frame["branch"].where(frame["branch"].notna(), column),
+        coverage=pd.Series(covered, index=frame.index, dtype=float),
+    )
+
+
+def _most(paths: Iterable[Tools]) -> Tools:
+    used = [set(path) for path in paths]
+    counts = Counter(name for names in used for name in names)
+    return tuple(sorted(name for name, count in counts.items() if 2 * count > len(used)))

@@ -15,6 +15,7 @@ from sopeval.analysis.tables.base import Row
 
 # The statuses of a trial that a limit ended, apart from the output cap.
 STOPPED = ["max_turns", "context_overflow", "timeout"]
+NO_CALLS = "no call was made, or its result is not recorded"
 
 
 def scored(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:

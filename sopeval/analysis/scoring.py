@@ -1,6 +1,6 @@
 """Score a stored trial again with today's reading of answers. No model is called."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,24 +22,6 @@ from sopeval.core.values import structure
 from sopeval.sop.model import Output
 from sopeval.sop.parser import parse_sop
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
-
-
-class ProseReader:
-    """Finds answers stated in words, by the SOP's answer types and never by the expected answer."""
-
-    def __init__(self, folder: Path) -> None:
-        manifest = read_manifest(folder)
-        self._declared = {
-            name: parse_sop(entry.sop, folder).answer_fields
-            for name, entry in (manifest.domains if manifest else {}).items()
-            if entry.sop
-        }
-
-    def answer(self, domain: str, names: Iterable[str], replies: Sequence[str]) -> Answer | None:
-        """Return the answer of the last reply that states a whole one."""
-        declared = self._declared.get(domain, {})
-        fields = [declared.get(name) or Output(name, "text", (), None, (), True, "", 0) for name in names]
-        return next(filter(None, (stated_answer(reply, fields) for reply in reversed(replies))), None)
 
 
 def stated_answer(reply: str, fields: Sequence[Output]) -> Answer | None:
@@ -74,7 +56,13 @@ class Rescorer:
     def __init__(self, source: Path, *, prose: bool = False) -> None:
         self._folder = source.parent
         self._flag = "--prose-answers" if prose else "--rescore"
-        self._prose = ProseReader(self._folder) if prose else None
+        self._prose = prose
+        manifest = read_manifest(self._folder) if prose else None
+        self._declared = {
+            name: parse_sop(entry.sop, self._folder).answer_fields
+            for name, entry in (manifest.domains if manifest else {}).items()
+            if entry.sop
+        }
 
     def scores(self, trial: Trial) -> Record | None:
         """Return the new `answer`, `correct` and `status`, or None if the record cannot be scored."""
@@ -88,11 +76,17 @@ class Rescorer:
             fields, replies = list({**expected, **(answer or {})}), self._replies(trial)
             answer = _final_answer(replies[-1] if replies else {}, fields) or answer
             if self._prose and answer is None:
-                answer = self._prose.answer(trial.domain, fields, _closing_words(replies))
+                answer = self._stated(trial.domain, fields, _closing_words(replies))
         elif self._prose and answer is None and trial.transcript_at is None:
             raise self._lacking(trial)
         status = trial.status if answer is None else "ok"
         return {"answer": answer, "correct": is_correct(answer, expected), "status": status}
+
+    def _stated(self, domain: str, names: list[str], replies: list[str]) -> Answer | None:
+        """Return the last whole answer stated in words, found by its types and never by the expected one."""
+        declared = self._declared.get(domain, {})
+        fields = [declared.get(name) or Output(name, "text", (), None, (), True, "", 0) for name in names]
+        return next(filter(None, (stated_answer(reply, fields) for reply in reversed(replies))), None)
 
     def _replies(self, trial: Trial) -> list[Message]:
         try:

@@ -82,15 +82,11 @@ def paired_p_value(differences: Floats) -> float:
             chances = np.outer(chances, _binomial(int(count), 0.5)).ravel()
         return min(1.0, float(chances[np.abs(sums) >= reached].sum()))
     if len(sizes) >= _MANY / 4 and (moved**2).sum() ** 2 / (moved**4).sum() >= _MANY:
-        return _normal_p_value(moved)
+        return math.erfc(abs(math.fsum(moved)) / math.sqrt(2 * math.fsum(moved**2)))
     rng, sums = np.random.default_rng(0), np.zeros(_RESAMPLES)
     for size, count in zip(sizes, counts, strict=True):
         sums += size * (2 * rng.binomial(count, 0.5, _RESAMPLES) - count)
     return (1 + int((np.abs(sums) >= reached).sum())) / (1 + _RESAMPLES)
-
-
-def _normal_p_value(terms: Floats) -> float:
-    return math.erfc(abs(math.fsum(terms)) / math.sqrt(2 * math.fsum(terms**2)))
 
 
 def _binomial(n: int, chance: float) -> Floats:

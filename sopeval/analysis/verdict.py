@@ -209,21 +209,14 @@ def about_blind_answers(name: str, sample: TrialGroup) -> Iterator[str]:
 def about_mode(name: str, sample: TrialGroup, margin: float = _NOTABLE_SHARE) -> Iterator[str]:
     """Yield warnings of set-up problems that cost a mode at least `margin` of its trials."""
     failed = (sample["raw"] == 0) | (sample["grounded"] == 0)
+    status, unparsed = sample["status"], sample["unparsed_calls"] > 0
     mishaps = [
-        ("were cut off by the output cap", sample["status"] == "truncated", "Raise --max-tokens."),
-        (
-            "hit the limit on turns, context or time",
-            np.isin(sample["status"], STOPPED),
-            "See --table limits.",
-        ),
-        (
-            "failed after a tool call that could not be parsed",
-            sample["unparsed_calls"] > 0,
-            "Check the endpoint.",
-        ),
+        ("were cut off by the output cap", status == "truncated", "Raise --max-tokens."),
+        ("hit the limit on turns, context or time", np.isin(status, STOPPED), "See --table limits."),
+        ("failed after a tool call that could not be parsed", unparsed, "Check the endpoint."),
         (
             "gave no readable answer, or had a step refused too often",
-            sample["status"] == "no_answer",
+            status == "no_answer",
             "Read one with `sopeval show`, and compare with --prose-answers.",
         ),
     ]
@@ -261,9 +254,8 @@ def _missing(contrast: Contrast, row: Row) -> Iterator[str]:
     if low <= 0 <= high if is_shown(row) else most - least >= _NOTABLE_SHARE:
         yield (
             f"Errors ({missing['baseline_errors']:,} under {contrast.baseline_label}, "
-            f"{missing['mode_errors']:,} under {contrast.treatment_label}) could explain the result: "
-            "with them the "
-            f"lift could be {points(least)} to {points(most)} points. Run again to retry them."
+            f"{missing['mode_errors']:,} under {contrast.treatment_label}) could explain the result: with "
+            f"them the lift could be {points(least)} to {points(most)} points. Run again to retry them."
         )
 
 
@@ -275,8 +267,7 @@ def _across_domains(contrast: Contrast, row: Row) -> Iterator[str]:
     if round(mean, 3) * round(row["lift"], 3) < 0:
         yield (
             f"The lift of {contrast.treatment_label} changes sign with the weights: "
-            f"{points(row['lift'])} points "
-            f"over pooled tasks, {points(mean)} as a mean of domains."
+            f"{points(row['lift'])} points over pooled tasks, {points(mean)} as a mean of domains."
         )
     rows = [compare([pairs]) | {"domain": pairs.domains[0]} for pairs in domains]
     apply_holm(rows)

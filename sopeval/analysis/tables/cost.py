@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from sopeval.analysis.compare import TESTED, Contrast, apply_holm, models
-from sopeval.analysis.outcomes import STOPPED, TrialGroup, known
+from sopeval.analysis.outcomes import NO_CALLS, STOPPED, TrialGroup, known
 from sopeval.analysis.stats import Floats, cost_interval, signed_rank_p_value
 from sopeval.analysis.tables.base import (
     ERRORS,
@@ -127,17 +127,14 @@ def limits(trials: Trials, options: Options) -> Table:
         row |= sample.rate("unparsed_rate", np.minimum(sample["unparsed_calls"], 1))
         row |= sample.rate("truncated_rate", sample["status"] == "truncated")
         row |= sample.rate("stopped_rate", np.isin(sample["status"], STOPPED))
-        used = sample["longest_reply_tokens"] / np.where(
-            sample["max_tokens"] > 0, sample["max_tokens"], np.nan
-        )
+        caps = np.where(sample["max_tokens"] > 0, sample["max_tokens"], np.nan)
+        used = sample["longest_reply_tokens"] / caps
         used = used[~np.isnan(used)]  # a trial that got no reply used none of the cap
         rows.append(row | {"cap_use_median": _quantile(used, 0.5), "cap_use_max": _quantile(used, 1)})
     no_cap = "the records lack the output cap or the lengths of replies"
     columns = [
         *(MODEL, MODE, *details(TRIALS, ERRORS), Column("tool_calls", "calls a trial", "number")),
-        *rate_columns(
-            "tool_error_rate", "calls that failed", "no call was made, or its result is not recorded"
-        ),
+        *rate_columns("tool_error_rate", "calls that failed", NO_CALLS),
         *rate_columns("unparsed_rate", "had an unparsed call", "the records do not say"),
         *rate_columns("truncated_rate", "cut off by cap"),
         *rate_columns("stopped_rate", "hit other limit"),

@@ -52,13 +52,10 @@ def failures(trials: Trials, options: Options) -> Table:
 
 @table("causes", main=True, applies=lambda trials: bool(trials.frame["cause"].notna().any()), order=42)
 def causes(trials: Trials, options: Options) -> Table:
-    rows = [
-        names
-        | sample.counts
-        | {"failed": int((sample["raw"] == 0).sum())}
-        | {cause: int((sample["cause"] == cause).sum()) for cause in CAUSES}
-        for names, sample in samples(trials.frame, options.threshold, _KEYS)
-    ]
+    rows = []
+    for names, sample in samples(trials.frame, options.threshold, _KEYS):
+        counts = {cause: int((sample["cause"] == cause).sum()) for cause in CAUSES}
+        rows.append(names | sample.counts | {"failed": int((sample["raw"] == 0).sum())} | counts)
     # Most runs have neither of these, and a column of zeros would only take room.
     absent = {cause for cause in ("failed_call", "unknown") if not any(row[cause] for row in rows)}
     columns = [MODEL, MODE, *details(TRIALS, ERRORS), Column("failed", "not correct", "count")]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import comb
 
 from sopeval.analysis.compare import TESTED, Contrast, Pairs, apply_holm, compare, models
-from sopeval.analysis.outcomes import TrialGroup, samples
+from sopeval.analysis.outcomes import NO_CALLS, TrialGroup, samples
 from sopeval.analysis.scoring import has_answers
 from sopeval.analysis.stats import Floats
 from sopeval.analysis.tables.base import (
@@ -226,7 +226,7 @@ _SOP_BENCH_COLUMNS = [
     *rate_columns("lenient_tsr", "lenient TSR", "the records lack `expected` or `answer`"),
     *rate_columns("completion_rate", "completion rate"),
     *rate_columns("conditional_tsr", "TSR if completed", "no trial was completed"),
-    *rate_columns("tool_accuracy", "tool accuracy", "no call was made, or its result is not recorded"),
+    *rate_columns("tool_accuracy", "tool accuracy", NO_CALLS),
 ]
 
 

@@ -38,14 +38,10 @@ class TableKind:
     order: int
 
 
-def has_sop_trials(trials: Trials) -> bool:
-    return not trials.frame.empty
-
-
 def table(
     name: str,
     *,
-    applies: Callable[[Trials], bool] = has_sop_trials,
+    applies: Callable[[Trials], bool] = lambda trials: not trials.frame.empty,
     derive: Mapping[str, Derive] | None = None,
     main: bool = False,
     order: int = 100,

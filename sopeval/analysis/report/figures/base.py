@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import PercentFormatter
 
 from sopeval.analysis.report.cells import trials_link
 from sopeval.analysis.tables.base import Row, Table
@@ -112,18 +113,6 @@ def link(axes: Axes, row: Row, corner: tuple[float, float], width: float, height
     axes.add_artist(area)  # which, unlike add_patch, leaves the limits alone
 
 
-def mode_styles(modes: Iterable[str], baseline: str | None) -> dict[str, tuple[str, str]]:
-    """Return a colour and a marker for each mode. The baseline is grey."""
-    others = sorted(set(modes) - {baseline})
-    styles = dict(zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
-    return styles if baseline is None else {baseline: (MUTED, "o")} | styles
-
-
-def mode_legend(figure: Figure, styles: Mapping[str, tuple[str, str]]) -> None:
-    keys = [Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()]
-    figure.legend(keys, [label(mode, 18) for mode in styles], loc="outside upper center", ncols=5)
-
-
 def render(figure: Figure, kind: Literal["svg", "pdf", "png"]) -> bytes:
     out = io.BytesIO()
     figure.savefig(out, format=kind, metadata=_UNDATED[kind], dpi=200)
@@ -156,15 +145,23 @@ def panels(
 
 
 def model_panels(
-    rows: Iterable[Row], styles: Mapping[str, tuple[str, str]], *, sharex: bool = True
-) -> tuple[Figure, dict[str, Axes]]:
-    """Return a titled panel of grounded TSR for each model."""
-    names = models(rows)
-    figure, grid = panels(len(names), 4, 2.3, width=_width_for(len(names), styles), sharex=sharex)
+    rows: Sequence[Row], baseline: str | None, *, sharex: bool = True
+) -> tuple[Figure, dict[str, Axes], dict[str, tuple[str, str]]]:
+    """Return a titled panel of grounded TSR for each model, and each mode's colour and marker."""
+    names, others = models(rows), sorted({row["mode"] for row in rows} - {baseline})
+    styles = {} if baseline is None else {baseline: (MUTED, "o")}
+    styles |= zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False)
+    narrow = len(names) == 1 and sum(len(mode) + 8 for mode in styles) < 56  # unless its legend needs room
+    figure, grid = panels(len(names), 4, 2.3, width=_NARROW if narrow else WIDTH, sharex=sharex)
     for axes, name in zip(grid, names.values(), strict=True):
         axes.set_title(label(name, min(48, 80 // min(4, len(grid)))), fontsize=7.5)
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(axis="y")
     grid[0].set_ylabel("grounded TSR")
-    return figure, dict(zip(names, grid, strict=True))
+    keys = [Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()]
+    figure.legend(keys, [label(mode, 18) for mode in styles], loc="outside upper center", ncols=5)
+    return figure, dict(zip(names, grid, strict=True)), styles
 
 
 def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
@@ -193,8 +190,3 @@ def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict
             in_layout=False,
         )
     return figure, axes, placed
-
-
-def _width_for(panel_count: int, modes: Mapping[str, tuple[str, str]]) -> float:
-    """Return the figure's width. One panel is narrow, unless its legend needs the room."""
-    return _NARROW if panel_count == 1 and sum(len(mode) + 8 for mode in modes) < 56 else WIDTH

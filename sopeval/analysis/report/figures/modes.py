@@ -21,8 +21,6 @@ from sopeval.analysis.report.figures.base import (
     label,
     link,
     list_by_model,
-    mode_legend,
-    mode_styles,
     model_panels,
     models,
     panels,
@@ -169,8 +167,7 @@ def draw_thresholds(tables: Mapping[str, Table]) -> Figure:
     if not rows:
         raise NothingToDraw(_NO_PAIRS)
     baseline = rows[0]["baseline"]
-    styles = mode_styles((row["mode"] for row in rows), baseline)
-    figure, grid = model_panels(rows, styles)
+    figure, grid, styles = model_panels(rows, baseline)
     for model, axes in grid.items():
         # Modes that share different tasks with the baseline each have a baseline curve of their own.
         curves: dict[tuple[str, tuple[tuple[float, float], ...]], None] = {}
@@ -181,12 +178,9 @@ def draw_thresholds(tables: Mapping[str, Table]) -> Figure:
         for mode, points in curves:
             colour, marker = styles[mode]
             axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=3.5, linewidth=1.2)
-        axes.set(xlim=(-0.05, 1.05), ylim=(-0.03, 1.03))
+        axes.set(xlim=(-0.05, 1.05))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", ".25", ".5", ".75", "1"])
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(axis="y")
     figure.supxlabel("threshold: the share of expected tools that must be called", fontsize=8, color=MUTED)
-    mode_legend(figure, styles)
     return figure
 
 
@@ -259,11 +253,9 @@ def draw_cost(tables: Mapping[str, Table]) -> Figure:
     scored = _scored(tables["cost"])
     if all(row["cost_usd"] is None and _tokens(row) is None for row in scored):
         raise NothingToDraw("The trials hold neither prices nor token counts.")
-    styles = mode_styles((row["mode"] for row in scored), baseline_of(tables))
-    figure, grid = model_panels(scored, styles, sharex=False)
+    figure, grid, styles = model_panels(scored, baseline_of(tables), sharex=False)
     for model, axes in grid.items():
         _cost_panel(axes, [row for row in scored if row["model"] == model], styles)
-    mode_legend(figure, styles)
     return figure
 
 
@@ -286,8 +278,6 @@ def _cost_panel(axes: Axes, rows: Sequence[Row], styles: Mapping[str, tuple[str,
     axes.set_xlabel(
         f"{unit} per trial" + (f"\n{label('unknown: ' + ', '.join(unknown), 24)}" if unknown else "")
     )
-    axes.set(xlim=(0, 1.15 * max(cost or 0 for cost in costs) or 1), ylim=(-0.03, 1.03))
+    axes.set(xlim=(0, 1.15 * max(cost or 0 for cost in costs) or 1))
     axes.xaxis.set_major_locator(MaxNLocator(3))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}") if priced else EngFormatter(sep=""))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(axis="y")
