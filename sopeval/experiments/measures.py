@@ -1,9 +1,9 @@
 """The schema of each experiment's `measures` field, and helpers that read it for tables."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import pandas as pd
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -21,6 +21,15 @@ class Measures(BaseModel, frozen=True):
     """What one trial of an experiment recorded. Tables score it later."""
 
     experiment: ClassVar[str]
+
+    @classmethod
+    def rows(cls, trials: Trials) -> pd.DataFrame:
+        return trials.experiments[trials.experiments["experiment"] == cls.experiment]
+
+    @classmethod
+    def was_run(cls, trials: Trials) -> bool:
+        """True if this experiment has trials, so that its tables apply."""
+        return not cls.rows(trials).empty
 
 
 class Rollout(Measures, frozen=True):
@@ -104,7 +113,6 @@ class Revision(Measures, frozen=True):
 
 
 M = TypeVar("M", bound=Measures)
-K = TypeVar("K", bound=tuple[Any, ...])
 
 KEYS_PER_TURN = Column("keys_per_turn", "keys a turn", "name")
 PROMPT = Column("prompt", "prompt", "name")
@@ -129,7 +137,6 @@ class Measured(Generic[M]):
     model: str
     task: PairingKey
     status: str
-    correct: bool
     tokens: float
     """Input plus output tokens, or NaN if unknown."""
     measures: M
@@ -140,19 +147,10 @@ class Measured(Generic[M]):
         return self.status in ("context_overflow", "timeout")
 
 
-def has_trials_of(kind: type[Measures]) -> Callable[[Trials], bool]:
-    """Return a table's `applies` test, which is true if this experiment has trials."""
-    return lambda trials: not rows_of(trials, kind).empty
-
-
-def rows_of(trials: Trials, kind: type[Measures]) -> pd.DataFrame:
-    return trials.experiments[trials.experiments["experiment"] == kind.experiment]
-
-
 def read_measured(trials: Trials, kind: type[M]) -> list[Measured[M]]:
     """Return one experiment's trials. Raise UsageError for a record with invalid measures."""
     samples = []
-    for row in rows_of(trials, kind).to_dict("records"):
+    for row in kind.rows(trials).to_dict("records"):
         try:
             measures = kind.model_validate(row["measures"])
         except ValidationError as error:
@@ -162,31 +160,43 @@ def read_measured(trials: Trials, kind: type[M]) -> list[Measured[M]]:
             ) from None
         task = PairingKey(row["domain"], row["task_id"], row["repeat"])
         tokens = row["input_tokens"] + row["output_tokens"]
-        samples.append(Measured(row["model"], task, row["status"], row["correct"], tokens, measures))
+        samples.append(Measured(row["model"], task, row["status"], tokens, measures))
     return samples
-
-
-def grouped(samples: Iterable[Measured[M]], by: Callable[[Measured[M]], K]) -> dict[K, list[Measured[M]]]:
-    """Return the samples grouped by a key, in key order."""
-    groups = defaultdict(list)
-    for sample in samples:
-        groups[by(sample)].append(sample)
-    return {key: groups[key] for key in sorted(groups)}
 
 
 def without_errors(samples: Iterable[Measured[M]]) -> list[Measured[M]]:
     return [sample for sample in samples if sample.status != "error"]
 
 
-def uncensored(samples: Iterable[Measured[M]]) -> list[Measured[M]]:
-    """Return the trials that ended in neither an error nor a limit of context or time."""
-    return [sample for sample in without_errors(samples) if not sample.censored]
+@dataclass(frozen=True)
+class Group(Generic[M]):
+    """One model's trials under one setting. `names` holds the cells that label its row."""
 
+    names: Row
+    samples: list[Measured[M]]
 
-def sample_counts(samples: Sequence[Measured[M]], scored: int) -> Row:
-    """Return the cells of SAMPLE_COUNTS."""
-    errors = len(samples) - len(without_errors(samples))
-    return {"samples": scored, "errors": errors, "censored": sum(sample.censored for sample in samples)}
+    @classmethod
+    def split(cls, samples: Iterable[Measured[M]], *fields: str) -> list[Self]:
+        """Return a group for each model and each value of these measures, in order. None comes first."""
+        groups = defaultdict(list)
+        for sample in samples:
+            groups[sample.model, *(getattr(sample.measures, name) for name in fields)].append(sample)
+        keys = sorted(groups, key=lambda key: [(value is not None, value) for value in key])
+        return [cls(dict(zip(("model", *fields), key, strict=True)), groups[key]) for key in keys]
+
+    @property
+    def finished(self) -> list[Measured[M]]:
+        return without_errors(self.samples)
+
+    @property
+    def uncensored(self) -> list[Measured[M]]:
+        """The trials that ended in neither an error nor a limit of context or time."""
+        return [sample for sample in self.finished if not sample.censored]
+
+    def row(self, scored: int) -> Row:
+        """Return the group's names, and the cells of SAMPLE_COUNTS."""
+        errors, censored = len(self.samples) - len(self.finished), sum(s.censored for s in self.samples)
+        return self.names | {"samples": scored, "errors": errors, "censored": censored}
 
 
 def paired_cells(name: str, differences: Floats) -> Row:

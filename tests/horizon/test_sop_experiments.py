@@ -9,12 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.experiments.horizon.plan import plan_sums
-from sopeval.experiments.horizon.settings import HorizonSettings
+from sopeval.experiments.horizon.plan import HorizonSettings, plan_sums
 from sopeval.experiments.horizon.sop_length import chain_domain, plan_chains
 from sopeval.experiments.knowing.plan import plan_knowing
-from sopeval.experiments.knowing.plan_calls import ORDER
-from sopeval.experiments.knowing.state_answer import TOOLS_FIELD
+from sopeval.experiments.knowing.probes import ORDER, TOOLS_FIELD
 from sopeval.runner.settings import RunSettings
 from tests.support.endpoint import call, faithful, say
 from tests.support.runs import table, trials

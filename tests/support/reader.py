@@ -21,7 +21,7 @@ from sopeval.core.tools import ToolSpec
 from sopeval.domain import official
 from sopeval.domain.loader import load_domains
 from sopeval.experiments.horizon.running_sum import DICTIONARY_HEADING, SumReference
-from sopeval.experiments.knowing.reference import KnowingReference
+from sopeval.experiments.knowing.plan import KnowingReference
 from sopeval.models.remote import TOOL
 from tests.support.endpoint import faithful, say
 from tests.support.folders import bench_folder, starter

@@ -73,30 +73,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     _refuse_idle_flags(args)
-    from sopeval.experiments.horizon.plan import plan_sums
-    from sopeval.experiments.horizon.settings import HorizonSettings
+    from sopeval.experiments.horizon.plan import HorizonSettings, SumPlan, plan_sums
     from sopeval.experiments.horizon.sop_length import plan_chains
 
     values = options.given(args, HorizonSettings) | {"models": options.model_settings(args)}
     settings, folder = options.checked(HorizonSettings, values), options.run_folder(args)
+    if args.dry_run and settings.experiment == "single-turn":
+        raise UsageError(
+            "--dry-run cannot size the single-turn search, which goes on while the model is right. "
+            "Bound it with --max-cost."
+        )
+    plan = plan_chains(settings) if settings.experiment == "sop" else plan_sums(settings)
     if args.dry_run:
-        if settings.experiment == "single-turn":
-            raise UsageError(
-                "--dry-run cannot size the single-turn search, which goes on while the model is right. "
-                "Bound it with --max-cost."
-            )
-        make_plan = plan_chains if settings.experiment == "sop" else plan_sums
-        return dry_run(make_plan(settings), folder, "--samples")
-    if settings.experiment == "sop":
-        return conclude(run_watched(plan_chains(settings), folder, settings), folder)
-    plan = plan_sums(settings)
-    while True:
-        state = run_watched(plan, folder, settings)
-        finished = [model for model in state.queues if model not in state.unfinished]
-        following = plan.next_probes(folder, finished)
-        if following is None:
-            return conclude(state, folder)
-        plan = following
+        return dry_run(plan, folder, "--samples")
+    state = run_watched(plan, folder, settings)
+    while isinstance(plan, SumPlan) and (following := plan.next_probes(folder, state)):
+        plan, state = following, run_watched(following, folder, settings)
+    return conclude(state, folder)
 
 
 def _refuse_idle_flags(args: argparse.Namespace) -> None:

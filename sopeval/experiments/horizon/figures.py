@@ -5,18 +5,11 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
+from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import (
-    EngFormatter,
-    LogLocator,
-    MaxNLocator,
-    NullFormatter,
-    NullLocator,
-    PercentFormatter,
-)
 from matplotlib.transforms import offset_copy
 
 from sopeval.analysis.report.figures.base import (
@@ -112,21 +105,21 @@ class Chart:
             axes.grid(axis="y")
             yield axes
 
-    def plot_rate(self, panel: int, x: str, y: str, x_label: str, y_label: str) -> list[Axes]:
+    def plot_rate(self, panel: int, x: str, y: str, x_label: str) -> list[Axes]:
         """Draw every series' rate `y` against `x` in one column of panels, and return those panels."""
         for line in self.lines:
             line.plot(panel, x, y)
-        found = list(self.panels(panel, x_label, y_label))
+        found = list(self.panels(panel, x_label, y.replace("_", " ").replace("tsr", "TSR")))
         for axes in found:
             axes.set_ylim(-0.03, 1.03)
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
         return found
 
     def plot_by_step(self, columns: Sequence[str]) -> None:
         """Draw each of these rates against the step, in a column of panels of its own."""
         for panel, column in enumerate(columns):
-            for axes in self.plot_rate(panel, "step", column, "step", column.replace("_", " ")):
-                axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+            for axes in self.plot_rate(panel, "step", column, "step"):
+                axes.locator_params("x", nbins=6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
 
 def model_name(row: Row, width: int = 60) -> str:
@@ -142,7 +135,7 @@ def _log_x(axes: Axes, values: Sequence[int]) -> None:
             ticks.append(value)
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def _setting_label(row: Row) -> str:
@@ -237,11 +230,9 @@ def _votes_label(row: Row) -> str:
 def draw_horizon_self_conditioning(tables: Mapping[str, Table]) -> Figure:
     rows = tables["self_conditioning"].rows
     chart = Chart(rows, 1, lambda row: f"turn {row['turn']}", _setting_label)
-    for axes in chart.plot_rate(
-        0, "error_rate", "turn_accuracy", "wrong turns in the history", "turn accuracy"
-    ):
+    for axes in chart.plot_rate(0, "error_rate", "turn_accuracy", "wrong turns in the history"):
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_formatter(ticker.PercentFormatter(1))
     return chart.figure
 
 
@@ -258,7 +249,7 @@ _PROMPTS = {"direct": "answer only", "cot": "with working"}
 def draw_horizon_single_turn(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables["single_turn_probes"].rows if row["samples"]]
     chart = Chart(rows, 1, lambda row: _PROMPTS[row["prompt"]])
-    for axes in chart.plot_rate(0, "keys", "accuracy", "keys in the turn", "accuracy"):
+    for axes in chart.plot_rate(0, "keys", "accuracy", "keys in the turn"):
         axes.axhline(PASS_MARK, color=MUTED, linewidth=0.7, linestyle=":")
         _log_x(axes, [row["keys"] for row in rows])
     return chart.figure
@@ -279,7 +270,7 @@ def draw_horizon_sop(tables: Mapping[str, Table]) -> Figure:
     counted = [row for row in rows if row["input_tokens"]]
     chart = Chart(rows, 2 if counted else 1, lambda row: row["mode"], _branching_label)
     lengths = [row["steps"] for row in rows]
-    for axes in chart.plot_rate(0, "steps", "grounded_tsr", "steps in the SOP", "grounded TSR"):
+    for axes in chart.plot_rate(0, "steps", "grounded_tsr", "steps in the SOP"):
         axes.axhline(0.5, color=MUTED, linewidth=0.7, linestyle=":")
         _log_x(axes, lengths)
     if not counted:
@@ -293,9 +284,9 @@ def draw_horizon_sop(tables: Mapping[str, Table]) -> Figure:
         axes.annotate("linear", corner, (0, -14), textcoords="offset points", ha="right", color=MUTED)
         axes.set_yscale("log")
         low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+        axes.yaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
         _log_x(axes, lengths)
     return chart.figure
 
@@ -316,7 +307,7 @@ def draw_horizon_selection(tables: Mapping[str, Table]) -> Figure:
     if not rows:
         raise NothingToDraw("The trials have no token counts.")
     chart = Chart(rows, 1, lambda row: row["method"], lambda row: row["mode"])
-    for axes in chart.plot_rate(0, "tokens", "accuracy", "tokens for a task", "accuracy"):
+    for axes in chart.plot_rate(0, "tokens", "accuracy", "tokens for a task"):
         axes.set_xlim(left=0)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return chart.figure

@@ -1,9 +1,12 @@
-"""Plan the running-sum experiments for the runner."""
+"""The settings of `sopeval horizon`, and the plan of the running-sum experiments."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from sopeval.analysis.load import load_trials
 from sopeval.core.errors import UsageError
@@ -19,14 +22,36 @@ from sopeval.experiments.horizon.running_sum import (
     SumPrompt,
     SumReference,
 )
-from sopeval.experiments.horizon.settings import HorizonSettings
-from sopeval.experiments.horizon.tables_one_turn import next_probe, probes_of
+from sopeval.experiments.horizon.tables_one_turn import Probe, next_probe
 from sopeval.experiments.measures import SingleTurn, read_measured
 from sopeval.models.base import Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.runner.plan import Plan
+from sopeval.runner.progress import RunState
+from sopeval.runner.settings import BatchOptions
 
 DOMAIN = "running_sum"
+Experiment = Literal["length", "self-conditioning", "window", "vote", "single-turn", "sop"]
+_Steps = Annotated[int, Field(gt=0, le=MOST_STEPS)]
+
+
+class HorizonSettings(BatchOptions, frozen=True):
+    """The command's flags, validated. Each field has its flag's name."""
+
+    models: list[ModelSettings]
+    experiment: Experiment = "length"
+    samples: int = Field(default=20, gt=0, le=10_000)
+    seed: int = 0
+    dataset: Path | None = None
+    cot: bool = False
+    turns: _Steps = 100
+    keys_per_turn: tuple[_Steps, ...] = (1,)
+    error_rate: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0, 0.25, 0.5, 0.75, 1)
+    window: tuple[_Steps, ...] = (1, 25)
+    votes: tuple[Annotated[int, Field(ge=2, le=1000)], ...] = (10,)
+    steps: tuple[Annotated[int, Field(ge=5, le=500)], ...] = (5, 10, 20, 50)
+    branching: tuple[Annotated[float, Field(ge=0, le=1)], ...] = (0,)
+    mode: tuple[str, ...] = ("prompt", "mcp", "mcp-scoped")
 
 
 @dataclass(frozen=True)
@@ -95,18 +120,20 @@ class SumPlan(Plan):
             domains={DOMAIN: entry},
         )
 
-    def next_probes(self, folder: Path, finished: Sequence[str]) -> "SumPlan | None":
+    def next_probes(self, folder: Path, state: RunState) -> "SumPlan | None":
         """Return the plan of the single-turn search's next round, or None if the search is over.
 
-        Only the `finished` models advance. The plan follows from the folder's records alone, so a search
-        resumes like any run.
+        Only models with no trial left advance. The plan follows from the folder's records alone, so a
+        search resumes like any run.
         """
+        finished = [model for model in state.queues if model not in state.unfinished]
         if self.settings.experiment != "single-turn" or not finished:
             return None
         samples, conditions = read_measured(load_trials([folder]), SingleTurn), dict(self.conditions)
         prompt = SumPrompt(1, self.settings.cot)
         for model in finished:
-            probes = probes_of([s for s in samples if (s.model, s.measures.prompt) == (model, prompt.style)])
+            own = [s for s in samples if (s.model, s.measures.prompt) == (model, prompt.style)]
+            probes = Probe.split(own, "keys")
             sizes = [probe.keys for probe in probes if probe.keys <= self.dataset.most_steps]
             following = next_probe(probes, self.dataset.most_steps)
             # The probes of an earlier command are filled up before a new one is added.

@@ -22,7 +22,7 @@ from sopeval.core.values import Json
 from sopeval.domain.model import Domain, DomainConfig
 from sopeval.domain.tasks import load_tasks
 from sopeval.domain.tools.tool import Tool, make_tool
-from sopeval.experiments.horizon.settings import HorizonSettings
+from sopeval.experiments.horizon.plan import HorizonSettings
 from sopeval.models.base import Model
 from sopeval.runner.modes.registry import INFORMAL, find_modes
 from sopeval.runner.plan import SopPlan

@@ -1,7 +1,7 @@
 """Turn accuracy, task accuracy and the horizon of a set of rollouts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -60,10 +60,8 @@ class Survival:
         size = np.divide(at_risk, np.concatenate([[1], accuracy[:-1]]))
         beyond = 0.0 if len(failures) and failures[-1] == at_risk[-1] else np.nan
         padding = (0, turns - len(accuracy))
-        last_size = size[-1] if len(size) else 0
-        return np.pad(accuracy, padding, constant_values=beyond), np.pad(
-            size, padding, constant_values=last_size
-        )
+        size = np.pad(size, padding, constant_values=size[-1] if len(size) else 0)
+        return np.pad(accuracy, padding, constant_values=beyond), size
 
     def horizon(self, level: float) -> int | None:
         """Return the first turn at which task accuracy is below `level`, or None if there is none."""
@@ -71,11 +69,11 @@ class Survival:
 
     def interval(self, level: float) -> Bounds:
         """Return the horizon's 95% bootstrap interval. A bound past the last turn is None."""
-        if len(self._last) < _FEWEST_FOR_AN_INTERVAL:
+        if (size := len(self._last)) < _FEWEST_FOR_AN_INTERVAL:
             return None, None
-        turns = sorted(
-            self._first_below(level, weights) or math.inf for weights in _resamples(len(self._last))
-        )
+        rng = np.random.default_rng(0)
+        draws = (np.bincount(rng.integers(size, size=size), minlength=size) for _ in range(_RESAMPLES))
+        turns = sorted(self._first_below(level, counts.astype(float)) or math.inf for counts in draws)
         low, high = turns[_RESAMPLES // 40], turns[-1 - _RESAMPLES // 40]
         return None if low == math.inf else int(low), None if high == math.inf else int(high)
 
@@ -88,10 +86,3 @@ class Survival:
         failures = np.bincount(self._last, weights * self._failed)[1:].astype(float)
         at_risk = np.cumsum(np.bincount(self._last, weights)[::-1])[::-1][1:].astype(float)
         return np.cumprod(1 - failures / np.maximum(at_risk, 1)), at_risk, failures
-
-
-def _resamples(size: int) -> Iterator[Floats]:
-    """Yield how often each rollout is drawn, for each round of a seeded bootstrap."""
-    rng = np.random.default_rng(0)
-    for _ in range(_RESAMPLES):
-        yield np.bincount(rng.integers(size, size=size), minlength=size).astype(float)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -20,15 +19,10 @@ from sopeval.experiments.measures import (
     PROMPT,
     SAMPLE_COUNTS,
     SAMPLES,
-    Measured,
+    Group,
     Rollout,
-    grouped,
-    has_trials_of,
     paired_cells,
     read_measured,
-    rows_of,
-    sample_counts,
-    without_errors,
 )
 
 Mitigation = Literal["window", "votes"]
@@ -47,21 +41,12 @@ _HORIZON_NOTE = (
 )
 
 
-@dataclass(frozen=True)
-class _RolloutGroup:
+class _RolloutGroup(Group[Rollout]):
     """One model's rollouts under one condition."""
-
-    samples: list[Measured[Rollout]]
-
-    @cached_property
-    def names(self) -> Row:
-        first = self.samples[0]
-        settings = first.measures.model_dump(include={"keys_per_turn", "prompt", *_BASELINE})
-        return {"model": first.model} | settings
 
     @cached_property
     def rollouts(self) -> list[Rollout]:
-        return [sample.measures for sample in without_errors(self.samples)]
+        return [sample.measures for sample in self.finished]
 
     @cached_property
     def right(self) -> list[Bools]:
@@ -111,26 +96,20 @@ class _RolloutGroup:
         }
 
     def summary(self) -> Row:
-        counts = sample_counts(self.samples, len(self.rollouts))
-        return self.names | counts | self.horizon(0.5) | self.accuracy(slice(None))
+        return self.row(len(self.rollouts)) | self.horizon(0.5) | self.accuracy(slice(None))
 
     def by_sample(self) -> dict[object, Bools]:
-        return dict(zip((sample.task for sample in without_errors(self.samples)), self.right, strict=True))
+        return dict(zip((sample.task for sample in self.finished), self.right, strict=True))
 
 
 def _groups(trials: Trials, *varied: Mitigation) -> list[_RolloutGroup]:
     """Return the groups that differ from the baseline task only in the `varied` settings."""
-
-    def setting(sample: Measured[Rollout]) -> tuple[str, int, str, int, int]:
-        rollout = sample.measures
-        return sample.model, rollout.keys_per_turn, rollout.prompt, rollout.votes, rollout.window or 0
-
-    found = map(_RolloutGroup, grouped(read_measured(trials, Rollout), setting).values())
+    found = _RolloutGroup.split(read_measured(trials, Rollout), "keys_per_turn", "prompt", "votes", "window")
     fixed = [name for name in _BASELINE if name not in varied]
     return [group for group in found if all(map(group.is_baseline, fixed))]
 
 
-@table("horizon", applies=has_trials_of(Rollout), main=True, order=200)
+@table("horizon", applies=Rollout.was_run, main=True, order=200)
 def horizon(trials: Trials, options: Options) -> Table:
     figures = [*_HORIZON, _PREDICTED, _TURN_ACCURACY, _STEP_ACCURACY, FORMAT_FAILURES, _ARITHMETIC]
     note = "Predicted: the horizon if every turn were right, independently, at the mean turn accuracy."
@@ -138,7 +117,7 @@ def horizon(trials: Trials, options: Options) -> Table:
     return Table("Horizon", [*_NAMES, *SAMPLE_COUNTS, *figures], rows, [_HORIZON_NOTE, note])
 
 
-@table("horizon_levels", applies=has_trials_of(Rollout), order=201)
+@table("horizon_levels", applies=Rollout.was_run, order=201)
 def horizon_levels(trials: Trials, options: Options) -> Table:
     rows = [
         group.names | {"level": level} | group.horizon(level)
@@ -149,7 +128,7 @@ def horizon_levels(trials: Trials, options: Options) -> Table:
     return Table("Horizon at each level of task accuracy", columns, rows)
 
 
-@table("horizon_curve", applies=has_trials_of(Rollout), order=202)
+@table("horizon_curve", applies=Rollout.was_run, order=202)
 def horizon_curve(trials: Trials, options: Options) -> Table:
     rows = [row for group in _groups(trials, "window", "votes") for row in _curve(group)]
     columns = [
@@ -194,7 +173,7 @@ def _curve(group: _RolloutGroup) -> Iterator[Row]:
 
 
 def _was_varied(trials: Trials, mitigation: Mitigation) -> bool:
-    return any(m.get(mitigation) != _BASELINE[mitigation] for m in rows_of(trials, Rollout)["measures"])
+    return any(m.get(mitigation) != _BASELINE[mitigation] for m in Rollout.rows(trials)["measures"])
 
 
 @table("window", applies=lambda trials: _was_varied(trials, "window"), main=True, order=203)
@@ -214,7 +193,7 @@ def _mitigation_table(title: str, trials: Trials, mitigation: Mitigation, baseli
         if all(other.is_baseline(mitigation) for other in alike):
             continue
         plain = next((other for other in alike if other.is_baseline(mitigation) and other is not group), None)
-        tokens = sum(sample.tokens for sample in without_errors(group.samples))
+        tokens = sum(sample.tokens for sample in group.finished)
         per_turn = None if math.isnan(tokens) else ratio(tokens, sum(map(len, group.right)))
         rows.append(group.summary() | _gain(group, plain) | {"tokens_per_turn": per_turn})
     columns = [

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,42 +17,28 @@ from sopeval.experiments.measures import (
     SAMPLE_COUNTS,
     SAMPLES,
     Continuation,
-    Measured,
+    Group,
     SingleTurn,
-    grouped,
-    has_trials_of,
     read_measured,
-    sample_counts,
-    uncensored,
-    without_errors,
 )
 
 PASS_MARK = 0.8
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(Group[SingleTurn]):
     """One model's single-turn trials at one number of keys."""
 
-    keys: int
-    samples: list[Measured[SingleTurn]]
-
     @property
-    def scored(self) -> list[Measured[SingleTurn]]:
-        return uncensored(self.samples)
+    def keys(self) -> int:
+        return int(self.names["keys"])
 
     @property
     def right(self) -> int:
-        return sum(sample.measures.answer == sample.measures.total for sample in self.scored)
+        return sum(sample.measures.answer == sample.measures.total for sample in self.uncensored)
 
     @property
     def passed(self) -> bool:
-        return bool(self.scored) and self.right >= PASS_MARK * len(self.scored) - 1e-9
-
-
-def probes_of(samples: Sequence[Measured[SingleTurn]]) -> list[Probe]:
-    """Return one model's probes, shortest first."""
-    return [Probe(keys, group) for (keys,), group in grouped(samples, lambda s: (s.measures.keys,)).items()]
+        return bool(self.uncensored) and self.right >= PASS_MARK * len(self.uncensored) - 1e-9
 
 
 def bracket(probes: Sequence[Probe]) -> tuple[int, Probe | None]:
@@ -62,7 +47,7 @@ def bracket(probes: Sequence[Probe]) -> tuple[int, Probe | None]:
     for probe in probes:
         if probe.passed:
             passed = probe.keys
-        elif without_errors(probe.samples):
+        elif probe.finished:
             return passed, probe
     return passed, None
 
@@ -75,13 +60,11 @@ def next_probe(probes: Sequence[Probe], most_keys: int) -> int | None:
 
 
 def _searches(trials: Trials) -> list[tuple[Row, list[Probe]]]:
-    groups = grouped(read_measured(trials, SingleTurn), lambda sample: (sample.model, sample.measures.prompt))
-    return [
-        ({"model": model, "prompt": prompt}, probes_of(group)) for (model, prompt), group in groups.items()
-    ]
+    groups = Group.split(read_measured(trials, SingleTurn), "prompt")
+    return [(group.names, Probe.split(group.samples, "keys")) for group in groups]
 
 
-@table("single_turn", applies=has_trials_of(SingleTurn), main=True, order=220)
+@table("single_turn", applies=SingleTurn.was_run, main=True, order=220)
 def single_turn(trials: Trials, options: Options) -> Table:
     rows = []
     for names, probes in _searches(trials):
@@ -91,8 +74,8 @@ def single_turn(trials: Trials, options: Options) -> Table:
         elif failed is None:
             limit = "held at every length tried"
         else:
-            limit = "accuracy fell" if failed.scored else "the context window filled"
-        longest = passed if passed or (failed and failed.scored) else None
+            limit = "accuracy fell" if failed.uncensored else "the context window filled"
+        longest = passed if passed or (failed and failed.uncensored) else None
         rows.append(names | {"longest": longest, "limit": limit, "probes": len(probes)})
     columns = [
         MODEL,
@@ -108,7 +91,7 @@ def single_turn(trials: Trials, options: Options) -> Table:
     return Table("Longest task in a single turn", columns, rows, [note])
 
 
-@table("single_turn_probes", applies=has_trials_of(SingleTurn), main=True, order=221)
+@table("single_turn_probes", applies=SingleTurn.was_run, main=True, order=221)
 def single_turn_probes(trials: Trials, options: Options) -> Table:
     rows = [names | _probe_row(probe) for names, probes in _searches(trials) for probe in probes]
     accuracy = with_interval("accuracy", "accuracy", "rate")
@@ -117,24 +100,16 @@ def single_turn_probes(trials: Trials, options: Options) -> Table:
 
 
 def _probe_row(probe: Probe) -> Row:
-    scored = probe.scored
+    scored = probe.uncensored
     return {
-        "keys": probe.keys,
-        **sample_counts(probe.samples, len(scored)),
+        **probe.row(len(scored)),
         **rate_cells("accuracy", probe.right, len(scored)),
         "format_failures": ratio(sum(sample.measures.answer is None for sample in scored), len(scored)),
     }
 
 
 _NAMES = [MODEL, KEYS_PER_TURN, PROMPT, Column("turn", "turn", "name")]
-
-
-def _setting(sample: Measured[Continuation]) -> tuple[str, int, str, int]:
-    return sample.model, sample.measures.keys_per_turn, sample.measures.prompt, sample.measures.turn
-
-
-def _names(sample: Measured[Continuation]) -> Row:
-    return dict(zip((column.name for column in _NAMES), _setting(sample), strict=True))
+_SETTING = ("keys_per_turn", "prompt", "turn")
 
 
 def _continued(turn: Continuation) -> bool:
@@ -147,23 +122,9 @@ def _repaired(turn: Continuation) -> bool:
     return turn.answer == turn.true_total + turn.added and not _continued(turn)
 
 
-@table("self_conditioning", applies=has_trials_of(Continuation), main=True, order=210)
+@table("self_conditioning", applies=Continuation.was_run, main=True, order=210)
 def self_conditioning(trials: Trials, options: Options) -> Table:
-    rows = []
-    samples = read_measured(trials, Continuation)
-    for (*_, turn, rate), group in grouped(samples, lambda s: (*_setting(s), s.measures.error_rate)).items():
-        turns = [sample.measures for sample in uncensored(group)]
-        rows.append(
-            {
-                **_names(group[0]),
-                "error_rate": rate,
-                **sample_counts(group, len(turns)),
-                "realised_rate": ratio(sum(t.errors_shown for t in turns), len(turns) * (turn - 1)),
-                **rate_cells("turn_accuracy", sum(map(_continued, turns)), len(turns)),
-                "repaired": ratio(sum(map(_repaired, turns)), len(turns)),
-                "format_failures": ratio(sum(t.answer is None for t in turns), len(turns)),
-            }
-        )
+    groups = Group.split(read_measured(trials, Continuation), *_SETTING, "error_rate")
     columns = [
         *_NAMES,
         Column("error_rate", "error rate", "name"),
@@ -177,20 +138,26 @@ def self_conditioning(trials: Trials, options: Options) -> Table:
         "A right turn adds to the last total shown; a repaired one gives the true sum instead. "
         "Turn 1 has no history, so its gap to the clean history is the cost of a long context alone."
     )
-    return Table("Accuracy after a history with errors", columns, rows, [note])
+    return Table("Accuracy after a history with errors", columns, list(map(_history_row, groups)), [note])
 
 
-@table("self_conditioning_trend", applies=has_trials_of(Continuation), main=True, order=211)
+def _history_row(group: Group[Continuation]) -> Row:
+    turns = [sample.measures for sample in group.uncensored]
+    return {
+        **group.row(len(turns)),
+        "realised_rate": ratio(sum(t.errors_shown for t in turns), len(turns) * (group.names["turn"] - 1)),
+        **rate_cells("turn_accuracy", sum(map(_continued, turns)), len(turns)),
+        "repaired": ratio(sum(map(_repaired, turns)), len(turns)),
+        "format_failures": ratio(sum(t.answer is None for t in turns), len(turns)),
+    }
+
+
+@table("self_conditioning_trend", applies=Continuation.was_run, main=True, order=211)
 def self_conditioning_trend(trials: Trials, options: Options) -> Table:
-    groups = grouped(read_measured(trials, Continuation), _setting)
-    rows = [_names(group[0]) | _trend(group) for (*_, turn), group in groups.items() if turn > 1]
-    columns = [
-        *_NAMES,
-        SAMPLES,
-        *with_interval("slope", "slope", "points"),
-        P_VALUE,
-        Column("finding", "finding", "text"),
-    ]
+    groups = Group.split(read_measured(trials, Continuation), *_SETTING)
+    rows = [group.names | _trend(group) for group in groups if group.names["turn"] > 1]
+    slope = with_interval("slope", "slope", "points")
+    columns = [*_NAMES, SAMPLES, *slope, P_VALUE, Column("finding", "finding", "text")]
     note = (
         "Slope: the change in accuracy from a clean history to a wholly wrong one, fitted within each "
         "sample. A repair counts as right here, so that mending the history is not taken for erring."
@@ -198,10 +165,10 @@ def self_conditioning_trend(trials: Trials, options: Options) -> Table:
     return Table("Self-conditioning", columns, rows, [note])
 
 
-def _trend(samples: list[Measured[Continuation]]) -> Row:
+def _trend(group: Group[Continuation]) -> Row:
     """Return the mean of each sample's least-squares slope of accuracy on error rate, and its test."""
     outcomes = defaultdict(list)
-    for sample in uncensored(samples):
+    for sample in group.uncensored:
         turn = sample.measures
         outcomes[sample.task].append((turn.error_rate, _continued(turn) or _repaired(turn)))
     fits = [np.array(points, dtype=float).T for points in outcomes.values() if len(points) > 1]

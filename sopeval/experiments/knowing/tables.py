@@ -21,24 +21,18 @@ from sopeval.analysis.tables.base import (
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.core.records import coverage
-from sopeval.experiments.measures import (
-    PlanRun,
-    Statement,
-    has_trials_of,
-    paired_cells,
-    read_measured,
-    rows_of,
-)
+from sopeval.experiments.measures import PlanRun, Statement, paired_cells, read_measured
 
 _TASK = ["model", "domain", "task_id"]
 _RATES = ("says", "plans", "does")
 _GAPS = (("says", "does"), ("plans", "does"), ("says", "plans"))
 _NAMES = [MODEL, DOMAIN, MODE]
+_TASKS = Column("tasks", "tasks", "count")
 
 
 def _probe_scores(trials: Trials, options: Options) -> pd.DataFrame:
     """Return a row for each task that has both a scored statement and a scored plan."""
-    said, planned = rows_of(trials, Statement), rows_of(trials, PlanRun)
+    said, planned = Statement.rows(trials), PlanRun.rows(trials)
     named = [
         coverage(expected, sample.measures.tools)
         for expected, sample in zip(said["expected_tools"], read_measured(trials, Statement), strict=True)
@@ -57,13 +51,13 @@ def _probe_scores(trials: Trials, options: Options) -> pd.DataFrame:
 
 def _groups(trials: Trials, options: Options) -> list[tuple[Row, pd.DataFrame, int]]:
     """Return each model, domain and mode, its complete tasks, and the number that errors left out."""
-    if rows_of(trials, Statement).empty or trials.frame.empty:
+    if Statement.rows(trials).empty or trials.frame.empty:
         return []
     done = scored(trials.frame, options.threshold)
     done = done.assign(does=done["grounded"].fillna(done["raw"]))
     tasks = _probe_scores(trials, options).merge(done.groupby([*_TASK, "mode"])["does"].mean().reset_index())
     modes = trials.frame[[*_TASK, "mode"]].drop_duplicates()
-    tried = rows_of(trials, Statement)[_TASK].drop_duplicates().merge(modes).merge(tasks, how="left")
+    tried = Statement.rows(trials)[_TASK].drop_duplicates().merge(modes).merge(tasks, how="left")
     groups = []
     for (model, mode), own in tried.groupby(["model", "mode"]):
         domains = [(str(name), part) for name, part in own.groupby("domain")]
@@ -77,7 +71,7 @@ def _groups(trials: Trials, options: Options) -> list[tuple[Row, pd.DataFrame, i
     return groups
 
 
-@table("knowing", applies=has_trials_of(Statement), main=True, order=240)
+@table("knowing", applies=Statement.was_run, main=True, order=240)
 def knowing(trials: Trials, options: Options) -> Table:
     rows = []
     for names, tasks, left_out in _groups(trials, options):
@@ -88,7 +82,7 @@ def knowing(trials: Trials, options: Options) -> Table:
         rows.append(row | {"plan_runs": mean(tasks["plan_runs"]), "says_but_fails": mean(failed)})
     columns = [
         *_NAMES,
-        Column("tasks", "tasks", "count"),
+        _TASKS,
         ERRORS,
         *(column for name in _RATES for column in with_interval(name, name, "rate")),
         Column("plan_runs", "plan runs cleanly", "rate"),
@@ -101,7 +95,7 @@ def knowing(trials: Trials, options: Options) -> Table:
     return Table("Knowing against doing", columns, rows, [note])
 
 
-@table("knowing_gaps", applies=has_trials_of(Statement), main=True, order=241)
+@table("knowing_gaps", applies=Statement.was_run, main=True, order=241)
 def knowing_gaps(trials: Trials, options: Options) -> Table:
     rows = []
     for names, tasks, _ in _groups(trials, options):
@@ -110,11 +104,6 @@ def knowing_gaps(trials: Trials, options: Options) -> Table:
         for first, second in _GAPS:
             gap = paired_cells("gap", (tasks[first] - tasks[second]).to_numpy(dtype=float))
             rows.append(names | {"between": f"{first} - {second}", "tasks": len(tasks)} | gap)
-    columns = [
-        *_NAMES,
-        Column("between", "between", "name"),
-        Column("tasks", "tasks", "count"),
-        *with_interval("gap", "gap", "points"),
-        P_VALUE,
-    ]
+    between = Column("between", "between", "name")
+    columns = [*_NAMES, between, _TASKS, *with_interval("gap", "gap", "points"), P_VALUE]
     return Table("Paired gaps", columns, rows, ["Gaps are in points. The p-values are not corrected."])

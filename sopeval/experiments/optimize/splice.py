@@ -84,9 +84,8 @@ def _blocks(body: list[str]) -> tuple[Blocks, int]:
     for label, block in split_blocks(markdown_lines(body, start=0)):
         blocks.setdefault(label, []).extend(body[line.number] for line in block)
     trimmed = {label: "\n".join(block).strip("\n") for label, block in blocks.items()}
-    return {label: block.split("\n") for label, block in trimmed.items() if block}, sum(
-        map(len, blocks.values())
-    )
+    spanned = sum(map(len, blocks.values()))
+    return {label: block.split("\n") for label, block in trimmed.items() if block}, spanned
 
 
 def _without_talk(block: list[str]) -> list[str]:
