@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sopeval.experiments.optimize.loop import ScoringPlan
-from sopeval.experiments.optimize.splice import Refused, spliced
+from sopeval.experiments.optimize.revision import Refused, spliced
 from sopeval.runner.batch import run_batch
 from sopeval.runner.plan import make_plan
 from sopeval.runner.settings import RunSettings

@@ -105,11 +105,11 @@ class Chart:
             axes.grid(axis="y")
             yield axes
 
-    def plot_rate(self, panel: int, x: str, y: str, x_label: str) -> list[Axes]:
+    def plot_rate(self, panel: int, x: str, y: str, x_label: str, y_label: str = "") -> list[Axes]:
         """Draw every series' rate `y` against `x` in one column of panels, and return those panels."""
         for line in self.lines:
             line.plot(panel, x, y)
-        found = list(self.panels(panel, x_label, y.replace("_", " ").replace("tsr", "TSR")))
+        found = list(self.panels(panel, x_label, y_label or y.replace("_", " ")))
         for axes in found:
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
@@ -270,7 +270,7 @@ def draw_horizon_sop(tables: Mapping[str, Table]) -> Figure:
     counted = [row for row in rows if row["input_tokens"]]
     chart = Chart(rows, 2 if counted else 1, lambda row: row["mode"], _branching_label)
     lengths = [row["steps"] for row in rows]
-    for axes in chart.plot_rate(0, "steps", "grounded_tsr", "steps in the SOP"):
+    for axes in chart.plot_rate(0, "steps", "grounded_tsr", "steps in the SOP", "grounded TSR"):
         axes.axhline(0.5, color=MUTED, linewidth=0.7, linestyle=":")
         _log_x(axes, lengths)
     if not counted:

@@ -173,11 +173,9 @@ class Dialogue:
             totals = [await self._ask(shown, sampling) for _ in range(votes)]
         except ModelUnusable:
             raise
-        except Exception as problem:  # one broken trial must not end a batch
-            self.status = "context_overflow" if isinstance(problem, ContextOverflow) else "error"
-            self._error = (
-                str(problem) if isinstance(problem, ModelError) else f"{type(problem).__name__}: {problem}"
-            )
+        except Exception as error:  # one broken trial must not end a batch
+            self.status = "context_overflow" if isinstance(error, ContextOverflow) else "error"
+            self._error = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
             return None
         total, text = totals[0], without_thinking(self._replies[-1].text).strip()
         if votes > 1 and (tally := Counter(each for each in totals if each is not None)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from sopeval.core.answers import without_thinking
 from sopeval.core.errors import BadCall
-from sopeval.core.records import HARNESS_TOOLS, SUBMIT_ANSWER, ExpectedStep, ToolCall, result_hash
+from sopeval.core.records import HARNESS_TOOLS, SUBMIT_ANSWER, ExpectedStep
 from sopeval.core.tools import ToolResult, ToolSpec
 from sopeval.core.values import Json, structure
 from sopeval.experiments.measures import PlanRun, Statement
@@ -181,10 +181,7 @@ class PlanCallsProbe:
                 result = ToolResult.failure(problem)
             if not result.ok and (name, result.error) not in excused:
                 self._first_failure = self._first_failure or position
-            digest = result_hash(result.text) if result.ok else None
-            episode.tool_calls.append(
-                ToolCall(name=name, arguments=arguments, ok=result.ok, error=result.error, result_hash=digest)
-            )
+            episode.tool_calls.append(result.of_call(name, arguments))
 
 
 def _off_path_tools(sop: Sop, reference_path: Sequence[ExpectedStep]) -> set[str]:

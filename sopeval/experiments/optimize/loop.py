@@ -24,7 +24,6 @@ from sopeval.core.store.spend import Spend, read_spend
 from sopeval.core.values import Json
 from sopeval.domain.tasks import split_of
 from sopeval.experiments.measures import Revision, read_measured, without_errors
-from sopeval.experiments.optimize.guards import TaskDetector, check_revision
 from sopeval.experiments.optimize.result import OptimizeResult, Round, save_winner
 from sopeval.experiments.optimize.reviser import (
     Evidence,
@@ -34,7 +33,7 @@ from sopeval.experiments.optimize.reviser import (
     revision_prompt,
     round_id,
 )
-from sopeval.experiments.optimize.splice import Refused, next_version, spliced
+from sopeval.experiments.optimize.revision import Refused, TaskDetector, check_revision, next_version, spliced
 from sopeval.models.base import Model, ModelSettings
 from sopeval.runner.modes.registry import INFORMAL
 from sopeval.runner.plan import Plan, SopPlan, make_plan

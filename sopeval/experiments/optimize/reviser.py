@@ -15,8 +15,7 @@ from sopeval.core.store.spend import Spend
 from sopeval.core.values import to_text
 from sopeval.domain.model import Domain
 from sopeval.experiments.measures import Revision
-from sopeval.experiments.optimize.guards import TaskDetector
-from sopeval.experiments.optimize.splice import Refused
+from sopeval.experiments.optimize.revision import Refused, TaskDetector
 from sopeval.models.base import (
     LOCAL_PREFIX,
     ContextOverflow,
