@@ -138,11 +138,6 @@ class Sop:
     def _tests(self) -> list[Comparison]:
         return [test for step in self.steps for branch in step.branches for test in branch.conditions]
 
-    def after(self, step: Step, branch: Branch | None) -> Step | None:
-        """The step that one of a step's exits leads to, or None where the SOP ends."""
-        target = branch.go_to if branch else step.number + 1
-        return self.steps[target - 1] if target and target <= len(self.steps) else None
-
     @property
     def is_branching(self) -> bool:
         return any(step.branches for step in self.steps[:-1])
