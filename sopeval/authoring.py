@@ -6,11 +6,10 @@ Example:
     get_risk = lookup("get_risk", "Get an order's risk.", key="order_id", returns={"score": integer})
 """
 
-from collections.abc import Iterable, Iterator
-from random import Random
 from typing import TypeVar
 
 from sopeval.core.values import Json, structure, values_equal
+from sopeval.domain.generate import deck, serials
 from sopeval.domain.tools.lookup import (
     Column,
     Reader,
@@ -49,20 +48,3 @@ __all__ = [
 ]
 
 _T = TypeVar("_T")
-
-
-def deck(rng: Random, items: Iterable[_T]) -> Iterator[_T]:
-    """Yield the items for ever, reshuffled each round, so that every prefix is nearly balanced."""
-    cards = list(items)
-    while True:
-        rng.shuffle(cards)
-        yield from cards
-
-
-def serials(rng: Random, digits: int) -> Iterator[str]:
-    """Yield random strings of digits that never repeat, until all are used."""
-    used: set[int] = set()
-    while len(used) < 10**digits:
-        if (serial := rng.randrange(10**digits)) not in used:
-            used.add(serial)
-            yield f"{serial:0{digits}d}"
