@@ -6,8 +6,6 @@ Example:
     get_risk = lookup("get_risk", "Get an order's risk.", key="order_id", returns={"score": integer})
 """
 
-from typing import TypeVar
-
 from sopeval.core.values import Json, structure, values_equal
 from sopeval.domain.generate import deck, serials
 from sopeval.domain.tools.lookup import (
@@ -46,5 +44,3 @@ __all__ = [
     "text",
     "values_equal",
 ]
-
-_T = TypeVar("_T")
