@@ -34,6 +34,7 @@ STEP_MODES = [
     "mcp-lookahead",
     "mcp-verified",
     "mcp-scoped",
+    "mcp-fresh",
 ]
 TESTS = {
     "is below": operator.lt,
@@ -112,6 +113,9 @@ def test_the_expected_path_reference_the_server_and_the_monitor_agree(seed):
         assert [call["name"] for call in record["tool_calls"]] == [f"read{n}" for n in path]
         done = [step for step in record["steps"] if step["step_output"] not in ("skipped", None)]
         if not record["mode"].startswith("mcp"):
+            continue
+        if record["mode"] == "mcp-fresh":  # its last step ends with the answer, and has no report
+            assert [step["step"] for step in record["steps"]] == path
             continue
         assert [step["step"] for step in done] == path and not any(step["refusals"] for step in done)
         transcript = read_transcript(Path("run"), record["transcript_at"])

@@ -41,7 +41,7 @@ You may set the status to `held`.
 """,
     Path("s.sop.md"),
 )
-ORDERS = {"A": ("paid", 1250.5), "B": ("unpaid", 20), "C": ("paid", 5)}
+ORDERS = {"A": ("paid", 1250.5), "B": ("unpaid", 20), "C": ("paid", 5), "D": ("paid", 17.2878972)}
 both = pytest.mark.parametrize("kind", ["mcp-verified", "mcp-scoped"])
 
 
@@ -175,8 +175,9 @@ def test_a_judgement_is_checked_for_its_type_alone(kind):
 
 @both
 def test_an_answer_waits_for_the_end_and_is_then_the_models_own(kind):
-    agent = Agent(kind, "B").look()
+    agent = Agent(kind, "B")
     assert not agent.call("submit_answer", decision="reject").ok
+    agent.look()
     assert "complete" in agent.report(1, "status: unpaid, total: 20").text
     assert agent.call("submit_answer", decision="refund").ok
     assert agent.run.answer == {"decision": "refund"}
@@ -273,3 +274,41 @@ def test_any_text_reads_as_values_that_json_can_hold(text, sole):
         output for output in OUTPUTS if output.name in found and is_of_type(output, found[output.name])
     ]
     json.dumps([as_declared(output, found[output.name]) for output in fitting], allow_nan=False)
+
+
+@both
+def test_the_answer_is_taken_where_a_step_says_to_finish(kind):
+    assert "get_order" in Agent(kind, "B").call("submit_answer", decision="reject").error
+    agent = Agent(kind, "B").look()
+    assert agent.call("submit_answer", decision="reject").ok and not agent.run.steps[0].refusals
+    assert not Agent(kind, "A").look().call("submit_answer", decision="reject").ok
+
+
+@both
+@pytest.mark.parametrize(
+    ("total", "is_taken"), [(17.29, True), ("17.3", True), (17.288, True), (17.28, False), (17, False)]
+)
+def test_a_rounded_number_is_taken_and_stands_for_the_exact_one(kind, total, is_taken):
+    agent = Agent(kind, "D").look()
+    result = agent.report(1, json.dumps({"status": "paid", "total": total}))
+    assert result.ok == is_taken
+    if is_taken:
+        assert agent.run.monitor.progress.facts["total"] == 17.2878972
+    else:
+        assert "round it to at least one decimal" in result.error and "17" not in result.error
+
+
+def test_a_fresh_run_takes_the_agents_word_for_its_outputs_and_its_next_step():
+    agent = Agent("mcp-fresh", "B")
+    assert "no value for: next_step" in agent.report(1, '{"status": "paid", "total": 1}').error
+    assert "after step 1" in agent.report(1, '{"status": "paid", "total": 1, "next_step": 1}').error
+    reply = json.loads(agent.report(1, '{"status": "unpaid", "total": 1, "next_step": 2}').text)
+    assert (reply["open_step"], reply["tools"]) == (2, ["get_order", "note"])
+    assert reply["facts"] == {"status": "unpaid", "total": 1} and not agent.run.shows_answer
+
+
+def test_the_server_has_decided_once_its_facts_hold_an_answer_that_the_agent_did_not_give():
+    agent = Agent("mcp-scoped", "B").look()
+    assert not agent.run.shows_answer and agent.report(1, "{}").ok and agent.run.shows_answer
+    agent = Agent("mcp-scoped", "C").look()
+    assert agent.report(1, "{}").ok and agent.report(3, "refund").ok and not agent.run.shows_answer

@@ -19,6 +19,7 @@ SUBMIT_ANSWER = "submit_answer"
 HARNESS_TOOLS = frozenset({RUN_SOP, REPORT_STEP, SUBMIT_ANSWER})
 
 Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow", "timeout", "error"]
+Decider = Literal["model", "server"]
 Split = Literal["dev", "test"]
 FaultKind = Literal["timeout", "rate_limit", "renamed", "empty"]
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
@@ -97,6 +98,7 @@ class Trajectory(BaseModel, frozen=True):
     answer: dict[str, Json] | None = None
     status: Status = "ok"
     error: str | None = None
+    decided_by: Decider = "model"
 
     def transcript(self, key: TrialKey, conversations: list[list[Message]]) -> "Transcript":
         """Return the transcript, which holds the parts that a record leaves out."""
@@ -148,6 +150,7 @@ class Trial(BaseModel):
     """The experiment that the trial belongs to, where that is not an SOP run."""
     measures: dict[str, Json] = {}
     """That experiment's own figures."""
+    decided_by: Decider | None = None
     transcript_at: int | None = None
     inputs: dict[str, Json] | None = Field(default=None, exclude=True)
     """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""

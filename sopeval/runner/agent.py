@@ -10,6 +10,7 @@ from sopeval.core.errors import BadCall
 from sopeval.core.records import (
     HARNESS_TOOLS,
     SUBMIT_ANSWER,
+    Decider,
     DeliveredStep,
     Message,
     Status,
@@ -85,6 +86,8 @@ class Episode:
     waited_s: float = 0.0
     """Time lost to queues and failed requests."""
     _began: float = field(default_factory=time.perf_counter)
+    decided_by: Decider = "model"
+    """Set by a mode whose server works out the whole answer, and shows it to the model."""
 
     def open(self, system: str, after_task: str) -> list[Message]:
         """Start a conversation with a system prompt and the task."""

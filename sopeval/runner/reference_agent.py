@@ -24,6 +24,7 @@ from sopeval.domain.model import Domain
 from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
 from sopeval.models.replies import read_reply
 from sopeval.runner.step_server.session import COMPLETE
+from sopeval.runner.step_server.specs import NEXT_STEP
 from sopeval.sop.engine import CannotFollow, Progress, start
 from sopeval.sop.executor import Observation, Oracle, perform
 from sopeval.sop.model import Sop, Step
@@ -152,8 +153,10 @@ class _View(Oracle):
         outputs: dict[str, Json] = {}
         for step in () if self._is_over else self._steps.values():
             progress, outputs = self._perform(sop, replace(progress, step=step))
-        if REPORT_STEP in self.specs:
-            raise _Move(REPORT_STEP, self._asked(REPORT_STEP, outputs) or {"step_output": "done"})
+        # Where both are offered, as under `mcp-fresh`, the branch is its own to take.
+        if REPORT_STEP in self.specs and (progress.step or SUBMIT_ANSWER not in self.specs):
+            report = outputs | {"step_output": "done", NEXT_STEP.name: progress.step and progress.step.number}
+            raise _Move(REPORT_STEP, self._asked(REPORT_STEP, report))
         if SUBMIT_ANSWER not in self.specs:
             raise CannotFollow("I am done with this step, but have no means to say so")
         return self._asked(SUBMIT_ANSWER, self._facts | outputs | dict(progress.answer))

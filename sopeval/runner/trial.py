@@ -69,6 +69,7 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
         answer=outcome.answer,
         status=outcome.status,
         error=outcome.error,
+        decided_by=episode.decided_by,
     )
     facts = _measured(episode) | {
         "scripted": model.scripted or episode.model.scripted,
@@ -93,6 +94,7 @@ def grade(key: TrialKey, task: Task, trajectory: Trajectory) -> Trial:
         cost_usd=None,
         latency_s=0.0,
         error=trajectory.error,
+        decided_by=trajectory.decided_by,
         split=task.split,
         winnable=task.winnable,
         steps=trajectory.steps,

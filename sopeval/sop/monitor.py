@@ -12,7 +12,8 @@ from sopeval.core.records import ToolCall
 from sopeval.core.tools import ToolSpec, result_value
 from sopeval.core.values import Json, canonical, normalize_name, number, to_text, values_equal
 from sopeval.sop.conditions import is_dressed_number
-from sopeval.sop.engine import CannotFollow, Visit, advance, start
+from sopeval.sop.engine import CannotFollow, Visit, advance, possible_exits, start
+from sopeval.sop.graph import END, successor
 from sopeval.sop.model import Output, Sop
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
@@ -138,6 +139,12 @@ class Monitor:
         is_last_read = bool(step.tools) and any(o.tool == step.tools[-1].name for o in step.outputs)
         return is_last_read and not self.pending and not self.asked
 
+    @property
+    def may_end(self) -> bool:
+        """True if the SOP ends in the open step, for some values of the outputs that no result holds."""
+        exits = possible_exits(self.step, self.progress.facts_with(self.found))
+        return any(successor(self.sop, self.step, branch) == END for branch in exits)
+
     def reads_as_report(self, text: str) -> bool:
         """True if words that an agent wrote unasked hold the step's outputs, and are not mere talk."""
         asked = self.asked
@@ -172,7 +179,7 @@ class Monitor:
             self._evidence(output) or self._held(output) or [None, *(p for r in results for p in _parts(r))]
         )
         for option in reversed(options):
-            if values_equal(value, option):
+            if values_equal(value, option) or _is_rounded(value, option):
                 return option
             if (
                 is_dressed_number(option)
@@ -182,7 +189,9 @@ class Monitor:
                 return as_declared(replace(output, kind="number"), value)
         if not results:
             raise Refusal(f"{output.tool} gave no result. Call it again, or report {output.name} as null.")
-        raise Refusal(f"{output.name} does not agree with what {output.tool} returned.")
+        is_number = number(value) is not None and number(options[-1]) is not None
+        hint = " Copy the number, or round it to at least one decimal place." if is_number else ""
+        raise Refusal(f"{output.name} does not agree with what {output.tool} returned.{hint}")
 
     def _results_of(self, tool: str | None) -> list[Json]:
         return [result for name, result in self._results if name == tool]
@@ -203,6 +212,15 @@ class Monitor:
             is_bare = value is result and is_of_type(output, value)  # it came as text, whatever it is
             values.append(as_declared(output, value) if is_bare else value)
         return values
+
+
+def _is_rounded(reported: Json, exact: Json) -> bool:
+    """True if `reported` is the number `exact`, rounded to one or more decimal places."""
+    short, full = number(reported), number(exact)
+    if short is None or full is None:
+        return False
+    places = -int(short.as_tuple().exponent)
+    return places > 0 and abs(short - full) <= Decimal(5).scaleb(-places - 1)
 
 
 def _readings(dressed: str) -> set[Decimal | None]:

@@ -12,6 +12,7 @@ from sopeval.runner.modes import prompts
 from sopeval.runner.step_server.mcp import connect, make_server
 from sopeval.runner.step_server.session import POLICIES, StepSession
 from sopeval.runner.step_server.specs import report_spec, submit_spec
+from sopeval.sop.step_report import read_report
 
 
 async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
@@ -20,8 +21,8 @@ async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
     run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column)
     episode.steps, episode.verified = run.steps, policy.verify
     async with connect(make_server(run)) as server:
-        if policy.scope:
-            scope = _Scope(episode, run, server)
+        if policy.fresh:
+            scope = (_Scoped if policy.scope else _Fresh)(episode, run, server)
             await scope.report("")
             return await converse(episode, scope.fresh_context(), scope, scope)
         system = "\n\n".join([prompts.role(run.sop), prompts.FETCH_STEPS, prompts.CONDUCT])
@@ -37,8 +38,10 @@ class _UntilRefused(Guide):
         return Outcome("no_answer", error=self._run.failure) if self._run.failure else messages
 
 
-class _Scope(Guide):
-    """Shows the model only what the open step needs. The harness, not the model, fetches the steps."""
+class _Fresh(Guide):
+    """Gives each step a fresh context, and leaves all the work to the model. The harness fetches steps."""
+
+    role = staticmethod(prompts.fresh_role)
 
     def __init__(self, episode: Episode, run: StepSession, server: Toolbox) -> None:
         self._episode = episode
@@ -47,6 +50,66 @@ class _Scope(Guide):
         self._by_name = {spec.name: spec for spec in server.specs}
         self._shown: int | None = 0  # the step in the model's context
         self._reply: dict[str, Json] = {}
+
+    @property
+    def specs(self) -> list[ToolSpec]:
+        run = self._run
+        tools = [self._by_name[name] for name in run.offered]
+        if run.due and run.due < len(run.sop.steps):
+            tools.append(report_spec(run.sop.steps[run.due - 1].outputs, names_next=True))
+        return [*tools, submit_spec(run.sop)]
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        if self._run.due not in (self._shown, None):  # the rest of a turn whose report was accepted
+            return ToolResult.failure(f"Step {self._shown} is closed, and the next has not been shown yet.")
+        if name == REPORT_STEP:
+            return await self.report(to_text(self._as_report(arguments)))
+        result = await self._server.call(name, arguments)
+        if name == RUN_SOP and result.ok:
+            self._reply = json.loads(result.text)
+        return result
+
+    def _as_report(self, arguments: Mapping[str, Json]) -> Json:
+        return dict(arguments)
+
+    async def report(self, step_output: str) -> ToolResult:
+        step = len(self._run.sop.steps) if self._shown is None else self._shown
+        return await self.call(
+            RUN_SOP, {"sop_name": self._run.sop.name, "current_step": step, "step_output": step_output}
+        )
+
+    def fresh_context(self) -> list[Message]:
+        run, self._shown = self._run, self._run.due
+        parts = [write_facts(self._reply["facts"]), self._reply["instruction"], self._order()]
+        system = f"{self.role(run.sop)}\n\n{run.sop.preamble}".strip()
+        self._episode.decided_by = "server" if run.shows_answer else "model"
+        return self._episode.open(system, "\n\n".join(filter(None, parts)))
+
+    def _order(self) -> str:
+        return prompts.CARRY_OUT_STEP if self._run.due else prompts.call_now([SUBMIT_ANSWER])
+
+    def _is_report(self, text: str) -> bool:
+        run = self._run
+        return bool(
+            run.due and run.due < len(run.sop.steps) and read_report(text, run.sop.steps[run.due - 1].outputs)
+        )
+
+    async def on_prose(self, text: str, messages: list[Message]) -> bool:
+        """Take words that hold the step's outputs as its report."""
+        if not self._is_report(text):
+            return False
+        if not (result := await self.report(text)).ok:
+            tell(messages, result.error or "")
+        return True
+
+    async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
+        return messages if self._run.due == self._shown else self.fresh_context()
+
+
+class _Scoped(_Fresh):
+    """Also shows only the open step's tools, says what to call, and closes a step when it can."""
+
+    role = staticmethod(prompts.scoped_role)
 
     @property
     def specs(self) -> list[ToolSpec]:
@@ -60,27 +123,8 @@ class _Scope(Guide):
         wanted = run.monitor.wanted
         return [*tools, submit_spec(run.sop, wanted) if run.at_last_step else report_spec(wanted)]
 
-    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
-        if self._run.due not in (self._shown, None):  # the rest of a turn whose report was accepted
-            return ToolResult.failure(f"Step {self._shown} is closed, and the next has not been shown yet.")
-        if name == REPORT_STEP:
-            return await self.report(to_text(arguments.get("step_output") or dict(arguments)))
-        result = await self._server.call(name, arguments)
-        if name == RUN_SOP and result.ok:
-            self._reply = json.loads(result.text)
-        return result
-
-    async def report(self, step_output: str) -> ToolResult:
-        step = len(self._run.sop.steps) if self._shown is None else self._shown
-        return await self.call(
-            RUN_SOP, {"sop_name": self._run.sop.name, "current_step": step, "step_output": step_output}
-        )
-
-    def fresh_context(self) -> list[Message]:
-        run, self._shown = self._run, self._run.due
-        parts = [write_facts(self._reply["facts"]), self._reply["instruction"], self._order()]
-        system = f"{prompts.scoped_role(run.sop)}\n\n{run.sop.preamble}".strip()
-        return self._episode.open(system, "\n\n".join(filter(None, parts)))
+    def _as_report(self, arguments: Mapping[str, Json]) -> Json:
+        return arguments.get("step_output") or dict(arguments)
 
     def _order(self) -> str:
         run = self._run
@@ -94,14 +138,9 @@ class _Scope(Guide):
     def _closing(self) -> str:
         return SUBMIT_ANSWER if self._run.at_last_step else REPORT_STEP
 
-    async def on_prose(self, text: str, messages: list[Message]) -> bool:
-        """Take words that hold the step's outputs as its report."""
+    def _is_report(self, text: str) -> bool:
         run = self._run
-        if not run.due or run.at_last_step or not run.monitor.reads_as_report(text):
-            return False
-        if not (result := await self.report(text)).ok:
-            tell(messages, result.error or "")
-        return True
+        return bool(run.due) and not run.at_last_step and run.monitor.reads_as_report(text)
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
         run = self._run

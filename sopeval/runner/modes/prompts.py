@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER
+from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
 from sopeval.core.tools import ToolSpec
 from sopeval.sop.model import Sop
 
@@ -33,6 +33,7 @@ WRITE_THE_PLAN = (
 # A line after the task says what to do. Small models miss an order that is only in the system prompt, and
 # take one that only says how to start as the whole job.
 CARRY_OUT = f"Carry out the whole SOP, from step 1 to its end, and then call {SUBMIT_ANSWER}."
+CARRY_OUT_STEP = f"Carry out this step. Then call {REPORT_STEP}, or {SUBMIT_ANSWER} if the SOP ends here."
 
 
 def start_with_run_sop(sop: Sop) -> str:
@@ -49,6 +50,13 @@ def role(sop: Sop) -> str:
 def scoped_role(sop: Sop) -> str:
     return (
         f'You carry out the SOP named "{sop.name}", one step at a time. Do only the step that you are given.'
+    )
+
+
+def fresh_role(sop: Sop) -> str:
+    return (
+        f"{scoped_role(sop)} Later steps see nothing of this one but its report. Go by the step's Next "
+        "lines, if it has any, to name the next step or to finish."
     )
 
 

@@ -25,6 +25,7 @@ MODES: dict[str, Mode] = {
     "mcp-lookahead": partial(mcp.mcp, name="mcp-lookahead"),
     "mcp-verified": partial(mcp.mcp, name="mcp-verified"),
     "mcp-scoped": partial(mcp.mcp, name="mcp-scoped"),
+    "mcp-fresh": partial(mcp.mcp, name="mcp-fresh"),
     "planner": chunked.planner,
 }
 INFORMAL = ("plain", "plain-tools")

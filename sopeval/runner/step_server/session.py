@@ -1,19 +1,20 @@
 """One agent's pass through an SOP on the step server: which step is open, and what happened in each."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from sopeval.core.answers import Answer, pick_fields
 from sopeval.core.errors import BadCall, ToolError
 from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER, DeliveredStep
 from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, result_value
-from sopeval.core.values import Json, normalize_name, to_text, values_equal
+from sopeval.core.values import Json, as_object, normalize_name, number, to_text, values_equal
 from sopeval.domain.tools.tool import Dataset
-from sopeval.runner.step_server.specs import RUN_SOP_TOOL, submit_spec
+from sopeval.runner.step_server.specs import NEXT_STEP, RUN_SOP_TOOL, submit_spec
 from sopeval.sop.conditions import render
 from sopeval.sop.model import Branch, Sop, Step
 from sopeval.sop.monitor import Monitor, Refusal
+from sopeval.sop.step_report import read_report
 
 LARGEST_STEP_OUTPUT = 51_200  # bytes, as in sop-mcp
 COMPLETE = "SOP execution complete."
@@ -32,15 +33,21 @@ class Policy:
     """The first step comes with an outline of the rest."""
     verify: bool = False
     """A step is accepted only on the evidence of its calls, and an answer only at the SOP's end."""
-    scope: bool = False
-    """With `verify`: the server takes the branches, and each reply holds the step's tools and the facts."""
+    fresh: bool = False
+    """Each reply holds the facts so far, so that its step can be done in a fresh context."""
+
+    @property
+    def scope(self) -> bool:
+        """True if the server also picks the tools, reads their results and takes the branches."""
+        return self.verify and self.fresh
 
 
 POLICIES = {
     "mcp": Policy(),
     "mcp-lookahead": Policy(look_ahead=True),
     "mcp-verified": Policy(verify=True),
-    "mcp-scoped": Policy(verify=True, scope=True),
+    "mcp-scoped": Policy(verify=True, fresh=True),
+    "mcp-fresh": Policy(fresh=True),
 }
 
 
@@ -72,10 +79,10 @@ class StepSession:
 
     @property
     def offered(self) -> list[str]:
-        """The open step's tools. An SOP that declares none may use any."""
+        """The tools for the open step: under `scope` its own, unless the SOP declares none."""
         if not self.due:
             return []
-        if not any(step.tools for step in self.sop.steps):
+        if not (self.policy.scope and any(step.tools for step in self.sop.steps)):
             return list(self._specs)
         step = self.monitor.step
         return [name for name in step.named_tools or _names_in(step.text) if name in self._specs]
@@ -89,6 +96,15 @@ class StepSession:
     def can_close(self) -> bool:
         """True if the server can close the open step with nothing more from the agent."""
         return self.policy.scope and bool(self.due) and self.monitor.can_auto_close
+
+    @property
+    def shows_answer(self) -> bool:
+        """True if the facts hold a whole answer that the server worked out, and the open step leaves it."""
+        step = self.monitor.step
+        stated = [name for branch in step.branches for name, _ in branch.finish_with]
+        reopened = [*(output.name for output in step.outputs), *stated] if self.due else []
+        fields = set(map(normalize_name, self.sop.answer_fields))
+        return bool(fields) and fields <= self._facts.by_server - set(map(normalize_name, reopened))
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         try:
@@ -150,12 +166,15 @@ class StepSession:
         answer = pick_fields(arguments, fields)
         if missing := [name for name in fields if name not in answer]:
             raise BadCall(f"{SUBMIT_ANSWER} needs a value for: {', '.join(missing)}.")
-        if self.policy.scope and self.due:
-            self.monitor.require_tools()
-            if not self.at_last_step:
+        if self.policy.verify and self.due and not self._is_passed_over:
+            may_end = self.at_last_step or self.monitor.may_end
+            if may_end or self.policy.scope:
+                self.monitor.require_tools()
+            if may_end:  # the answer stands for the step's report
+                self.steps[-1].step_output = to_text(self.monitor.found | dict(arguments))
+                self._move_to(None)
+            elif self.policy.scope:
                 raise Refusal(f"It is too early for {SUBMIT_ANSWER}. Report step {self.due} first.")
-            self.steps[-1].step_output = to_text(self.monitor.found | dict(arguments))
-            self._move_to(None)
         if self.policy.verify and self.due is not None:
             raise Refusal(f"The SOP has not ended. Call {RUN_SOP}. {self._what_is_due()}")
         self.answer = answer
@@ -179,9 +198,12 @@ class StepSession:
 
     def _close(self, number: int, step_output: str) -> int | None:
         """Accept a step's report, or raise Refusal. Returns the step to release next, if any."""
+        if self.policy.fresh and not self.policy.verify:
+            return self._take_on_trust(self.sop.steps[number - 1], step_output)
         if not self.policy.verify or self._is_passed_over:
             self.steps[-1].step_output = step_output
             return number + 1
+        found = self.monitor.found
         visit = self.monitor.close(step_output, fill=self.policy.scope)
         following = self.monitor.progress.step
         if not self.policy.scope:
@@ -192,8 +214,26 @@ class StepSession:
         results = [{call.name: result_value(call.result or "")} for call in visit.calls if call.ok]
         notes = {f"step_{number}_results": results, f"step_{number}_output": step_output}
         learned = visit.outputs or {name: note for name, note in notes.items() if note}
-        self._facts.add({**learned, **dict(visit.exit.finish_with if visit.exit else ())}, following)
-        return following.number if following else None
+        stated = dict(visit.exit.finish_with if visit.exit else ())
+        target = following.number if following else None
+        self._facts.add({**learned, **stated}, target, by_server=[*found, *stated])
+        return target
+
+    def _take_on_trust(self, step: Step, step_output: str) -> int | None:
+        """Keep a report's outputs as facts, unchecked. Returns the step that it names as the next."""
+        given = read_report(step_output, [*step.outputs, NEXT_STEP])
+        needed = [*step.outputs, *([NEXT_STEP] if step.branches else [])]
+        if missing := [output.name for output in needed if output.name not in given]:
+            raise BadCall(f"The report of step {step.number} has no value for: {', '.join(missing)}.")
+        target = number(given.get(NEXT_STEP.name, step.number + 1))
+        if target is None or target != int(target) or 0 != target <= step.number:
+            raise BadCall(f"{NEXT_STEP.name} must be the number of a step after step {step.number}.")
+        self.steps[-1].step_output = step_output
+        following = int(target) if 0 < target <= len(self.sop.steps) else None
+        note = (as_object(step_output) or {}).get("step_output", step_output)
+        outputs = {output.name: given[output.name] for output in step.outputs}
+        self._facts.add(outputs or {f"step_{step.number}_output": note}, following)
+        return following
 
     def _move_to(self, number: int | None) -> None:
         self._reported, self.due, self._refusals = self.due, None, 0
@@ -205,7 +245,7 @@ class StepSession:
     def _opening(self) -> str:
         ahead = [line for step in self.sop.steps[1:] if self.policy.look_ahead for line in _outlined(step)]
         if not ahead:
-            return "" if self.policy.scope else self.sop.preamble
+            return "" if self.policy.fresh else self.sop.preamble
         outline = ["Outline of the steps ahead. Each is released in full in its turn:", *ahead]
         return "\n\n".join([self.sop.preamble, "\n".join(outline)])
 
@@ -217,7 +257,7 @@ class StepSession:
             "total_steps": len(self.sop.steps),
             "instruction": self.steps[-1].instruction if self.due else COMPLETE,
         }
-        if not self.policy.scope:
+        if not self.policy.fresh:
             return reply
         overview = {"overview": self.sop.preamble} if self._reported == 0 else {}
         return reply | overview | {"open_step": self.due, "tools": self.offered, "facts": self._facts.values}
@@ -235,15 +275,20 @@ class _CarriedFacts:
 
     def __init__(self, sop: Sop, specs: Mapping[str, ToolSpec]) -> None:
         self.values: dict[str, Json] = {}
+        self.by_server: set[str] = set()
+        """The normalized names of those that the server read from a result or a Next line."""
         self._sop, self._specs = sop, specs
         self._last_named: dict[str, int] = {}
 
-    def add(self, learned: Mapping[str, Json], following: Step | None) -> None:
+    def add(self, learned: Mapping[str, Json], following: int | None, by_server: Iterable[str] = ()) -> None:
         """Add facts, and drop old ones that nothing ahead names, so that tokens grow linearly with steps."""
         self.values = {name: value for name, value in self.values.items() if name not in learned} | dict(
             learned
         )
-        ahead = following.number if following else len(self._sop.steps) + 1
+        self.by_server = (self.by_server - set(map(normalize_name, learned))).union(
+            map(normalize_name, by_server)
+        )
+        ahead = following or len(self._sop.steps) + 1
         for name in list(self.values)[:-RECENT_FACTS]:
             self._last_named = self._last_named or self._find_last_named()
             if self._last_named.get(normalize_name(name), 0) < ahead:

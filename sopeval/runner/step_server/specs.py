@@ -14,7 +14,10 @@ _SCHEMAS: dict[str, dict[str, Json]] = {
     "list": {"type": "array", "items": {"type": "string"}},
 }
 
-# Only checks and converts the arguments: the state that acts on them is in SopRun.
+NEXT_STEP = Output("next_step", "number", (), None, (), False, "", 0)
+"""What a report under `mcp-fresh` gives besides the step's outputs."""
+
+# Only checks and converts the arguments: the state that acts on them is in StepSession.
 RUN_SOP_TOOL = make_tool(
     RUN_SOP,
     "Get the next step of an SOP. Start with current_step 0. After each step, call again with that "
@@ -32,10 +35,14 @@ def submit_spec(sop: Sop, working: Iterable[Output] = ()) -> ToolSpec:
     return _spec(SUBMIT_ANSWER, "Give the final answer. This ends the task.", schemas)
 
 
-def report_spec(outputs: Iterable[Output]) -> ToolSpec:
+def report_spec(outputs: Iterable[Output], *, names_next: bool = False) -> ToolSpec:
     """Return the spec of `report_step` for these outputs. With none, the report is free text."""
     schemas = {output.name: output_schema(output) for output in outputs}
-    return _spec(REPORT_STEP, "Give this step's outputs.", schemas or {"step_output": {"type": "string"}})
+    schemas = schemas or {"step_output": {"type": "string"}}
+    if not names_next:
+        return _spec(REPORT_STEP, "Give this step's outputs.", schemas)
+    description = "Give this step's outputs, and the number of the step that comes next."
+    return _spec(REPORT_STEP, description, schemas | {NEXT_STEP.name: {"type": "integer"}})
 
 
 def output_schema(output: Output) -> dict[str, Json]:
