@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sopeval.analysis.trials import Options, Trials
     from sopeval.api import run
     from sopeval.core.errors import BadCall, ToolError, UsageError
-    from sopeval.domain.tools.tool import Dataset, Tool, tool
+    from sopeval.domain.tools.tool import Dataset, State, Tool, tool
     from sopeval.runner.agent import Episode, Guide, Outcome, converse
     from sopeval.sop.rules import Facts, Rules
 
@@ -29,6 +29,7 @@ __all__ = [
     "Options",
     "Outcome",
     "Rules",
+    "State",
     "Table",
     "Tool",
     "ToolError",
@@ -51,7 +52,7 @@ _HOMES = {
     "analysis.trials": ["Options", "Trials"],
     "api": ["run"],
     "core.errors": ["BadCall", "ToolError", "UsageError"],
-    "domain.tools.tool": ["Dataset", "Tool", "tool"],
+    "domain.tools.tool": ["Dataset", "State", "Tool", "tool"],
     "runner.agent": ["Episode", "Guide", "Outcome", "converse"],
     "sop.rules": ["Facts", "Rules"],
 }

@@ -23,19 +23,9 @@ from sopeval.sop.graph import END, dataflow
 from sopeval.sop.model import Branch, Sop, Step
 from sopeval.sop.monitor import Monitor
 from tests.support.folders import append, edit, starter, task_set
+from tests.support.procedures import STEP_MODES
 from tests.support.runs import trials
 
-STEP_MODES = [
-    "prompt",
-    "prompt-meta",
-    "chunked",
-    "planner",
-    "mcp",
-    "mcp-lookahead",
-    "mcp-verified",
-    "mcp-scoped",
-    "mcp-fresh",
-]
 TESTS = {
     "is below": operator.lt,
     "is above": operator.gt,

@@ -1,5 +1,6 @@
 """What is stored of a trial. docs/run-folder.md describes each field for users."""
 
+import operator
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
@@ -20,6 +21,7 @@ HARNESS_TOOLS = frozenset({RUN_SOP, REPORT_STEP, SUBMIT_ANSWER})
 
 Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow", "timeout", "error"]
 Decider = Literal["model", "server"]
+Breach = Literal["violation", "skipped_tool", "wrong_argument", "failed_call", "wrong_order", "final_state"]
 Split = Literal["dev", "test"]
 FaultKind = Literal["timeout", "rate_limit", "renamed", "empty"]
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
@@ -67,6 +69,30 @@ class ToolCall(BaseModel, frozen=True):
     """A successful call's result as the model was shown it. It is stored with the transcript."""
     bad_call: bool = Field(default=False, exclude=True)
     """Whether the caller could have mended the failure."""
+    refused: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether a verifying server kept it from running, as a breach of a rule or a write out of place."""
+
+
+class Violation(BaseModel, frozen=True):
+    """A call that breaks a line of the SOP's Rules, or a writing call that is off the task's path."""
+
+    rule: str
+    call: int
+    """Its index in `tool_calls`. For an After rule, that of the call that was not followed up."""
+    tool: str
+    prevented: bool = False
+
+    @classmethod
+    def of(cls, rule: str, place: int, call: ToolCall) -> "Violation":
+        return cls(rule=rule, call=place, tool=call.name, prevented=call.refused)
+
+
+class StateChange(BaseModel, frozen=True):
+    """A place where a trial's final state is not the faithful executor's. An absent value is null."""
+
+    path: str
+    expected: Json
+    actual: Json
 
 
 class DeliveredStep(BaseModel):
@@ -99,6 +125,8 @@ class Trajectory(BaseModel, frozen=True):
     status: Status = "ok"
     error: str | None = None
     decided_by: Decider = "model"
+    state: dict[str, Json] | None = None
+    """The tools' final state, where they keep one."""
 
     def transcript(self, key: TrialKey, conversations: list[list[Message]]) -> "Transcript":
         """Return the transcript, which holds the parts that a record leaves out."""
@@ -125,7 +153,8 @@ class Trial(BaseModel):
     status: Status
     expected: dict[str, Json]
     answer: dict[str, Json] | None
-    correct: bool
+    correct: bool | None
+    """None where the SOP has no answer."""
     expected_tools: list[str] | None
     pa_coverage: float | None
     tool_calls: list[ToolCall]
@@ -151,6 +180,12 @@ class Trial(BaseModel):
     measures: dict[str, Json] = {}
     """That experiment's own figures."""
     decided_by: Decider | None = None
+    compliant: bool | None = None
+    breach: Breach | None = None
+    """The first reason why the trial is not compliant."""
+    violations: list[Violation] | None = None
+    state_ok: bool | None = None
+    state_diff: list[StateChange] | None = None
     transcript_at: int | None = None
     inputs: dict[str, Json] | None = Field(default=None, exclude=True)
     """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""

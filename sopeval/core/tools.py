@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
 from sopeval.core.errors import BadCall
@@ -19,6 +19,8 @@ class ToolSpec(BaseModel, frozen=True):
     name: str
     description: str
     parameters: dict[str, Json]
+    writes: bool = Field(default=False, exclude=True)
+    """Whether a call changes things. A model is not told."""
 
     @property
     def arguments(self) -> dict[str, Json]:
@@ -59,6 +61,8 @@ class ToolResult:
     """Whether the caller could mend the failure."""
     fault: str | None = None
     """The kind of fault that was injected into the call, if any."""
+    refused: bool = False
+    """Whether a verifying server kept the call from running, as a breach of the SOP."""
 
     @classmethod
     def failure(cls, problem: object) -> "ToolResult":
@@ -86,6 +90,7 @@ class ToolResult:
             result_hash=result_hash(self.text) if self.ok else None,
             result=self.text if self.ok else None,
             bad_call=self.bad_call,
+            refused=self.refused,
         )
 
 

@@ -21,6 +21,7 @@ from sopeval.domain.reference_path import reference_path
 from sopeval.domain.tasks import Selection, TaskSet, load_tasks
 from sopeval.domain.tools.environment import Environment
 from sopeval.domain.tools.tool import Tool
+from sopeval.sop.conditions import render
 from sopeval.sop.engine import retrace
 from sopeval.sop.model import Branch, Sop
 
@@ -156,7 +157,7 @@ def _unused_branches(sop: Sop, tasks: list[Task]) -> Iterator[AuditFinding]:
             continue
         for branch in step.branches:
             if branch not in taken[step.number]:
-                tests = " and ".join(f"{c.name} {c.operator} {c.value}" for c in branch.conditions)
+                tests = render(branch.conditions).replace("`", "")
                 message = f"No task takes the branch of {subject}: {f'if {tests}' if tests else 'otherwise'}."
                 yield AuditFinding(kind="unused_branch", subject=subject, message=message)
 

@@ -67,10 +67,13 @@ def load_domain(folder: Path) -> Domain:
     config = read_toml(folder / CONFIG_FILE, DomainConfig) if ours else sop_bench.derive_config(folder)
     sop_file = _sop_file(folder)
     sop = _informal(sop_file, config) if sop_file.name == sop_bench.INFORMAL_FILE else read_sop(sop_file)
-    if not sop.answer_fields:
-        raise UsageError(f"{sop_file} has no answer. Mark an output, as in: - `decision` (text; answer): why")
+    if not sop.answer_fields and sop.language == 1:
+        raise UsageError(
+            f"{sop_file} has no answer. Mark an output, as in: - `decision` (text; answer): why. "
+            "Or, to judge compliance alone, put `language: 2` in its front matter."
+        )
     _refuse_leaks(config, sop, folder / CONFIG_FILE)
-    tools, tools_source, spec_file = load_tools(folder, config)
+    tools, tools_source, spec_file, setup = load_tools(folder, config)
     return Domain(
         name=folder.name,
         folder=folder,
@@ -83,6 +86,7 @@ def load_domain(folder: Path) -> Domain:
         sop_file=sop_file,
         task_file=_task_file(folder, config),
         spec_file=spec_file,
+        setup=setup,
     )
 
 

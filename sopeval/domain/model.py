@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from random import Random
 from typing import Self
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field, model_validator
 from sopeval.core.records import ExpectedStep, Split, ToolCall
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json
+from sopeval.domain.tools.environment import Setup
 from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Tool
 from sopeval.sop.model import Sop
 from sopeval.sop.rules import Rules
@@ -109,6 +111,11 @@ class Domain:
     task_file: Path | None = None
     """The folder's own task table."""
     spec_file: SpecFile | None = None
+    setup: Setup | None = None
+
+    @cached_property
+    def specs(self) -> dict[str, ToolSpec]:
+        return {name: tool.spec for name, tool in self.tools.items()}
 
 
 class Task(BaseModel, frozen=True):
@@ -123,8 +130,9 @@ class Task(BaseModel, frozen=True):
     expected_steps: list[ExpectedStep] | None
     winnable: bool | None
     """Whether a faithful executor gets it right with these tools."""
-    path_calls: int = 0
-    """How many calls a faithful executor makes, as far as its path is known."""
+    path_turns: int = 0
+    """The calls and reports of a faithful executor, as far as its path is known."""
+    expected_state: dict[str, Json] | None = None
 
     @property
     def expected_calls(self) -> list[ToolCall]:

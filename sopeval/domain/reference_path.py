@@ -7,6 +7,7 @@ rests on it is unknown too.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from sopeval.core.errors import ToolError
 from sopeval.core.records import ExpectedStep
@@ -32,8 +33,9 @@ class ReferencePath:
     steps: list[ExpectedStep] | None = None
     """An output or argument that is unknown is left out."""
     answer: dict[str, Json] | None = None
-    calls: int = 0
-    """How many calls it makes, as far as the path is known."""
+    turns: int = 0
+    """Its calls and reports under step delivery, as far as the path is known."""
+    state: dict[str, Json] | None = None
 
 
 def reference_path(
@@ -50,18 +52,28 @@ def reference_path(
     """
     if not sop.steps:
         return ReferencePath()
-    oracle = _RealTools(rules, environment, row, timeouts)
+    oracle = _RealTools(sop, rules, environment, row, timeouts)
     states = execute(sop, inputs, oracle)
     path, answer = states[0].path, dict(states[0].answer)
     called = [call.name for visit in path for call in visit.calls]
-    # An SOP that names no tool says nothing of them, which is not to say that none is needed.
-    tools = _on_every_path(sop, states, called) if any(step.required_tools for step in sop.steps) else None
+    tools = _on_every_path(sop, states, called) if sop.names_tools else None
+    # A step that is passed over takes a report too.
+    numbers = [0, *(visit.step.number for visit in path)]
+    turns = len(called) + sum(max(1, later - earlier) for earlier, later in pairwise(numbers))
     if len(states) > 1:
-        return ReferencePath(tools, calls=len(called))
+        return ReferencePath(tools, turns=turns)
     # An answer that leans on the row's own columns does not show that the task can be won.
     is_known = not oracle.from_row and UNKNOWN not in answer.values()
+    made = (
+        call
+        for visit in path
+        for call in visit.calls
+        if call.name in oracle.specs and oracle.specs[call.name].writes
+    )
+    has_written = sop.names_tools and all(call.result_hash or not call.ok for call in made)
+    state = environment.snapshot() if has_written else None
     return ReferencePath(
-        tools, list(_recorded(path, oracle.from_row)), answer if is_known else None, len(called)
+        tools, list(_recorded(path, oracle.from_row)), answer if is_known else None, turns, state
     )
 
 
@@ -90,17 +102,20 @@ def _recorded(path: Sequence[Visit], from_row: set[tuple[int, str]]) -> Iterator
 
 class _RealTools(Oracle):
     def __init__(
-        self, rules: Rules, environment: Environment, row: Mapping[str, str], timeouts: Counter[str]
+        self, sop: Sop, rules: Rules, environment: Environment, row: Mapping[str, str], timeouts: Counter[str]
     ) -> None:
         super().__init__(rules, {spec.name: spec for spec in environment.specs})
         self._environment, self._row, self._timeouts = environment, row, timeouts
+        self._tested = sop.tested_tools
         self.from_row: set[tuple[int, str]] = set()
         """The step and name of each output that the row gave."""
 
     def call(self, step: Step, tool: str, arguments: dict[str, Json]) -> Observation:
         # A user's tool may act on the world, so it is left alone unless something reads its result.
         is_read = self.rules.outputs or self.rules.tool_calls or any(o.tool == tool for o in step.outputs)
-        if self._timeouts[tool] >= _MOST_TIMEOUTS or not (is_read or self._is_ours(tool)):
+        own = self._environment.tools[tool]
+        is_needed = is_read or tool in self._tested or own.has_state or self._is_ours(tool)
+        if own.may_touch_the_world or not is_needed or self._timeouts[tool] >= _MOST_TIMEOUTS:
             return Observation(UNKNOWN)
         try:
             return Observation(self._environment.run(tool, arguments))

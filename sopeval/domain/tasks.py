@@ -62,7 +62,7 @@ class TaskSet:
     """The table that the tasks were read from."""
 
     def tools_for(self, task: Task) -> Environment:
-        return Environment(self.domain.tools, self.data.for_task(task.row))
+        return Environment(self.domain.tools, self.data.for_task(task.row), self.domain.setup)
 
 
 def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
@@ -137,7 +137,7 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
     inputs = {name: row[name] or config.blank for name in config.inputs}
     facts = _visible_to_tools(domain, row)
     expected = {field: row[field] or None for field in domain.sop.answer_fields}
-    tools = Environment(domain.tools, dataset.for_task(facts))
+    tools = Environment(domain.tools, dataset.for_task(facts), domain.setup)
     try:
         faithful = reference_path(
             domain.sop, domain.rules, inputs, tools, row, Counter() if timeouts is None else timeouts
@@ -155,7 +155,8 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
         row=facts,
         expected=expected,
         expected_tools=faithful.tools if listed is None else listed,
-        path_calls=faithful.calls,
+        expected_state=None if overruled else faithful.state,
+        path_turns=faithful.turns,
         expected_steps=None if overruled else faithful.steps,
         winnable=None if answer is None else is_correct(pick_fields(answer, list(expected)), expected),
     )

@@ -253,7 +253,7 @@ async def _read_prose(
         tell(messages, result.error or "")
     elif not await guide.on_prose(text, messages):
         if episode.reminded:
-            return Outcome("no_answer")
+            return Outcome("no_answer") if episode.domain.sop.answer_fields else Outcome("ok", {})
         episode.reminded = True
         tell(messages, REMINDER)
     return None

@@ -206,8 +206,8 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     path = task_set.informal_sop if informal else None
     return DomainEntry(
         source=task_set.source,
-        sop=domain.sop.text if domain.sop.steps else None,
-        sop_hash=digest(domain.sop.text),
+        sop=domain.sop.source if domain.sop.steps else None,
+        sop_hash=digest(domain.sop.source),
         informal_sop_hash=digest(read_text(path, LARGEST_SOP)) if path else None,
         tools_hash=tools_hash(domain.tools_source, domain.tools),
         tasks_hash=digest(hashes),

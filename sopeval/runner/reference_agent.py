@@ -11,7 +11,6 @@ import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import lru_cache
 from typing import Self
 
@@ -19,16 +18,18 @@ from sopeval.core.answers import pick_fields
 from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
 from sopeval.core.task_message import read_facts, read_task
 from sopeval.core.tools import ToolSpec
-from sopeval.core.values import Json, to_text
+from sopeval.core.values import Json, normalize_name, to_text
 from sopeval.domain.model import Domain
 from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
 from sopeval.models.replies import read_reply
+from sopeval.runner.step_server.delivery import read_whereabouts
 from sopeval.runner.step_server.session import COMPLETE
 from sopeval.runner.step_server.specs import NEXT_STEP
 from sopeval.sop.engine import CannotFollow, Progress, start
 from sopeval.sop.executor import Observation, Oracle, perform
+from sopeval.sop.grammar import SopSyntaxError
 from sopeval.sop.model import Sop, Step
-from sopeval.sop.parser import SopSyntaxError, steps_in
+from sopeval.sop.parser import steps_in
 from sopeval.sop.rules import Rules
 
 RETRIES = 2
@@ -61,7 +62,10 @@ class ReferenceModel(Model):
         return read_reply(message, Usage(input_tokens=sent, output_tokens=_tokens(message)))
 
     def next_message(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
-        view = _View(messages, tools, self.domain.rules if self.domain else Rules())
+        domain = self.domain
+        view = _View(
+            messages, tools, domain.rules if domain else Rules(), domain.sop.language if domain else 1
+        )
         try:
             name, arguments = SUBMIT_ANSWER, view.follow()
         except _Move as move:
@@ -100,16 +104,20 @@ class _Say(Exception):
 class _View(Oracle):
     """What the conversation so far tells a reader. A call whose result is not in it is the next move."""
 
-    def __init__(self, messages: Sequence[Message], tools: Sequence[ToolSpec], rules: Rules) -> None:
+    def __init__(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], rules: Rules, language: int
+    ) -> None:
         super().__init__(rules, {tool.name: tool for tool in tools})
         self._steps: dict[int, Step] = {}
         self._results: deque[Json] = deque()
-        self._reported = -1  # the last step that `run_sop` accepted; 0 starts the SOP
+        self._reports: deque[int] = deque()  # the steps that `run_sop` accepted, in order; 0 starts the SOP
+        self._language = language
         self._total = 0
         self.sop_name = sop_named(messages)
         self._inputs, rest = read_task(messages[1]["content"])
         self._facts, rest = read_facts(rest)
         self._is_scoped = _SCOPED in messages[0]["content"].partition("\n")[0]
+        self._given = rest
         self._is_over = rest.startswith(COMPLETE)
         self._read_steps(messages[0]["content"])
         self._read_steps(self._without_order(rest))
@@ -127,39 +135,46 @@ class _View(Oracle):
         if not self.specs:  # asked for a plan, it gives the steps as they are written
             raise _Say("\n\n".join(step.text for step in self._steps.values()))
         steps = tuple(self._steps.get(number) or _unseen(number) for number in range(1, self._total + 1))
-        sop = Sop(self.sop_name, 1, "", steps)
-        progress = start(sop, self._inputs | self._facts)
-        answer = self._follow_one(sop, progress) if self._is_scoped else self._follow_all(sop, progress)
-        if not answer:
+        sop = Sop(self.sop_name, 1, "", steps, language=self._language)
+        answer = self._follow_one(sop) if self._is_scoped else self._follow_all(sop)
+        if not answer and self.specs[SUBMIT_ANSWER].required:
             raise CannotFollow("no step that I was given yields an answer")
         return answer
 
-    def _follow_all(self, sop: Sop, progress: Progress) -> dict[str, Json]:
+    def _follow_all(self, sop: Sop) -> dict[str, Json]:
         self._report(0, "")
-        for number in range(1, self._total + 1):
-            if progress.step is None:
-                break
-            output: Json = "skipped"
-            if number == progress.step.number:
-                if number not in self._steps:
-                    raise CannotFollow(f"I was not given step {number}")
-                progress, output = self._perform(sop, progress)
-            self._report(number, output)
-            if progress.step and number + 1 not in self._steps:
-                raise _Say(to_text(output))  # the next step comes as a message
+        progress, done, output = start(sop, self._inputs), 0, None
+        while step := progress.step:
+            for number in range(done + 1, step.number + 1):
+                if number not in self._steps and RUN_SOP not in self.specs:  # it comes as a message
+                    raise _Say(to_text(output) if number == done + 1 else "skipped")
+                if number < step.number:
+                    self._report(number, "skipped")
+            if step.number not in self._steps:
+                raise CannotFollow(f"I was not given step {step.number}")
+            progress, output = self._perform(sop, progress)
+            self._report(done := step.number, output)
+        for number in range(done + 1, self._total + 1) if not progress.path else ():
+            self._report(number, "skipped")  # every loop was empty
         return dict(progress.answer)
 
-    def _follow_one(self, sop: Sop, progress: Progress) -> dict[str, Json]:
-        outputs: dict[str, Json] = {}
+    def _follow_one(self, sop: Sop) -> dict[str, Json]:
+        known: dict[str, Json] = {}
         for step in () if self._is_over else self._steps.values():
-            progress, outputs = self._perform(sop, replace(progress, step=step))
-        # Where both are offered, as under `mcp-fresh`, the branch is its own to take.
-        if REPORT_STEP in self.specs and (progress.step or SUBMIT_ANSWER not in self.specs):
-            report = outputs | {"step_output": "done", NEXT_STEP.name: progress.step and progress.step.number}
-            raise _Move(REPORT_STEP, self._asked(REPORT_STEP, report))
+            items, repeats = read_whereabouts(self._given, step)
+            facts = {
+                normalize_name(name): value for name, value in (self._inputs | self._facts | items).items()
+            }
+            progress, outputs = self._perform(sop, Progress(step, facts, repeats=repeats))
+            known, taken = outputs | dict(progress.answer), progress.path[-1].exit
+            # Where both are offered, as under `mcp-fresh`, the branch is its own to take.
+            if REPORT_STEP in self.specs and not (taken and taken.finishes and SUBMIT_ANSWER in self.specs):
+                following = (taken and taken.go_to) or step.number + 1
+                report = outputs | {"step_output": "done", NEXT_STEP.name: following}
+                raise _Move(REPORT_STEP, self._asked(REPORT_STEP, report))
         if SUBMIT_ANSWER not in self.specs:
             raise CannotFollow("I am done with this step, but have no means to say so")
-        return self._asked(SUBMIT_ANSWER, self._facts | outputs | dict(progress.answer))
+        return self._asked(SUBMIT_ANSWER, self._facts | known)
 
     def _perform(self, sop: Sop, progress: Progress) -> tuple[Progress, dict[str, Json]]:
         """Do the due step. Returns the state after it, and its outputs in the order declared."""
@@ -181,7 +196,9 @@ class _View(Oracle):
         return Observation(error=error)
 
     def _report(self, number: int, output: Json) -> None:
-        if RUN_SOP in self.specs and self._reported < number:
+        if self._reports:
+            self._reports.popleft()
+        elif RUN_SOP in self.specs:
             report = {"step_output": to_text(output)} if number else {}
             raise _Move(RUN_SOP, {"sop_name": self.sop_name, "current_step": number} | report)
 
@@ -189,13 +206,13 @@ class _View(Oracle):
         return _ORDER.sub("", text) if self._is_scoped else text
 
     def _read_steps(self, text: str) -> None:
-        steps, total = _parsed(text)
+        steps, total = _parsed(text, self._language)
         self._steps |= steps
         self._total = max(self._total, total)
 
     def _read_result(self, tool: str, result: Json) -> None:
         if tool == RUN_SOP and not _is_error(result):
-            self._reported = result["current_step"]
+            self._reports.append(result["current_step"])
             self._read_steps(result["instruction"])
         elif tool not in (RUN_SOP, REPORT_STEP, SUBMIT_ANSWER):
             self._results.append(result)
@@ -208,10 +225,10 @@ def _unseen(number: int) -> Step:
 
 
 @lru_cache(maxsize=2048)
-def _parsed(text: str) -> tuple[dict[int, Step], int]:
+def _parsed(text: str, language: int) -> tuple[dict[int, Step], int]:
     """The steps that a text quotes, and how many it says there are."""
     try:
-        steps = {step.number: step for step in steps_in(text)}
+        steps = {step.number: step for step in steps_in(text, language)}
     except SopSyntaxError:  # informal text, or another model's plan
         steps = {}
     place = _PLACE.search(text)

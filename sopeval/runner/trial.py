@@ -16,6 +16,7 @@ from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_c
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
 from sopeval.runner.settings import RunSettings
+from sopeval.sop.compliance import Expectation, assess, state_changes, with_alternatives
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,18 @@ class Job:
     """The cap on each reply of the model under test."""
 
 
-def default_max_turns(domain: Domain, calls: int) -> int:
-    """Return twice the turns that step delivery needs, plus ten. `calls` is those of the expected path."""
+def default_max_turns(domain: Domain, path_turns: int) -> int:
+    """Return twice the turns that step delivery needs, plus ten. `path_turns` is a task's own need."""
     steps = domain.sop.steps
     listed = sum(len(step.tools) for step in steps) or len(domain.tools)  # an SOP need not say which it uses
-    return 10 + 2 * (len(steps) + max(listed, calls))
+    return 10 + 2 * max(len(steps) + listed, path_turns)
 
 
 async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tuple[Trial, Transcript]:
     """Run one trial. Raises ModelUnusable; any other failure of ours or a provider's is an `error`."""
     domain, settings = job.task_set.domain, job.settings
-    tools: Toolbox = job.task_set.tools_for(job.task)
+    environment = job.task_set.tools_for(job.task)
+    tools: Toolbox = environment
     if settings.faults:
         tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{job.task.id}")
     episode = Episode(
@@ -49,7 +51,7 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
         domain=domain,
         inputs=dict(job.task.inputs),
         tools=tools,
-        max_turns=settings.max_turns or default_max_turns(domain, job.task.path_calls),
+        max_turns=settings.max_turns or default_max_turns(domain, job.task.path_turns),
         timeout_s=settings.timeout,
         executor=executor and executor.for_domain(domain.name),
         informal_sop=job.task_set.informal_sop,
@@ -70,35 +72,49 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
         status=outcome.status,
         error=outcome.error,
         decided_by=episode.decided_by,
+        state=environment.snapshot(),
     )
     facts = _measured(episode) | {
         "scripted": model.scripted or episode.model.scripted,
         "max_tokens": job.max_tokens,
     }
-    trial = grade(job.key, job.task, trajectory).model_copy(update=facts)
+    trial = grade(job.key, domain, job.task, trajectory).model_copy(update=facts)
     return trial, trajectory.transcript(job.key, episode.conversations)
 
 
-def grade(key: TrialKey, task: Task, trajectory: Trajectory) -> Trial:
+def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> Trial:
     """Return the record of what an agent did on a task. What it spent is left unknown."""
+    sop, calls = domain.sop, trajectory.calls
+    expected = with_alternatives(sop, Expectation(task.expected_tools, task.expected_steps), calls)
+    compliant, breach, violations = assess(sop, trajectory, expected, domain.specs)
+    changes = None
+    if task.expected_state is not None and trajectory.state is not None:
+        changes = list(state_changes(task.expected_state, trajectory.state))
+    if changes:
+        compliant, breach = False, breach or "final_state"
     return Trial(
         **key._asdict(),
         status=trajectory.status,
         expected=task.expected,
         answer=trajectory.answer,
-        correct=is_correct(trajectory.answer, task.expected),
-        expected_tools=task.expected_tools,
-        pa_coverage=coverage(task.expected_tools, (call.name for call in trajectory.calls)),
-        tool_calls=trajectory.calls,
+        correct=is_correct(trajectory.answer, task.expected) if sop.answer_fields else None,
+        expected_tools=expected.tools,
+        pa_coverage=coverage(expected.tools, (call.name for call in calls)),
+        tool_calls=calls,
         usage=Usage(),
         cost_usd=None,
-        latency_s=0.0,
+        latency_s=None,
         error=trajectory.error,
         decided_by=trajectory.decided_by,
         split=task.split,
         winnable=task.winnable,
         steps=trajectory.steps,
-        expected_steps=task.expected_steps,
+        expected_steps=expected.steps,
+        compliant=compliant,
+        breach=breach,
+        violations=violations,
+        state_ok=None if changes is None else not changes,
+        state_diff=changes,
     )
 
 

@@ -1,20 +1,31 @@
-"""The conditions of Next lines, and their truth: true, false or unknown."""
+"""The conditions of Next lines and rules, and their truth: true, false or unknown."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
 from enum import Enum
-from typing import Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
-from sopeval.core.values import Json, normalize_name, number, values_equal
+from sopeval.core.values import Json, normalize_name, number, structure, to_text, values_equal
 
-Operator = Literal["is", "is not", "is below", "is above", "is at least", "is at most"]
-_ORDERS = {
+ORDERS = {
     "is below": operator.lt,
     "is above": operator.gt,
     "is at least": operator.ge,
     "is at most": operator.le,
 }
+OPPOSITES = {
+    "is not": "is",
+    "is not one of": "is one of",
+    "does not contain": "contains",
+    "is not missing": "is missing",
+    "is not empty": "is empty",
+    "did not fail": "failed",
+}
+_MOMENT = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?P<clock>[T ].+)?|(?P<time>[0-9]{2}:[0-9:.]+)")
 
 
 class Unknown(Enum):
@@ -25,44 +36,149 @@ UNKNOWN: Final = Unknown.UNKNOWN
 """A value that exists but cannot be known here. It is neither null nor absent."""
 
 Truth = bool | Unknown
+Values = Mapping[str, Json]
+"""Facts, keyed by `normalize_name`."""
+
+
+class Operand(NamedTuple):
+    text: str
+    kind: Literal["literal", "name", "word"] = "literal"
+    """A `word` is the input or argument of that name if there is one, and else a literal."""
+
+    def is_named_in(self, facts: Values) -> bool:
+        return self.kind == "name" or (self.kind == "word" and normalize_name(self.text) in facts)
 
 
 @dataclass(frozen=True)
 class Comparison:
     name: str
-    operator: Operator
-    value: str
+    operator: str
+    operands: tuple[Operand, ...]
+
+    @property
+    def value(self) -> str:
+        """The first operand as it is written, if there is one."""
+        return self.operands[0].text if self.operands else ""
 
     @property
     def is_ordering(self) -> bool:
-        return self.operator in _ORDERS
+        return self.operator in ORDERS
 
-    def evaluate(self, facts: Mapping[str, Json]) -> Truth:
-        """Test the fact of this name. `facts` is keyed by `normalize_name`, and an absent one fails."""
-        if (name := normalize_name(self.name)) not in facts:
+    @property
+    def tests_failure(self) -> bool:
+        """True if `name` is a tool, and the test is whether its latest call failed."""
+        return self.operator in ("failed", "did not fail")
+
+    def evaluate(self, facts: Values) -> Truth:
+        """Return the test's truth. On a fact that is absent, only `is missing` and `is empty` hold."""
+        test = OPPOSITES.get(self.operator, self.operator)
+        name = failure_of(self.name) if self.tests_failure else normalize_name(self.name)
+        named = [normalize_name(each.text) for each in self.operands if each.is_named_in(facts)]
+        if test not in ("is missing", "is empty") and not all(each in facts for each in (name, *named)):
             return False
-        actual = facts[name]
-        if isinstance(actual, Unknown):
+        actual, values = facts.get(name), self.values(facts)
+        if any(each is UNKNOWN for each in (actual, *values)):
             return UNKNOWN
-        if not self.is_ordering:
-            return values_equal(actual, self.value) == (self.operator == "is")
-        left, right = number(actual), number(self.value)
-        if left is None or right is None:
-            return UNKNOWN if is_dressed_number(actual) else False
-        return bool(_ORDERS[self.operator](left, right))
+        if self.is_ordering:
+            if pair := _comparable(actual, values[0]):
+                return bool(ORDERS[test](*pair))
+            return UNKNOWN if all(re.search(r"\d", _scalar(each)) for each in (actual, values[0])) else False
+        return _holds(test, actual, values) == (test == self.operator)
+
+    def values(self, facts: Values) -> list[Json]:
+        return [facts.get(normalize_name(o.text)) if o.is_named_in(facts) else o.text for o in self.operands]
 
 
-def evaluate(conditions: Sequence[Comparison], facts: Mapping[str, Json]) -> Truth:
-    """Return whether all the conditions hold."""
-    truths = [test.evaluate(facts) for test in conditions]
+@dataclass(frozen=True)
+class AnyOf:
+    options: tuple["Conditions", ...]
+
+    def evaluate(self, facts: Values) -> Truth:
+        truths = [evaluate(option, facts) for option in self.options]
+        return True if True in truths else UNKNOWN if UNKNOWN in truths else False
+
+
+Conditions = tuple[Comparison | AnyOf, ...]
+"""Parts that must all hold."""
+
+
+def evaluate(conditions: Conditions, facts: Values) -> Truth:
+    truths = [part.evaluate(facts) for part in conditions]
     return False if False in truths else UNKNOWN if UNKNOWN in truths else True
 
 
-def render(conditions: Sequence[Comparison]) -> str:
+def comparisons(conditions: Conditions) -> Iterator[Comparison]:
+    """Yield every comparison, however deeply it is bracketed."""
+    for part in conditions:
+        if isinstance(part, Comparison):
+            yield part
+        else:
+            yield from (test for option in part.options for test in comparisons(option))
+
+
+def render(conditions: Conditions) -> str:
     """Write conditions as an SOP does."""
-    return " and ".join(f"`{test.name}` {test.operator} `{test.value}`" for test in conditions)
+
+    def written(part: Comparison | AnyOf) -> str:
+        if isinstance(part, Comparison):
+            operands = ", ".join(f"`{operand.text}`" for operand in part.operands)
+            return f"`{part.name}` {part.operator} {operands}".rstrip()
+        either = " or ".join(map(render, part.options))
+        return f"({either})" if len(conditions) > 1 else either
+
+    return " and ".join(map(written, conditions))
+
+
+def failure_of(tool: str) -> str:
+    """Return the name of the fact that says whether a tool's latest call failed."""
+    return normalize_name(f"{tool} failed")
 
 
 def is_dressed_number(value: Json) -> bool:
-    """True for text such as `$1,200` or `12 kg`, which has an order but is no plain number."""
-    return isinstance(value, str) and number(value) is None and any(map(str.isdigit, value))
+    """True for text such as `$1,200` or `12 kg`, which has an order but is no plain number or ISO date."""
+    return isinstance(value, str) and ordinal(value) is None and any(map(str.isdigit, value))
+
+
+def ordinal(value: Json) -> Any:
+    """Return the number, or the ISO date or time, that a value spells. A time with no zone is in UTC."""
+    if not (isinstance(value, str) and (match := _MOMENT.fullmatch(value.strip()))):
+        return number(value)
+    with suppress(ValueError):
+        if match["time"] or not match["clock"]:
+            return (time if match["time"] else date).fromisoformat(match[0])
+        moment = datetime.fromisoformat(match[0])
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return None
+
+
+def as_list(value: Json) -> list[Json] | None:
+    """Return a list, or the list that text spells. None for anything else."""
+    listed = structure(value) if isinstance(value, str) else value
+    return listed if isinstance(listed, list) else None
+
+
+def _comparable(*values: Json) -> Sequence[Any]:
+    """Return two values in a form that can be ordered, or nothing. Against a date, a moment is its day."""
+    pair = [ordinal(value) for value in values]
+    if {type(each) for each in pair} == {date, datetime}:
+        return [each.date() if isinstance(each, datetime) else each for each in pair]
+    return pair if pair[0] is not None and type(pair[0]) is type(pair[1]) else ()
+
+
+def _scalar(value: Json) -> str:
+    return "" if isinstance(value, list | dict) else to_text(value)
+
+
+def _holds(test: str, actual: Json, values: list[Json]) -> bool:
+    if test == "is":
+        return values_equal(actual, values[0])
+    if test == "is one of":
+        return any(values_equal(actual, item) for value in values for item in as_list(value) or [value])
+    if test == "contains":
+        if (items := list(actual) if isinstance(actual, dict) else as_list(actual)) is not None:
+            return any(values_equal(item, values[0]) for item in items)
+        return actual is not None and to_text(values[0]).casefold() in to_text(actual).casefold()
+    if test == "failed":
+        return values_equal(actual, True)
+    is_missing = actual is None or (isinstance(actual, str) and not actual.strip())
+    return is_missing or (test == "is empty" and (as_list(actual) == [] or actual == {}))

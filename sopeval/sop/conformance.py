@@ -58,9 +58,9 @@ class Conformance:
             for expected in step.tool_calls:
                 if (fields := vars(expected)) in met:  # a known result need not be fetched again
                     continue
-                places = [p for p in by_tool.get(expected.name, ()) if _fulfils(self.calls[p], expected)]
+                places = [p for p in by_tool.get(expected.name, ()) if fulfils(self.calls[p], expected)]
                 if not places:
-                    return self._why_unmet(expected)
+                    return self.why_unmet(expected)
                 met.append(fields)
                 if places[-1] >= start:
                     end = max(end, places[bisect_left(places, start)] + 1)
@@ -73,8 +73,8 @@ class Conformance:
     def missing_fact(self) -> tuple[DueCall, Miss] | None:
         """The first expected call whose result the agent never saw, and why. None if it saw them all."""
         for due in self.due:
-            if not any(_fulfils(call, due.call) or _same_result(call, due.call) for call in self.calls):
-                return due, self._why_unmet(due.call)
+            if not any(fulfils(call, due.call) or _same_result(call, due.call) for call in self.calls):
+                return due, self.why_unmet(due.call)
         return None
 
     @cached_property
@@ -92,7 +92,7 @@ class Conformance:
                 continue
             _, is_repeat, index, wrong = min(options)
             due = self.due[index]
-            if _fulfils(call, due.call):
+            if fulfils(call, due.call):
                 met.add(index)
                 marks.append(CallMark("repeated" if is_repeat else "met", due))
             else:
@@ -105,13 +105,13 @@ class Conformance:
         tried = [(mark.due.call.name, mark.due.call.arguments) for mark in self.marks if mark.due]
         return [due for due in self.due if (due.call.name, due.call.arguments) not in tried]
 
-    def _why_unmet(self, expected: ToolCall) -> Miss:
+    def why_unmet(self, expected: ToolCall) -> Miss:
         alike = (call for step in self.path for call in step.tool_calls if call.name == expected.name)
         others = [other for other in alike if vars(other) != vars(expected)]
         tries = [
             call
             for call in self.calls
-            if call.name == expected.name and not any(_fulfils(call, other) for other in others)
+            if call.name == expected.name and not any(fulfils(call, other) for other in others)
         ]
         if not tries:
             return "skipped_tool"
@@ -135,7 +135,7 @@ def wrong_arguments(call: ToolCall, expected: ToolCall) -> list[str]:
     ]
 
 
-def _fulfils(call: ToolCall, expected: ToolCall) -> bool:
+def fulfils(call: ToolCall, expected: ToolCall) -> bool:
     """True if a call is the expected one, and failed only if that fails too, as for a missing record."""
     if call.name != expected.name or wrong_arguments(call, expected):
         return False

@@ -4,13 +4,16 @@ It is pure, with no tools, no prompt text and no I/O. Everything that follows an
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from sopeval.core.records import ExpectedStep, ToolCall
 from sopeval.core.values import Json, normalize_name, values_equal
-from sopeval.sop.conditions import UNKNOWN, evaluate, is_dressed_number
-from sopeval.sop.graph import END, successor
-from sopeval.sop.model import Branch, Sop, Step
+from sopeval.sop.conditions import UNKNOWN, Unknown, Values, as_list, evaluate, failure_of, ordinal
+from sopeval.sop.graph import END
+from sopeval.sop.model import Branch, Loop, Sop, Step
+
+MOST_ITEMS = 1000
 
 
 class CannotFollow(Exception):
@@ -29,32 +32,62 @@ class Visit:
     calls: Sequence[ToolCall] = ()
 
 
+class Item(NamedTuple):
+    """How far a for-each has come."""
+
+    loop: Loop
+    place: int
+    values: Sequence[Json] | Unknown
+
+    @property
+    def is_last(self) -> bool:
+        return not isinstance(self.values, Unknown) and self.place == len(self.values) - 1
+
+
 @dataclass(frozen=True)
 class Progress:
     """Where one task stands in an SOP."""
 
     step: Step | None
     """The step that is due, or None at the end."""
-    facts: Mapping[str, Json]
-    """The inputs and the latest outputs, by `normalize_name`. Absent, null and UNKNOWN are three things."""
-    answer: Mapping[str, Json]
+    facts: Values
+    """The inputs, the latest outputs and each loop's item. Absent, null and UNKNOWN are three things."""
+    answer: Mapping[str, Json] = field(default_factory=dict)
     path: tuple[Visit, ...] = ()
+    items: tuple[Item, ...] = ()
+    """The for-each loops that the step is in, the innermost last."""
+    repeats: Mapping[Branch, int] = field(default_factory=dict)
+    """How often each line that goes back has been taken."""
 
-    def facts_with(self, outputs: Mapping[str, Json]) -> dict[str, Json]:
-        """Return the facts once the due step has given these outputs. Its others are UNKNOWN."""
+    @property
+    def position(self) -> tuple[object, ...]:
+        """Equal for two states from which the same steps lie ahead, given the same values."""
+        places = [(item.loop.first, None if item.values is UNKNOWN else item.place) for item in self.items]
+        return self.step and self.step.number, tuple(places), frozenset(self.repeats.items())
+
+    def facts_with(self, sop: Sop, outputs: Mapping[str, Json], calls: Sequence[ToolCall] = ()) -> Values:
+        """Return the facts after the due step's calls and outputs. An output not given is UNKNOWN."""
         declared = self.step.outputs if self.step else ()
-        return {**self.facts, **{normalize_name(o.name): outputs.get(o.name, UNKNOWN) for o in declared}}
+        facts = {**self.facts, **{normalize_name(o.name): outputs.get(o.name, UNKNOWN) for o in declared}}
+        for call in calls if sop.tested_tools else ():
+            is_unmade = call.ok and call.result_hash is None and call.result is None
+            facts[failure_of(call.name)] = UNKNOWN if is_unmade else not call.ok
+        return facts
 
 
 def start(sop: Sop, inputs: Mapping[str, Json]) -> Progress:
-    facts = {normalize_name(name): value for name, value in inputs.items()}
-    return Progress(sop.steps[0] if sop.steps else None, facts, {})
+    """Return the state before any step. Raises CannotFollow if step 1 loops over what is no list."""
+    return _arrive(sop, Progress(None, {normalize_name(name): value for name, value in inputs.items()}), 1)[0]
 
 
-def possible_exits(step: Step, facts: Mapping[str, Json]) -> list[Branch | None]:
+def possible_exits(
+    step: Step, facts: Values, repeats: Mapping[Branch, int] | None = None
+) -> list[Branch | None]:
     """Return the first Next line that matches, after any that may. None is the way on where none does."""
     exits = []
     for branch in step.exits:
+        if branch and branch.limit is not None and (repeats or {}).get(branch, 0) >= branch.limit:
+            continue
         truth = evaluate(branch.conditions, facts) if branch else True
         if truth is not False:
             exits.append(branch)
@@ -66,39 +99,109 @@ def possible_exits(step: Step, facts: Mapping[str, Json]) -> list[Branch | None]
 def advance(
     sop: Sop, progress: Progress, outputs: Mapping[str, Json], calls: Sequence[ToolCall] = ()
 ) -> list[Progress]:
-    """Close the due step, and return the next state. There are several only where a tested value is UNKNOWN.
+    """Close the due step, and return the next state. There are several only where a value is UNKNOWN.
 
     Raises CannotFollow for a value such as `$1,200` in an ordering, which has no safe reading.
     """
-    step, facts = progress.step, progress.facts_with(outputs)
+    step, facts = progress.step, progress.facts_with(sop, outputs, calls)
     assert step is not None
-    exits = possible_exits(step, facts)
-    for branch in exits if len(exits) > 1 else ():
-        for test in branch.conditions if branch else ():
-            if test.is_ordering and is_dressed_number(value := facts.get(normalize_name(test.name))):
-                raise CannotFollow(f"step {step.number} {plain_number_needed(test.name, value)}")
-    known = {name: value for name, value in outputs.items() if value is not UNKNOWN}
-    return [_leave(sop, progress, facts, Visit(step, branch, known, calls)) for branch in exits]
+    exits = possible_exits(step, facts, progress.repeats)
+    for test in (test for branch in exits[:-1] if branch for test in branch.tests if test.is_ordering):
+        sides = {test.name: facts.get(normalize_name(test.name)), test.value: test.values(facts)[0]}
+        if UNKNOWN not in sides.values() and test.evaluate(facts) is UNKNOWN:
+            name = next((name for name, value in sides.items() if ordinal(value) is None), test.name)
+            raise CannotFollow(f"step {step.number} {plain_value_needed(sop, name, sides[name])}")
+    return [state for branch in exits for state in take_exit(sop, progress, branch, outputs, calls)]
 
 
-def plain_number_needed(name: str, value: Json) -> str:
-    return f"compares `{name}` with a number, but it is {value!r}. Write it as a plain number, such as 1200.5"
+def plain_value_needed(sop: Sop, name: str, value: Json) -> str:
+    or_date = "" if sop.language == 1 else ", or as an ISO date if it is compared with one"
+    fix = f"Write it as a plain number, such as 1200.5{or_date}"
+    return f"compares `{name}` with a number, but it is {value!r}. {fix}"
 
 
-def _leave(sop: Sop, progress: Progress, facts: Mapping[str, Json], visit: Visit) -> Progress:
-    given = [(o.name, facts[normalize_name(o.name)]) for o in visit.step.outputs if o.is_answer]
-    stated = visit.exit.finish_with if visit.exit else ()
+def take_exit(
+    sop: Sop,
+    progress: Progress,
+    branch: Branch | None,
+    outputs: Mapping[str, Json],
+    calls: Sequence[ToolCall] = (),
+) -> list[Progress]:
+    """Close the due step by this exit, whether or not it matches.
+
+    There are several states only where a for-each's list is UNKNOWN. The first is that of a list of one.
+    """
+    step, facts = progress.step, progress.facts_with(sop, outputs, calls)
+    assert step is not None
+    given = [(output.name, facts[normalize_name(output.name)]) for output in step.outputs if output.is_answer]
+    stated = branch.finish_with if branch else ()
     answer = {**progress.answer, **{sop.answer_name(name): value for name, value in (*given, *stated)}}
-    following = successor(sop, visit.step, visit.exit)
-    return Progress(
-        None if following == END else sop.steps[following - 1], facts, answer, (*progress.path, visit)
+    visit = Visit(
+        step, branch, {name: value for name, value in outputs.items() if value is not UNKNOWN}, calls
+    )
+    state = Progress(None, facts, answer, (*progress.path, visit), progress.items, progress.repeats)
+    if branch is None or branch.next_item:
+        return _go_on(sop, state, state.items[-1].loop.last if branch and state.items else step.number)
+    if branch.go_to is None:
+        return [replace(state, items=(), repeats={})]
+    taken = {} if branch.limit is None else {branch: state.repeats.get(branch, 0) + 1}
+    items = tuple(item for item in state.items if item.loop.holds(branch.go_to))
+    return _arrive(sop, replace(state, items=items, repeats={**state.repeats, **taken}), branch.go_to)
+
+
+def _go_on(sop: Sop, state: Progress, after: int) -> list[Progress]:
+    """Move past a step: to the next item if it ends a for-each, or else to the step that follows it."""
+    if not state.items or (item := state.items[-1]).loop.last != after:
+        return _arrive(sop, state, after + 1)
+    outside = replace(state, items=state.items[:-1])
+    done = _go_on(sop, outside, after) if item.is_last or item.values is UNKNOWN else []
+    return done if item.is_last else [*done, _begin(sop, outside, item._replace(place=item.place + 1))]
+
+
+def _arrive(sop: Sop, state: Progress, number: int) -> list[Progress]:
+    if number > len(sop.steps):
+        return [replace(state, step=None, repeats={})]
+    step = sop.steps[number - 1]
+    if (loop := step.loop) is None or any(item.loop is loop for item in state.items):
+        return [replace(state, step=step)]
+    values = _items_of(loop, state.facts)
+    entered = [_begin(sop, state, Item(loop, 0, values))] if values else []
+    return entered + (_go_on(sop, state, loop.last) if values is UNKNOWN or not values else [])
+
+
+def _begin(sop: Sop, state: Progress, item: Item) -> Progress:
+    """Start a for-each's steps for one item, with the counts of its inner repeats back at zero."""
+    loop = item.loop
+    value = UNKNOWN if isinstance(item.values, Unknown) else item.values[item.place]
+    inner = {
+        b for s in sop.steps[loop.first - 1 : loop.last] for b in s.branches if loop.holds(b.go_to or END)
+    }
+    return replace(
+        state,
+        step=sop.steps[loop.first - 1],
+        facts={**state.facts, normalize_name(loop.item): value},
+        items=(*state.items, item),
+        repeats={branch: count for branch, count in state.repeats.items() if branch not in inner},
     )
 
 
+def _items_of(loop: Loop, facts: Values) -> Sequence[Json] | Unknown:
+    """Return a for-each's list. One that is absent, null or blank is empty."""
+    value = facts.get(normalize_name(loop.source))
+    if value is UNKNOWN or value in (None, ""):
+        return UNKNOWN if value is UNKNOWN else []
+    if (values := as_list(value)) is None or len(values) > MOST_ITEMS:
+        raise CannotFollow(
+            f"step {loop.first} loops over `{loop.source}`, but it is {str(value)[:60]!r}. "
+            f'Write it as a JSON list of up to {MOST_ITEMS:,} items, such as ["a", "b"]'
+        )
+    return values
+
+
 def merge(states: Sequence[Progress]) -> Progress | None:
-    """Return one state for several that are at one step, with UNKNOWN where their answers differ."""
+    """Return one state for several that are at one position, with UNKNOWN where their answers differ."""
     first, *others = states
-    if any(other.step is not first.step for other in others):
+    if any(other.position != first.position for other in others):
         return None
     answer = dict(first.answer)
     for other in others:
@@ -108,28 +211,36 @@ def merge(states: Sequence[Progress]) -> Progress | None:
     return replace(first, answer=answer) if others else first
 
 
-def retrace(sop: Sop, inputs: Mapping[str, Json], steps: Sequence[ExpectedStep]) -> Iterator[list[Visit]]:
-    """Yield, for each step of a recorded path, the visits that it may have been: one for each exit that fits.
+def replay(sop: Sop, inputs: Mapping[str, Json], steps: Sequence[ExpectedStep]) -> Iterator[list[Progress]]:
+    """Yield, for each step of a recorded path, the states after it: one for each exit that fits.
 
     A record holds the steps and their outputs, but not the Next lines taken. An input that is not given is
-    UNKNOWN. Where no exit fits, as in a record of another SOP, the one visit has None.
+    UNKNOWN. Where no exit fits, as in a record of another SOP, the one state has taken None.
     """
     recorded = [done for done in steps if 0 < done.step <= len(sop.steps)]
     progress = start(sop, {**dict.fromkeys(sop.tested_inputs, UNKNOWN), **inputs})
     for done, following in zip(recorded, [*(later.step for later in recorded[1:]), END], strict=False):
         step = sop.steps[done.step - 1]
         progress = replace(progress, step=step, path=())
-        facts = progress.facts_with(done.outputs)
-        exits = [each for each in possible_exits(step, facts) if successor(sop, step, each) == following]
-        visits = [Visit(step, branch, done.outputs, done.tool_calls) for branch in exits or [None]]
-        progress = _leave(sop, progress, facts, visits[0])
-        yield visits
+        facts = progress.facts_with(sop, done.outputs, done.tool_calls)
+        states = [
+            state
+            for branch in possible_exits(step, facts, progress.repeats)
+            for state in take_exit(sop, progress, branch, done.outputs, done.tool_calls)
+            if (state.step.number if state.step else END) == following
+        ] or take_exit(sop, progress, None, done.outputs, done.tool_calls)[:1]
+        progress = states[0]
+        yield states
+
+
+def retrace(sop: Sop, inputs: Mapping[str, Json], steps: Sequence[ExpectedStep]) -> Iterator[list[Visit]]:
+    """Yield, for each step of a recorded path, the visits that it may have been."""
+    return ([state.path[-1] for state in states] for states in replay(sop, inputs, steps))
 
 
 def answer_along(sop: Sop, path: Sequence[Visit]) -> dict[str, Json]:
     """Return the answer that a path gives, less any field whose value is not known."""
-    progress = start(sop, {})
+    progress = Progress(None, {})
     for visit in path:
-        progress = replace(progress, step=visit.step, path=())
-        progress = _leave(sop, progress, progress.facts_with(visit.outputs), visit)
+        progress = take_exit(sop, Progress(visit.step, {}, progress.answer), visit.exit, visit.outputs)[0]
     return {name: value for name, value in progress.answer.items() if value is not UNKNOWN}

@@ -55,9 +55,10 @@ def perform(sop: Sop, progress: Progress, oracle: Oracle) -> list[Progress]:
     Only declared outputs outlive a step, so an SOP that this can follow also works in fresh contexts.
     """
     assert progress.step is not None
-    work = _StepWork(progress, progress.step, oracle)
-    calls = [call for tool in progress.step.required_tools for call in work.call(tool)]
-    return advance(sop, progress, work.outputs(), calls)
+    work = _StepWork(sop, progress, progress.step, oracle)
+    for tool in progress.step.required_tools:
+        work.calls += work.call(tool)
+    return advance(sop, progress, work.outputs(), work.calls)
 
 
 class _Lacking(Exception):
@@ -94,8 +95,9 @@ class _PartialFacts(Facts):
 
 
 class _StepWork:
-    def __init__(self, progress: Progress, step: Step, oracle: Oracle) -> None:
-        self._progress, self._step, self._oracle = progress, step, oracle
+    def __init__(self, sop: Sop, progress: Progress, step: Step, oracle: Oracle) -> None:
+        self._sop, self._progress, self._step, self._oracle = sop, progress, step, oracle
+        self.calls: list[ToolCall] = []
         self._facts = _PartialFacts(progress.facts)
         self._outputs: dict[str, Json] = {}
 
@@ -168,10 +170,14 @@ class _StepWork:
                 return self._oracle.absent(step, output)
         if rule := self._oracle.rules.outputs.get(name):
             return self._apply(rule)
-        branch, *others = possible_exits(step, self._progress.facts_with(self._outputs))
+        facts = self._progress.facts_with(self._sop, self._outputs, self.calls)
+        branch, *others = possible_exits(step, facts, self._progress.repeats)
         for stated, value in branch.finish_with if branch and not others else ():
             if normalize_name(stated) == name:
                 return value
+        is_stated = any(normalize_name(stated) == name for b in step.branches for stated, _ in b.finish_with)
+        if is_stated and branch and branch.limit is not None and not others:
+            return None  # a later pass through the step will state it
         raise _Lacking(f"step {step.number} yields `{output.name}`, which no tool or rule gives")
 
     def _apply(self, rule: Callable[[Facts], Json]) -> Json:

@@ -14,9 +14,31 @@ END = 0
 
 
 def successor(sop: Sop, step: Step, branch: Branch | None) -> int:
-    """Return the number of the step that one of a step's exits leads to, or END."""
-    target = branch.go_to if branch else step.number + 1
+    """Return the number of the step that one of a step's exits leads to, or END, once no item is left."""
+    target = branch.go_to if branch and not branch.next_item else _passed(sop, step, branch) + 1
     return target if target and target <= len(sop.steps) else END
+
+
+def successors(sop: Sop, step: Step, branch: Branch | None) -> set[int]:
+    """Return every step that an exit can lead to: also a loop's start, and past a loop with no items."""
+    if not sop.loops or (branch and branch.finishes):
+        return {successor(sop, step, branch)}
+    found: set[int] = set()
+    is_jump, arrival = bool(branch and branch.go_to), successor(sop, step, branch) or len(sop.steps) + 1
+    while True:
+        ending = (loop for loop in sop.loops if loop.last == arrival - 1 and loop.holds(step.number))
+        found.update(() if is_jump else (loop.first for loop in ending))
+        found.add(arrival if arrival <= len(sop.steps) else END)
+        loop = sop.steps[arrival - 1].loop if arrival <= len(sop.steps) else None
+        if loop is None or loop.holds(step.number):
+            return found
+        is_jump, arrival = False, loop.last + 1
+
+
+def _passed(sop: Sop, step: Step, branch: Branch | None) -> int:
+    """Return the last step that an exit without a jump leaves behind."""
+    around = (loop.last for loop in reversed(sop.loops) if branch and loop.holds(step.number))
+    return next(around, step.number)
 
 
 def dataflow(
@@ -37,8 +59,8 @@ def dataflow(
     edges: dict[int, list[tuple[Step, Branch | None, int]]] = defaultdict(list)
     for step in sop.steps:
         for branch in exits(step):
-            ends = step.number, successor(sop, step, branch)
-            edges[ends[backward]].append((step, branch, ends[not backward]))
+            for ends in ((step.number, target) for target in sorted(successors(sop, step, branch))):
+                edges[ends[backward]].append((step, branch, ends[not backward]))
     first = END if backward else 1
     values, waiting = {first: boundary}, [(0, first)]
     while waiting:
@@ -63,4 +85,11 @@ def tools_ahead(sop: Sop) -> dict[int, tuple[frozenset[str], frozenset[str]]]:
         lambda step, _, ahead: (ahead[0].union(step.required_tools), ahead[1].union(step.required_tools)),
         lambda one, other: (one[0] & other[0], one[1] | other[1]),
         backward=True,
+    )
+
+
+def earliest_ahead(sop: Sop) -> dict[int, int]:
+    """Return, for each step, the lowest number of a step that can still be visited from there."""
+    return dataflow(
+        sop, len(sop.steps) + 1, lambda step, _, ahead: min(step.number, ahead), min, backward=True
     )

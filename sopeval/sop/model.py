@@ -1,13 +1,14 @@
 """A parsed SOP. Every delivery mode renders its text from this one object."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from sopeval.core.values import Json, as_object, normalize_name
-from sopeval.sop.conditions import Comparison
+from sopeval.sop.conditions import Comparison, Conditions, comparisons
 
-Kind = Literal["text", "number", "yes/no", "list", "one of"]
+Kind = Literal["text", "number", "yes/no", "list", "set", "one of"]
 
 
 class Line(NamedTuple):
@@ -21,6 +22,12 @@ class ToolUse:
     name: str
     optional: bool
     line: int
+    alternatives: tuple[str, ...] = ()
+    """Tools that may be called in its place."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.alternatives
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,15 @@ class Output:
 
     def find_in(self, result: Json) -> Json:
         """Return this output's value in its tool's result. Raises KeyError if the result lacks it."""
-        if (value := as_object(result)) is None:
-            return result
-        for name in self.result_path or (self.name,):
-            value = _search(value, normalize_name(name))
-        return value
+        value = as_object(result)
+        return result if value is None else find_field(value, self.result_path or (self.name,))
+
+
+def find_field(value: Json, path: Sequence[str]) -> Json:
+    """Return the value under a path of names, each at any depth. Raises KeyError if there is none."""
+    for name in path:
+        value = _search(value, normalize_name(name))
+    return value
 
 
 def _search(value: Json, wanted: str) -> Json:
@@ -58,12 +69,54 @@ def _search(value: Json, wanted: str) -> Json:
 
 @dataclass(frozen=True)
 class Branch:
-    """A line under **Next**. With no `go_to`, it finishes the SOP."""
+    """A line under **Next**. With neither `go_to` nor `next_item`, it finishes the SOP."""
 
-    conditions: tuple[Comparison, ...]
+    conditions: Conditions
     go_to: int | None
     finish_with: tuple[tuple[str, str], ...]
     line: int
+    limit: int | None = None
+    """For a line that goes back: how often it may be taken."""
+    next_item: bool = False
+
+    @property
+    def tests(self) -> list[Comparison]:
+        return list(comparisons(self.conditions))
+
+    @property
+    def finishes(self) -> bool:
+        return self.go_to is None and not self.next_item
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A **For each** line: the steps from `first` to `last` are done for each `item` in the list `source`."""
+
+    item: str
+    source: str
+    first: int
+    last: int
+    line: int
+
+    def holds(self, step: int) -> bool:
+        return self.first <= step <= self.last
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A bullet under **Rules**, which holds for every call to `tool` in the conversation."""
+
+    kind: str
+    """`before`, `after`, `never`, `at most` or `only if`."""
+    tool: str
+    text: str
+    line: int
+    others: tuple[str, ...] = ()
+    """The tools of which one must come before or after."""
+    same: tuple[str, ...] = ()
+    """The arguments that the two calls share, or for each value of which `limit` holds."""
+    limit: int = 0
+    conditions: Conditions = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +130,8 @@ class Step:
     line: int
     prose: tuple[Line, ...] = ()
     """Each bullet or paragraph that is not markup, on one line."""
+    loop: Loop | None = None
+    """The for-each that starts here."""
 
     @cached_property
     def text(self) -> str:
@@ -89,13 +144,19 @@ class Step:
     @cached_property
     def named_tools(self) -> list[str]:
         """The tools that the step lists, or takes an output from."""
-        names = (*(use.name for use in self.tools), *(output.tool for output in self.outputs))
+        names = (
+            *(name for use in self.tools for name in use.names),
+            *(output.tool for output in self.outputs),
+        )
         return list(dict.fromkeys(filter(None, names)))
 
     @cached_property
     def exits(self) -> tuple[Branch | None, ...]:
         """Each way out: the Next lines down to an Otherwise, or else all of them and None, for no match."""
-        last = next((i for i, branch in enumerate(self.branches) if not branch.conditions), None)
+        last = next(
+            (i for i, branch in enumerate(self.branches) if not branch.conditions and branch.limit is None),
+            None,
+        )
         return (*self.branches, None) if last is None else self.branches[: last + 1]
 
 
@@ -107,6 +168,15 @@ class Sop:
     steps: tuple[Step, ...]
     informal_answers: tuple[Output, ...] = ()
     """The answer of an informal SOP, which is all preamble and has no step to declare it."""
+    language: int = 1
+    rules: tuple[Rule, ...] = ()
+    rules_text: str = ""
+    """The Rules section as it is written, prose included. It is part of the preamble."""
+
+    @property
+    def source(self) -> str:
+        """`text`, with the front matter that it needs to be parsed again."""
+        return self.text if self.language == 1 else f"---\nlanguage: {self.language}\n---\n{self.text}"
 
     @cached_property
     def text(self) -> str:
@@ -124,19 +194,53 @@ class Sop:
         return next((own for own in self.answer_fields if normalize_name(own) == normalize_name(name)), name)
 
     @cached_property
+    def outputs_by_name(self) -> dict[str, Output]:
+        """Each output's last declaration, by `normalize_name`."""
+        return {normalize_name(output.name): output for step in self.steps for output in step.outputs}
+
+    @cached_property
+    def rules_by_tool(self) -> dict[str, list[Rule]]:
+        return {rule.tool: [each for each in self.rules if each.tool == rule.tool] for rule in self.rules}
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        return [step.loop for step in self.steps if step.loop]
+
+    @cached_property
+    def repeats_steps(self) -> bool:
+        """True if a task may visit a step more than once."""
+        return bool(self.loops) or any(b.limit is not None for step in self.steps for b in step.branches)
+
+    @cached_property
+    def names_tools(self) -> bool:
+        """False for an SOP that names no required tool, which is not to say that it needs none."""
+        return any(step.required_tools for step in self.steps)
+
+    @cached_property
     def tested_inputs(self) -> list[str]:
-        """The names that Next lines test although no step yields them."""
-        yielded = {normalize_name(output.name) for step in self.steps for output in step.outputs}
-        return list(dict.fromkeys(t.name for t in self._tests if normalize_name(t.name) not in yielded))
+        """The names that Next lines test, or that loops go over, although no step yields them."""
+        names = [
+            *(test.name for test in self._tests if not test.tests_failure),
+            *(loop.source for loop in self.loops),
+        ]
+        given = {*self.outputs_by_name, *(normalize_name(loop.item) for loop in self.loops)}
+        return list(dict.fromkeys(name for name in names if normalize_name(name) not in given))
+
+    @cached_property
+    def tested_tools(self) -> set[str]:
+        """The tools whose failure a Next line tests."""
+        return {test.name for test in self._tests if test.tests_failure}
 
     @cached_property
     def ordered_names(self) -> set[str]:
-        """The normalized names that a Next line compares with a number."""
-        return {normalize_name(test.name) for test in self._tests if test.is_ordering}
+        """The normalized names that a Next line puts in order against another value."""
+        tests = [test for test in self._tests if test.is_ordering]
+        others = (test.value for test in tests if test.operands[0].kind != "literal")
+        return set(map(normalize_name, (*(test.name for test in tests), *others)))
 
     @property
     def _tests(self) -> list[Comparison]:
-        return [test for step in self.steps for branch in step.branches for test in branch.conditions]
+        return [test for step in self.steps for branch in step.branches for test in branch.tests]
 
     @property
     def is_branching(self) -> bool:

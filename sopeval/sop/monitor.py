@@ -4,17 +4,19 @@ The ground truth is out of reach here. A reason names what is missing or wrong, 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
+from sopeval.core.answers import pick_fields
 from sopeval.core.records import ToolCall
 from sopeval.core.tools import ToolSpec, result_value
 from sopeval.core.values import Json, canonical, normalize_name, number, to_text, values_equal
-from sopeval.sop.conditions import is_dressed_number
-from sopeval.sop.engine import CannotFollow, Visit, advance, possible_exits, start
-from sopeval.sop.graph import END, successor
-from sopeval.sop.model import Output, Sop
+from sopeval.sop.conditions import as_list, is_dressed_number
+from sopeval.sop.engine import CannotFollow, Progress, Visit, advance, possible_exits, start, take_exit
+from sopeval.sop.model import Branch, Output, Sop, ToolUse
+from sopeval.sop.rule_monitor import RuleMonitor
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
 
@@ -30,15 +32,43 @@ class Monitor:
     ) -> None:
         """`id_name` is the input that identifies the task. If it is not among `inputs`, a call sets it."""
         self.sop, self.progress = sop, start(sop, inputs)
-        self.step = sop.steps[0]
+        self.step = self.progress.step or sop.steps[-1]
         """The open step, or the last one once the SOP has ended."""
         self.calls: list[ToolCall] = []
         """The open step's calls."""
+        self.rules = RuleMonitor(sop, specs)
         self._specs, self._id_name = specs, id_name and normalize_name(id_name)
+        self._writes = {name for name, spec in specs.items() if spec.writes}
         self._results: list[tuple[str, Json]] = []  # of those calls, by tool
         self._early: list[ToolCall] = []  # calls made ahead of their step
         self._given_in: dict[str, int] = {}  # the step that gave each output
         self._questioned: set[tuple[str, object]] = set()
+
+    def breach(self, call: ToolCall, *, is_step_open: bool) -> str | None:
+        """Return why a call may not run: it would break a rule, or it writes out of place."""
+        if broken := self.rules.broken_by(call, self.progress.facts):
+            return f"This call would break a rule: {' '.join(rule.text for rule in broken)}"
+        step = self.step
+        if call.name not in self._writes or not any(each.tools for each in self.sop.steps):
+            return None
+        use = next((use for use in step.tools if call.name in use.names), None)
+        if use is None or not (is_step_open and self.progress.step):
+            return f"{call.name} changes things, so it may be called only in an open step that lists it."
+        # What the step reads first must have come back, and what it writes first must have been tried.
+        seen = [c for c in self.calls if c.name in self._writes or call.turn is None or c.turn != call.turn]
+        if first := self._unmet(step.tools[: step.tools.index(use)], seen):
+            return f"{call.name} changes things. First call {', '.join(first)}, and read the result."
+        for made in (made for made in self.calls if made.ok and made.name in use.names):
+            if made.name != call.name or values_equal(made.arguments, call.arguments):
+                return f"This step has already called {made.name}, which changes things."
+        for item in self.progress.items:
+            given, due = (
+                pick_fields(call.arguments, [item.loop.item]),
+                self.progress.facts[normalize_name(item.loop.item)],
+            )
+            if not all(values_equal(value, due) for value in given.values()):
+                return f"{call.name} changes things, and this is not the turn of that {item.loop.item}."
+        return None
 
     def objection(self, arguments: Mapping[str, Json]) -> str | None:
         """Return why a call with these arguments would be no evidence for this task, if it would not."""
@@ -63,6 +93,11 @@ class Monitor:
 
     def observe(self, call: ToolCall, *, in_step: bool = False) -> None:
         """Take in a call and its result. One that the open step does not use waits for a step that does."""
+        self.rules.observe(call, self.progress.facts)
+        if not call.refused:
+            self._claim(call, in_step)
+
+    def _claim(self, call: ToolCall, in_step: bool = False) -> None:
         for name, value in call.arguments.items():
             if call.ok and normalize_name(name) == self._id_name:
                 self.progress = replace(self.progress, facts={self._id_name: value, **self.progress.facts})
@@ -89,19 +124,34 @@ class Monitor:
         }
         outputs |= {output.name: None for output in step.outputs if output.name not in outputs}
         try:
-            (self.progress,) = advance(self.sop, self.progress, outputs, self.calls)
+            (progress,) = advance(self.sop, self.progress, outputs, self.calls)
         except CannotFollow as problem:
             raise Refusal(f"The report cannot be used: {problem}.") from None
-        self._given_in |= {normalize_name(name): step.number for name in outputs}
-        if self.progress.step:
-            self.step, self.calls, self._results, self._questioned = self.progress.step, [], [], set()
-            early, self._early = self._early, []
+        return self._move_to(progress)
+
+    def exits_for(self, outputs: Mapping[str, Json]) -> list[Branch | None]:
+        """Return the open step's exits that these outputs allow. Any other output is unknown."""
+        facts = self.progress.facts_with(self.sop, outputs, self.calls)
+        return possible_exits(self.step, facts, self.progress.repeats)
+
+    def close_on_trust(self, outputs: Mapping[str, Json], branch: Branch | None) -> Visit:
+        """Leave the open step by this exit, with nothing checked. Raises CannotFollow."""
+        return self._move_to(take_exit(self.sop, self.progress, branch, outputs, self.calls)[0])
+
+    def _move_to(self, progress: Progress) -> Visit:
+        self.progress, visit = progress, progress.path[-1]
+        self._given_in |= {normalize_name(name): visit.step.number for name in visit.outputs}
+        if progress.step:
+            self.step, self.calls, self._results, self._questioned = progress.step, [], [], set()
+            # In a loop, or before a write, a result that was fetched ahead of its step may be out of date.
+            is_stale = self.sop.repeats_steps or any(call.name in self._writes for call in visit.calls)
+            early, self._early = [] if is_stale else self._early, []
             for call in early:
                 if call.name in self.step.named_tools and not self.objection(call.arguments):
-                    self.observe(call)
+                    self._claim(call)
                 else:
                     self._early.append(call)
-        return self.progress.path[-1]
+        return visit
 
     def require_tools(self) -> None:
         if pending := self.pending:
@@ -111,8 +161,11 @@ class Monitor:
     @property
     def pending(self) -> list[str]:
         """The required tools that have not been called properly yet."""
-        tried = {call.name for call in self.calls if self._is_proper(call)}
-        return [name for name in self.step.required_tools if name not in tried]
+        return self._unmet(self.step.tools, self.calls)
+
+    def _unmet(self, uses: Sequence[ToolUse], calls: Sequence[ToolCall]) -> list[str]:
+        tried = {call.name for call in calls if self._is_proper(call)}
+        return [" or ".join(use.names) for use in uses if not use.optional and tried.isdisjoint(use.names)]
 
     @property
     def found(self) -> dict[str, Json]:
@@ -136,21 +189,33 @@ class Monitor:
         The step's last tool must give one of them, which shows that no call is still to come.
         """
         step = self.step
-        is_last_read = bool(step.tools) and any(o.tool == step.tools[-1].name for o in step.outputs)
+        is_last_read = bool(step.tools) and any(o.tool in step.tools[-1].names for o in step.outputs)
         return is_last_read and not self.pending and not self.asked
 
     @property
     def may_end(self) -> bool:
         """True if the SOP ends in the open step, for some values of the outputs that no result holds."""
-        exits = possible_exits(self.step, self.progress.facts_with(self.found))
-        return any(successor(self.sop, self.step, branch) == END for branch in exits)
+        found = self.found
+        states = (take_exit(self.sop, self.progress, branch, found) for branch in self.exits_for(found))
+        with suppress(CannotFollow):
+            return any(state.step is None for each in states for state in each)
+        return False
+
+    @property
+    def is_final(self) -> bool:
+        """True if the open step is the SOP's last, with no item left and no line that goes back."""
+        goes_back = any(branch.go_to for branch in self.step.branches)
+        is_last_item = all(item.is_last for item in self.progress.items)
+        return self.step is self.sop.steps[-1] and is_last_item and not goes_back
 
     def reads_as_report(self, text: str) -> bool:
         """True if words that an agent wrote unasked hold the step's outputs, and are not mere talk."""
         asked = self.asked
         if self.pending or not text.strip():
             return False
-        is_bare = len(asked) == 1 and asked[0].kind not in ("text", "list") and is_of_type(asked[0], text)
+        is_bare = (
+            len(asked) == 1 and asked[0].kind not in ("text", "list", "set") and is_of_type(asked[0], text)
+        )
         return not asked or is_bare or bool(read_report(text, self.step.outputs))
 
     def _is_proper(self, call: ToolCall) -> bool:
@@ -179,7 +244,11 @@ class Monitor:
             self._evidence(output) or self._held(output) or [None, *(p for r in results for p in _parts(r))]
         )
         for option in reversed(options):
-            if values_equal(value, option) or _is_rounded(value, option):
+            if (
+                values_equal(value, option)
+                or _is_rounded(value, option)
+                or (output.kind == "set" and _is_reordered(value, option))
+            ):
                 return option
             if (
                 is_dressed_number(option)
@@ -194,7 +263,8 @@ class Monitor:
         raise Refusal(f"{output.name} does not agree with what {output.tool} returned.{hint}")
 
     def _results_of(self, tool: str | None) -> list[Json]:
-        return [result for name, result in self._results if name == tool]
+        names = next((use.names for use in self.step.tools if tool in use.names), (tool,))
+        return [result for name, result in self._results if name in names]
 
     def _evidence(self, output: Output) -> list[Json]:
         """Return `_held`, less any such as `$1,200` that a Next line must order. The agent reads those."""
@@ -212,6 +282,11 @@ class Monitor:
             is_bare = value is result and is_of_type(output, value)  # it came as text, whatever it is
             values.append(as_declared(output, value) if is_bare else value)
         return values
+
+
+def _is_reordered(reported: Json, exact: Json) -> bool:
+    one, other = as_list(reported), as_list(exact)
+    return one is not None and other is not None and set(map(canonical, one)) == set(map(canonical, other))
 
 
 def _is_rounded(reported: Json, exact: Json) -> bool:

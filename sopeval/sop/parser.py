@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import cast
 
 import yaml
 from markdown_it import MarkdownIt
@@ -14,9 +13,9 @@ from markdown_it.rules_block import StateBlock, html_block
 
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
-from sopeval.core.values import normalize_name, number
-from sopeval.sop.conditions import Comparison, Operator
-from sopeval.sop.model import Branch, Kind, Line, Output, Sop, Step, ToolUse
+from sopeval.core.values import normalize_name
+from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_rule, read_tools
+from sopeval.sop.model import Line, Loop, Sop, Step
 
 LARGEST_SOP = 2 * MEGABYTE
 _STEP_HEADING = re.compile(r"###\s+(?:step\s+)?([0-9]{1,6})\s*[:.)](?![0-9])(.*)", re.IGNORECASE)
@@ -27,28 +26,13 @@ _LOOSE_HEADING = re.compile(
 )
 LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
 _BULLET = re.compile(r"\s*(?:[-*+]|[0-9]+[.)])\s+(.*)")
-
-# The grammar of tools, outputs and Next lines.
-_TOOL = re.compile(r"`([^`]+)`(\s*\(optional\))?", re.IGNORECASE)
-_OUTPUT = re.compile(r"`([^`]+)`\s*\(((?:[^()]|\([^()]*\))*)\)\s*:?(.*)")
-_SOURCE = re.compile(r"from\s+`([^`]+)`", re.IGNORECASE)
-_VALUE = r"(?:`([^`]*)`|([^\s,`]+))"
-_TEST = rf"`([^`]+)` (is not|is below|is above|is at least|is at most|is) {_VALUE}"
-_SETTING = rf"`([^`]+)` ?= ?{_VALUE}"
-_BRANCH = re.compile(
-    rf"(?:if (?P<tests>{_TEST}(?: and {_TEST})*),? (?:then )?|otherwise,? )?"
-    rf"(?:go to step (?P<target>[0-9]{{1,6}})"
-    rf"|finish(?: with (?P<settings>{_SETTING}(?:(?:,| and|, and) {_SETTING})*))?)",
-    re.IGNORECASE,
+_HEADING = re.compile(r"#{1,6}\s")
+_RULES_HEADING = re.compile(r"#{1,6}\s+\**rules:?\**:?\s*#*", re.IGNORECASE)
+# A label that is misspelt, lacks its bold or holds the whole line.
+_LOOSE_LOOP = re.compile(
+    r"\**for[ -]?(?:each|every)(?:\**:|\*\*)\**(.*)|\*\*for[ -]?(?:each|every) (.*)", re.IGNORECASE
 )
-_PLAIN_KINDS = ("text", "number", "yes/no", "list")
-
-
-class SopSyntaxError(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(line, problem)
-        self.line = line
-        self.problem = problem
+_LOOP_LABELS = ("for each", "foreach", "for every")
 
 
 class UnreadableSop(UsageError):
@@ -68,29 +52,47 @@ def parse_sop(text: str, path: Path) -> Sop:
     """Parse a whole SOP. `path` is for messages, and names an SOP that has no front matter."""
     try:
         front, lines = _front_matter(text.split("\n"))
-        preamble, written = _split(lines, _STEP_HEADING)
+        language = _language(front.get("language", "1"))
+        lines, section = _rules_first(lines) if language > 1 else (lines, [])
+        preamble, written = _split(lines, _STEP_HEADING, language)
         if not written:
-            preamble, written = _split(lines, _LOOSE_HEADING)
+            preamble, written = _split(lines, _LOOSE_HEADING, language)
         elif written[0].number > 1:
             _refuse_stray_heading(lines, written[0])
         _refuse_unclosed_quote(lines)
-        if not written:
-            raise SopSyntaxError(1, "no steps found. Start each with a heading such as `### 1. Check stock`")
+        outputs = {normalize_name(output.name) for step in written for output in step.outputs}
+        bullets = (
+            item for _, item in _items("", [line for line in section if not _HEADING.match(line.text)])
+        )
+        rules = tuple(filter(None, (read_rule(item, outputs) for item in bullets)))
+        if not written and not rules:
+            hint = (
+                ", or put `language: 2` in the front matter of a file of Rules"
+                if _rules_first(lines)[1] and language == 1
+                else ""
+            )
+            raise SopSyntaxError(
+                1, f"no steps found. Start each with a heading such as `### 1. Check stock`{hint}"
+            )
         sop = Sop(
             name=front.get("name") or path.name.removesuffix(".md").removesuffix(".sop"),
             version=_version(front.get("version", "1")),
             preamble=preamble,
             steps=tuple(_by_position(written)),
+            language=language,
+            rules=rules,
+            rules_text="\n".join(line.text for line in section).strip(),
         )
         _check_branches(sop)
+        _check_loops(sop)
     except SopSyntaxError as error:
         raise UnreadableSop(path, error.line, error.problem) from None
     return sop
 
 
-def steps_in(text: str) -> list[Step]:
+def steps_in(text: str, language: int = 1) -> list[Step]:
     """Return the steps that any text quotes, numbered as their headings are."""
-    return _split(markdown_lines(text.split("\n")), _STEP_HEADING)[1]
+    return _split(markdown_lines(text.split("\n")), _STEP_HEADING, language)[1]
 
 
 def markdown_lines(raw: Sequence[str], start: int = 1) -> list[Line]:
@@ -150,7 +152,34 @@ def _version(written: str) -> int:
     return int(match[1])
 
 
-def _split(lines: list[Line], heading: re.Pattern[str]) -> tuple[str, list[Step]]:
+def _language(written: str) -> int:
+    if written not in ("1", "2"):
+        raise SopSyntaxError(2, f"the language is {written!r}. Use 1 or 2, or upgrade sopeval")
+    return int(written)
+
+
+def _rules_first(lines: list[Line]) -> tuple[list[Line], list[Line]]:
+    """Return the lines with any Rules moved before the steps, where every mode shows them, and the Rules."""
+    rest: list[Line] = []
+    section: list[Line] = []
+    level, first_step, is_late = 0, None, False
+    for line in lines:
+        is_step = not line.quoted and bool(_STEP_HEADING.match(line.text) or _LOOSE_HEADING.match(line.text))
+        depth = len(line.text.split()[0]) if not line.quoted and _HEADING.match(line.text) else 0
+        if depth and _RULES_HEADING.fullmatch(line.text):
+            level, is_late = depth, is_late or first_step is not None
+        elif is_step or 0 < depth <= level:
+            level = 0
+        if is_step and first_step is None:
+            above = [index for index, earlier in enumerate(rest) if earlier.text][-1:]  # as in `## Steps`
+            first_step = above[0] if above and _HEADING.match(rest[above[0]].text) else len(rest)
+        (section if level else rest).append(line)
+    if not is_late:
+        return lines, section
+    return [*rest[:first_step], *section, Line(section[-1].number, ""), *rest[first_step:]], section
+
+
+def _split(lines: list[Line], heading: re.Pattern[str], language: int) -> tuple[str, list[Step]]:
     """Return the text before the first step, and the steps as they are numbered there."""
     headings = [
         (index, match)
@@ -158,9 +187,15 @@ def _split(lines: list[Line], heading: re.Pattern[str]) -> tuple[str, list[Step]
         if not line.quoted and (match := heading.match(line.text))
     ]
     bounds = [index for index, _ in headings] + [len(lines)]
-    steps = [
-        _step(int(match[1]), match[2].strip(), lines[index].number, lines[index + 1 : end])
+    parsed = [
+        _step(int(match[1]), match[2].strip(), lines[index].number, lines[index + 1 : end], language)
         for (index, match), end in zip(headings, bounds[1:], strict=True)
+    ]
+    # A Next line is read last, since a word in it may name any step's output.
+    outputs = {normalize_name(output.name) for step, _ in parsed for output in step.outputs}
+    steps = [
+        replace(step, branches=tuple(read_branch(item, language, step.number, outputs) for item in items))
+        for step, items in parsed
     ]
     return "\n".join(line.text for line in lines[: bounds[0]]).strip(), steps
 
@@ -182,7 +217,7 @@ def _refuse_unclosed_quote(lines: list[Line]) -> None:
 
 def _by_position(written: list[Step]) -> Iterator[Step]:
     """Yield the steps numbered by position. With a jump in the SOP, a stray number is refused."""
-    has_jumps = any(branch.go_to for step in written for branch in step.branches)
+    has_jumps = any(step.loop or any(branch.go_to for branch in step.branches) for step in written)
     for position, step in enumerate(written, 1):
         if has_jumps and step.number != position:
             raise SopSyntaxError(step.line, f"step {position} is numbered {step.number}. Renumber the steps")
@@ -193,11 +228,12 @@ def _check_branches(sop: Sop) -> None:
     answers = {normalize_name(name) for name in sop.answer_fields}
     for step in sop.steps:
         for branch in step.branches:
-            if branch.go_to is not None and not step.number < branch.go_to <= len(sop.steps):
+            lowest = step.number + 1 if branch.limit is None else 1
+            if branch.go_to is not None and not lowest <= branch.go_to <= len(sop.steps):
                 raise SopSyntaxError(
                     branch.line,
                     f"step {step.number} of {len(sop.steps)} cannot go to step {branch.go_to}. "
-                    "Jump only to a later step",
+                    + ("Jump only to a later step" if sop.language == 1 else "Name a step that exists"),
                 )
             for name, _ in branch.finish_with:
                 if normalize_name(name) not in answers:
@@ -207,27 +243,62 @@ def _check_branches(sop: Sop) -> None:
                     )
 
 
-def _step(position: int, title: str, heading_line: int, lines: list[Line]) -> Step:
+def _check_loops(sop: Sop) -> None:
+    """Refuse a for-each that runs past the last step, straddles another, or is entered in its middle."""
+    around: list[Loop] = []
+    inside: dict[int, list[Loop]] = {}
+    for step in sop.steps:
+        around = [loop for loop in around if loop.holds(step.number)]
+        if loop := step.loop:
+            if loop.last > (end := around[-1].last if around else len(sop.steps)):
+                whole = "the loop around it" if around else "the SOP"
+                raise SopSyntaxError(
+                    loop.line, f"this loop runs past step {end}, where {whole} ends. End it by then"
+                )
+            around.append(loop)
+        inside[step.number] = around
+    for step in sop.steps:
+        for branch in step.branches:
+            if branch.next_item and not inside[step.number]:
+                raise SopSyntaxError(
+                    branch.line, "this step is in no loop, so it has no next item. Add **For each:**"
+                )
+            for loop in inside.get(branch.go_to or 0, ()):
+                if not loop.holds(step.number) and branch.go_to != loop.first:
+                    raise SopSyntaxError(
+                        branch.line, f"this jumps into the middle of a loop. Go to step {loop.first}"
+                    )
+
+
+def _step(
+    position: int, title: str, heading_line: int, lines: list[Line], language: int
+) -> tuple[Step, list[Line]]:
+    """Return a step without its branches, and its Next lines."""
     items = [item for label, block in split_blocks(lines) for item in _items(label, block)]
 
-    def under(label: str) -> list[Line]:
-        return [item for name, item in items if name == label]
+    def under(*labels: str) -> list[Line]:
+        return [item for name, item in items if name in labels]
 
-    outputs = {item: output for item in under("expected output") if (output := _output(item))}
-    return Step(
+    loose = {item: m for _, item in items if (m := _LOOSE_LOOP.fullmatch(item.text))}
+    loops = [
+        *under(*_LOOP_LABELS)[:1],
+        *(Line(i.number, (m[1] or m[2] or "").strip(" *:")) for i, m in loose.items()),
+    ]
+    if language > 1 and len(loops) > 1:
+        raise SopSyntaxError(loops[1].number, "a step starts only one loop. Give this one a step of its own")
+    outputs = {item: output for item in under("expected output") if (output := read_output(item, language))}
+    step = Step(
         number=position,
         title=title,
         body="\n".join(line.text for line in lines).rstrip(),
-        tools=tuple(
-            ToolUse(name, bool(optional), item.number)
-            for item in under("tools")
-            for name, optional in _TOOL.findall(item.text)
-        ),
+        tools=tuple(use for item in under("tools") for use in read_tools(item, language)),
         outputs=tuple(outputs.values()),
-        branches=tuple(_branch(item) for item in under("next")),
+        branches=(),
         line=heading_line,
         prose=tuple(item for label, item in items if label not in ("tools", "next") and item not in outputs),
+        loop=read_loop(loops[0], position) if loops and language > 1 else None,
     )
+    return step, under("next")
 
 
 def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
@@ -252,62 +323,3 @@ def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
             items.append((label, line))
             continues = True
     return ((name, Line(item.number, " ".join(item.text.split()))) for name, item in items)
-
-
-def _output(item: Line) -> Output | None:
-    """Parse a declared output. Return None for free prose, which is legal and unchecked."""
-    if not (match := _OUTPUT.match(item.text)):
-        return None
-    kind, *traits = (part.strip() for part in match[2].split(";"))
-    labels: tuple[str, ...] = ()
-    if kind.casefold().startswith("one of:"):
-        labels = tuple(label for part in kind[len("one of:") :].split(",") if (label := part.strip(" `")))
-        kind = "one of"
-    elif kind.casefold() not in _PLAIN_KINDS:
-        if not traits:
-            return None
-        raise SopSyntaxError(item.number, f"{kind!r} is no type. Use text, number, yes/no, list or `one of:`")
-    tool, path, is_answer = None, [], False
-    for trait in traits:
-        if source := _SOURCE.fullmatch(trait):
-            tool, *path = source[1].split(".")
-        elif trait.casefold() == "answer":
-            is_answer = True
-        else:
-            raise SopSyntaxError(
-                item.number, f"cannot read {trait!r}. After the type, write from `tool` or answer"
-            )
-    return Output(
-        name=match[1],
-        kind=cast(Kind, kind.casefold()),
-        labels=labels,
-        tool=tool,
-        result_path=tuple(path),
-        is_answer=is_answer,
-        description=match[3].strip(),
-        line=item.number,
-    )
-
-
-def _branch(item: Line) -> Branch:
-    """Parse a Next line."""
-    if not (match := _BRANCH.fullmatch(item.text.removesuffix("."))):
-        raise SopSyntaxError(
-            item.number,
-            "cannot read this Next line. Write it like: If `status` is `unpaid`, go to step 4; "
-            "or: If `score` is at least `70`, finish with `decision` = `reject`",
-        )
-    conditions = tuple(
-        Comparison(name, cast(Operator, operator.casefold()), quoted or bare)
-        for name, operator, quoted, bare in re.findall(_TEST, match["tests"] or "", re.IGNORECASE)
-    )
-    for test in conditions:
-        if test.operator not in ("is", "is not") and number(test.value) is None:
-            raise SopSyntaxError(item.number, f"`{test.operator}` needs a number, not {test.value!r}")
-    settings = re.findall(_SETTING, match["settings"] or "")
-    return Branch(
-        conditions=conditions,
-        go_to=int(match["target"]) if match["target"] else None,
-        finish_with=tuple((name, quoted or bare) for name, quoted, bare in settings),
-        line=item.number,
-    )

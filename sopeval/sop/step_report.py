@@ -109,7 +109,7 @@ def _is_stated(mention: re.Match[str], output: Output) -> bool:
     """True if a mention gives the value, and does not only suppose one. Free text may itself hold an "if"."""
     text, start = mention.string, mention.start()
     before = text[max(0, start - _LONGEST_SENTENCE) : start].rpartition("\n")[2]
-    may_hold_if = output.kind in ("text", "list") or any(map(_PROVISO.match, output.labels))
+    may_hold_if = output.kind in ("text", "list", "set") or any(map(_PROVISO.match, output.labels))
     return not (_SUPPOSING.search(before) or (not may_hold_if and _PROVISO.match(text, mention.end())))
 
 

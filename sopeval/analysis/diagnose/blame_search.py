@@ -178,7 +178,7 @@ class SuspectFinder:
             if step.number in case.cleared:
                 continue
             turns = any(Edge(step, other) in target.exits for other in step.exits if other != branch)
-            tested = {normalize_name(test.name) for each in step.branches for test in each.conditions}
+            tested = {normalize_name(test.name) for each in step.branches for test in each.tests}
             later = case.route[place + 1 :] if Edge(step, branch) in target.exits else []
             levers = [
                 output

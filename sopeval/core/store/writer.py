@@ -150,9 +150,9 @@ class RunWriter(ExitStack):
                 raise UsageError(f"{path}, line {number}: {problem}. Mend or remove that line.") from None
 
 
-def is_grounded(correct: bool, coverage: float | None) -> bool | None:
-    """True for a grounded success at the default threshold, or None if the expected tools are unknown."""
-    return None if coverage is None else correct and coverage >= DEFAULT_THRESHOLD
+def is_grounded(correct: bool | None, coverage: float | None) -> bool | None:
+    """True for a grounded success at the default threshold, or None with no answer or expected tools."""
+    return None if coverage is None or correct is None else correct and coverage >= DEFAULT_THRESHOLD
 
 
 class JsonlAppender:

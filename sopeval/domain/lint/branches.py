@@ -82,7 +82,7 @@ def _labels_by_step(sop: Sop) -> Iterator[tuple[Step, Labels]]:
 
 def _unknown_labels(subject: Subject, step: Step, declared: Labels, answers: Labels) -> Iterator[Finding]:
     for branch in step.branches:
-        uses = [(test.name, test.value, declared) for test in branch.conditions if not test.is_ordering]
+        uses = [(test.name, test.value, declared) for test in branch.tests if not test.is_ordering]
         uses += [(name, value, answers) for name, value in branch.finish_with]
         for name, value, allowed in uses:
             labels = allowed.get(normalize_name(name))
@@ -95,7 +95,7 @@ def _probe(step: Step, labels: Labels) -> list[_Probe]:
     """Return the exit taken in each case, or nothing if there is no Next line or there are too many cases."""
     tests: dict[str, list[Comparison]] = {}
     for branch in step.branches:
-        for test in branch.conditions:
+        for test in branch.tests:
             tests.setdefault(normalize_name(test.name), []).append(test)
     values = {name: _samples(tests[name], labels.get(name, ())) for name in tests}
     if not step.branches or prod(map(len, values.values())) * sum(map(len, tests.values())) > _MOST_TESTS:
@@ -137,13 +137,13 @@ def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Fi
             yield subject.error(branch.line, "branch-overlap", f"This line is never taken: {cause}.", fix)
             continue
         for other in earlier:
-            tests = (*other.conditions, *branch.conditions)
+            tests = (*other.tests, *branch.tests)
             one_value = len({normalize_name(test.name) for test in tests}) == 1
             differ = (other.go_to, other.finish_with) != (branch.go_to, branch.finish_with)
             shared = [probes[i].case for i in sorted(covers[other] & covers[branch])]
             ranges = all(test.is_ordering for test in tests)
             if one_value and ranges and differ and not covers[other] <= covers[branch]:
-                name = normalize_name(branch.conditions[0].name)
+                name = normalize_name(branch.tests[0].name)
                 message = f"This line and line {other.line} both match when `{name}` is {shared[0][name]}."
                 fix = "Move one bound, so that each value has one outcome."
                 yield subject.warning(branch.line, "branch-overlap", message, fix)
@@ -177,7 +177,7 @@ def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Findin
 
 def _between_bounds(step: Step, missed: list[Case]) -> Case | None:
     """Return a missed case at a bound that both sides leave out, as `is below 70` and `is above 70` do."""
-    alone = [branch.conditions[0] for branch in step.branches if len(branch.conditions) == 1]
+    alone = [branch.tests[0] for branch in step.branches if len(branch.tests) == 1]
     below, above = (
         {(normalize_name(t.name), number(t.value)) for t in alone if t.operator == op}
         for op in ("is below", "is above")

@@ -108,7 +108,11 @@ def _unset_answers(subject: Subject, step: Step, flow: _Flow) -> Iterator[Findin
 
 def _tested_too_soon(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:
     for branch in step.branches:
-        for name in (test.name for test in branch.conditions if not flow.is_available(test.name, step)):
+        for name in (
+            test.name
+            for test in branch.tests
+            if not test.tests_failure and not flow.is_available(test.name, step)
+        ):
             known = [
                 other for other in (*subject.inputs, *subject.first_yield) if flow.is_available(other, step)
             ]

@@ -141,7 +141,7 @@ def _types(subject: Subject, domain: Domain) -> Iterator[Finding]:
                     fix = "Change the output's type, or the tool's schema."
                     yield subject.warning(output.line, "argument-conflict", message, fix)
         earlier.update((normalize_name(output.name), output) for output in step.outputs)
-        tested.update(normalize_name(test.name) for branch in step.branches for test in branch.conditions)
+        tested.update(normalize_name(test.name) for branch in step.branches for test in branch.tests)
 
 
 def _conflict(output: Output, schema: Json, any_label: bool) -> str | None:

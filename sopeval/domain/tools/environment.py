@@ -2,17 +2,17 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from sopeval.core.errors import BadCall, ToolError
 from sopeval.core.records import FAULT_KINDS, FaultKind
-from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, result_text
+from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, as_json, result_text
 from sopeval.core.values import Json, structure, to_text
 from sopeval.domain.tools.isolation import await_isolated, run_isolated
-from sopeval.domain.tools.tool import Dataset, Row, Tool
+from sopeval.domain.tools.tool import Dataset, Row, State, Tool
 
 
 class _PrivateRows(Sequence[Row]):
@@ -45,13 +45,26 @@ class _PrivateDataset(Dataset):
         return None if row is None else self.rows.own(row)
 
 
-class Environment:
-    """A domain's tools and one task's data. What a tool writes to a row stays in this one environment."""
+class TaskRow(dict[str, str]):
+    """What a domain's `setup` is given: the cells of a task that tools may read, by column."""
 
-    def __init__(self, tools: Mapping[str, Tool], data: Dataset) -> None:
-        rows = _PrivateRows(data)
+
+Setup = Callable[[TaskRow], Json]
+
+
+class Environment:
+    """A domain's tools with one task's data and state. What a tool changes stays in this one environment."""
+
+    def __init__(self, tools: Mapping[str, Tool], data: Dataset, setup: Setup | None = None) -> None:
+        rows, state = _PrivateRows(data), State(setup(TaskRow(data.current or {})) if setup else {})
         self.tools = tools
-        self.data: Dataset = _PrivateDataset(rows, data.upstream, data.current and rows.own(data.current))
+        self.data: Dataset = _PrivateDataset(
+            rows, data.upstream, data.current and rows.own(data.current), state=state
+        )
+
+    def snapshot(self) -> dict[str, Json] | None:
+        """Return a copy of the state, or None if no tool keeps one."""
+        return as_json(self.data.state) if any(tool.has_state for tool in self.tools.values()) else None
 
     @property
     def specs(self) -> list[ToolSpec]:

@@ -12,10 +12,12 @@ from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
 from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.store.manifest import digest
+from sopeval.core.tools import as_json
 from sopeval.core.values import Json, normalize_name, structure
 from sopeval.domain import sop_bench
 from sopeval.domain.model import DomainConfig, LookupConfig, SpecFile
 from sopeval.domain.python_file import LARGEST_MODULE, import_file, loading
+from sopeval.domain.tools.environment import Setup, TaskRow
 from sopeval.domain.tools.lookup import lookup
 from sopeval.domain.tools.tool import Tool, make_tool, tool
 
@@ -47,8 +49,10 @@ def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
     return _RELEASED_HASHES.get(current, current)
 
 
-def load_tools(folder: Path, config: DomainConfig) -> tuple[dict[str, Tool], str, SpecFile | None]:
-    """Return the tools by name, the source by which a run notices a change, and any toolspecs.json."""
+def load_tools(
+    folder: Path, config: DomainConfig
+) -> tuple[dict[str, Tool], str, SpecFile | None, Setup | None]:
+    """Return the tools by name, the source that a run hashes, any toolspecs.json and `setup`."""
     module, source = _module(folder, config)
     coded, spec_file = _marked_tools(module), None
     if not coded and (folder / sop_bench.SPECS_FILE).is_file():
@@ -56,6 +60,8 @@ def load_tools(folder: Path, config: DomainConfig) -> tuple[dict[str, Tool], str
     elif not coded and module is not None:
         with loading(module.__file__ or config.tools):
             coded = [tool(function) for function in sop_bench.public_functions(module).values()]
+    setup = _setup(module) if any(one.has_state for one in coded) else None
+    coded = [one for one in coded if not (setup and one.spec.name == "setup")]
     if not config.tools.startswith(_OUR_MOCKS):
         coded = [replace(one, timeout=config.tool_timeout) for one in coded]
     found = [*coded, *(_lookup(name, one, config) for name, one in config.lookups.items())]
@@ -64,7 +70,21 @@ def load_tools(folder: Path, config: DomainConfig) -> tuple[dict[str, Tool], str
 
         found += server_tools(config.mcp.command, config.mcp.url, folder, config.tool_timeout).values()
     source += "".join(one.model_dump_json() for one in config.lookups.values())
-    return _by_name(found, folder), source, spec_file
+    return _by_name(found, folder), source, spec_file, setup
+
+
+def _setup(module: ModuleType | None) -> Setup | None:
+    """Return the module's `setup(task)`, guarded so that it gives a copy of a dict or a clear error."""
+    if module is None or not inspect.isfunction(function := getattr(module, "setup", None)):
+        return None
+
+    def guarded(task: TaskRow) -> Json:
+        with loading(module.__file__ or module.__name__):
+            if not isinstance(state := function(task), Mapping):
+                raise TypeError(f"setup returns a {type(state).__name__}, and not a dict")
+            return as_json(dict(state))
+
+    return guarded
 
 
 def _module(folder: Path, config: DomainConfig) -> tuple[ModuleType | None, str]:

@@ -4,7 +4,8 @@ import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_type_hints
+from functools import partial
+from typing import Any, get_type_hints, overload
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
@@ -19,6 +20,19 @@ _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _UNPORTABLE = ("$defs", "title", "anyOf", "pattern")
 DEFAULT_TIMEOUT = 30.0
+
+
+class State(dict[str, Json]):
+    """JSON values that tools read and change, private to one trial.
+
+    A tool gets it by declaring a parameter of this type. It starts as what the domain's `setup(task)`
+    returns, or empty, and at the end it is compared with the faithful executor's.
+
+    Example:
+        @tool(writes=True)
+        def restart_node(node: str, state: State) -> None:
+            state.setdefault("restarted", []).append(node)
+    """
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,7 @@ class Dataset:
     upstream: bool = False
     current: Row | None = None
     _indexes: dict[str, dict[str, Row]] = field(default_factory=dict, repr=False, compare=False)
+    state: State = field(default_factory=State, repr=False, compare=False)
 
     def for_task(self, row: Row) -> "Dataset":
         return replace(self, current=row)
@@ -61,6 +76,7 @@ class Tool:
         spec: The name, description and argument schema that the model sees.
         run: Takes the dataset and a call's raw arguments. A ToolError that it raises goes to the model.
         timeout: Seconds for an isolated call of a user's tool. None for a built-in tool, run directly.
+        has_state: True if it takes the trial's `State`.
 
     Example:
         get_risk.run(Dataset(rows), {"order_id": "A1"})
@@ -69,13 +85,26 @@ class Tool:
     spec: ToolSpec
     run: Callable[[Dataset, Mapping[str, Json]], Json]
     timeout: float | None = None
+    has_state: bool = False
+
+    @property
+    def may_touch_the_world(self) -> bool:
+        """True for a writing tool whose effects may outlast its trial. Only an agent may call one."""
+        return self.spec.writes and not self.has_state and self.timeout is not None
 
 
-def tool(function: Callable[..., Json]) -> Tool:
+@overload
+def tool(function: Callable[..., Json], *, writes: bool = False) -> Tool: ...
+@overload
+def tool(*, writes: bool = False) -> Callable[[Callable[..., Json]], Tool]: ...
+def tool(
+    function: Callable[..., Json] | None = None, *, writes: bool = False
+) -> Tool | Callable[[Callable[..., Json]], Tool]:
     """Make a tool of a typed function, as a decorator.
 
     Args:
         function: May be async. Its docstring is the tool's description, and its type hints are the schema.
+        writes: True if a call changes things, as in `@tool(writes=True)`. It must then be on the task's path.
 
     Example:
         @tool
@@ -83,18 +112,24 @@ def tool(function: Callable[..., Json]) -> Tool:
             "Return an order's fraud score."
             return int(find_row(data, "order_id", order_id)["risk"])
     """
+    if function is None:
+        return partial(tool, writes=writes)
     hints = get_type_hints(function, include_extras=True)
     parameters = inspect.signature(function).parameters
-    injected = [name for name in parameters if hints.get(name) is Dataset]
+    injected = {name: hints[name] for name in parameters if hints.get(name) in (Dataset, State)}
     visible = {name: p for name, p in parameters.items() if name not in injected and p.kind not in _STARRED}
 
     def body(data: Dataset, arguments: dict[str, Json]) -> Json:
-        result = function(**dict.fromkeys(injected, data), **arguments)
+        given = {name: data.state if kind is State else data for name, kind in injected.items()}
+        result = function(**given, **arguments)
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
     types = {name: hints.get(name, str) for name in visible}
     defaults = {name: p.default for name, p in visible.items() if p.default is not p.empty}
-    return make_tool(function.__name__, " ".join((function.__doc__ or "").split()), types, body, defaults)
+    made = make_tool(function.__name__, " ".join((function.__doc__ or "").split()), types, body, defaults)
+    return Tool(
+        made.spec.model_copy(update={"writes": writes}), made.run, has_state=State in injected.values()
+    )
 
 
 def make_tool(

@@ -109,7 +109,7 @@ class ScoringPlan(Plan):
     def _plans(self) -> dict[str, SopPlan]:
         (tasks,), (mode,), settings = self.plan.task_sets, self.plan.modes.values(), self.plan.settings
         turns = settings.max_turns or default_max_turns(
-            tasks.domain, max(task.path_calls for task in tasks.tasks)
+            tasks.domain, max(task.path_turns for task in tasks.tasks)
         )
         settings = settings.model_copy(update={"max_turns": turns})
         return {

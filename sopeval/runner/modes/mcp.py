@@ -20,6 +20,7 @@ async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
     domain, policy = episode.domain, POLICIES[name]
     run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column)
     episode.steps, episode.verified = run.steps, policy.verify
+    run.turn = lambda: len(episode.replies)
     async with connect(make_server(run)) as server:
         if policy.fresh:
             scope = (_Scoped if policy.scope else _Fresh)(episode, run, server)
@@ -49,18 +50,19 @@ class _Fresh(Guide):
         self._server = server
         self._by_name = {spec.name: spec for spec in server.specs}
         self._shown: int | None = 0  # the step in the model's context
+        self._released = 0  # how many steps had been released by then, since one step may come twice running
         self._reply: dict[str, Json] = {}
 
     @property
     def specs(self) -> list[ToolSpec]:
         run = self._run
         tools = [self._by_name[name] for name in run.offered]
-        if run.due and run.due < len(run.sop.steps):
+        if run.due and not run.at_last_step:
             tools.append(report_spec(run.sop.steps[run.due - 1].outputs, names_next=True))
         return [*tools, submit_spec(run.sop)]
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
-        if self._run.due not in (self._shown, None):  # the rest of a turn whose report was accepted
+        if self._run.due and self._is_stale:  # the rest of a turn whose report was accepted
             return ToolResult.failure(f"Step {self._shown} is closed, and the next has not been shown yet.")
         if name == REPORT_STEP:
             return await self.report(to_text(self._as_report(arguments)))
@@ -68,6 +70,11 @@ class _Fresh(Guide):
         if name == RUN_SOP and result.ok:
             self._reply = json.loads(result.text)
         return result
+
+    @property
+    def _is_stale(self) -> bool:
+        """True if the step in the model's context has been closed."""
+        return (self._run.due, len(self._run.steps)) != (self._shown, self._released)
 
     def _as_report(self, arguments: Mapping[str, Json]) -> Json:
         return dict(arguments)
@@ -79,7 +86,7 @@ class _Fresh(Guide):
         )
 
     def fresh_context(self) -> list[Message]:
-        run, self._shown = self._run, self._run.due
+        run, self._shown, self._released = self._run, self._run.due, len(self._run.steps)
         parts = [write_facts(self._reply["facts"]), self._reply["instruction"], self._order()]
         system = f"{self.role(run.sop)}\n\n{run.sop.preamble}".strip()
         self._episode.decided_by = "server" if run.shows_answer else "model"
@@ -91,7 +98,7 @@ class _Fresh(Guide):
     def _is_report(self, text: str) -> bool:
         run = self._run
         return bool(
-            run.due and run.due < len(run.sop.steps) and read_report(text, run.sop.steps[run.due - 1].outputs)
+            run.due and not run.at_last_step and read_report(text, run.sop.steps[run.due - 1].outputs)
         )
 
     async def on_prose(self, text: str, messages: list[Message]) -> bool:
@@ -103,7 +110,7 @@ class _Fresh(Guide):
         return True
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
-        return messages if self._run.due == self._shown else self.fresh_context()
+        return self.fresh_context() if self._is_stale else messages
 
 
 class _Scoped(_Fresh):
@@ -144,11 +151,11 @@ class _Scoped(_Fresh):
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
         run = self._run
-        if run.due == self._shown and run.can_close:
+        if not self._is_stale and run.can_close:
             await self.report("{}")
         if run.failure:
             return Outcome("no_answer", error=run.failure)
-        if run.due != self._shown:
+        if self._is_stale:
             return self.fresh_context()
         if run.due and messages[-1]["role"] == "tool":  # left unprompted, a small model retells the result
             pending = run.monitor.pending

@@ -29,4 +29,6 @@ async def _follow(episode: Episode, *parts: str) -> Outcome:
 
 def _informal(episode: Episode) -> str:
     assert episode.informal_sop is not None  # find_modes has seen to it
-    return read_text(episode.informal_sop, LARGEST_SOP).strip()
+    return (
+        f"{read_text(episode.informal_sop, LARGEST_SOP).strip()}\n\n{episode.domain.sop.rules_text}".strip()
+    )

@@ -10,7 +10,7 @@ from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.values import Json, to_text
 from sopeval.domain.loader import CONFIG_FILE, builtin_domains, load_domain
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.domain.tools.environment import Environment
+from sopeval.domain.tools.environment import Environment, Setup
 from sopeval.domain.tools.mcp_client import server_tools
 from sopeval.domain.tools.tool import Dataset, Tool
 from sopeval.sop.model import Sop
@@ -26,12 +26,13 @@ class Served:
     id_name: str | None = None
     sample: Mapping[str, str] | None = None
     """The inputs of a task in the domain's data."""
+    setup: Setup | None = None
 
     def tools_for(self, inputs: Mapping[str, Json]) -> Environment:
         """Return a run's environment. Mock tools prefer the task's row, if the client names a task."""
         given = self.id_name and inputs.get(self.id_name)
         row = self.data.find(self.id_name, to_text(given)) if self.id_name and given else None
-        return Environment(self.tools, self.data if row is None else self.data.for_task(row))
+        return Environment(self.tools, self.data if row is None else self.data.for_task(row), self.setup)
 
 
 def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -> dict[str, Served]:
@@ -89,7 +90,7 @@ def _domain(folder: Path, data: Path | None, with_data: bool) -> Served:
     domain = load_domain(folder)
     if not domain.sop.steps:
         raise UsageError(f"{folder} has only an informal sop.txt. Draft steps with `sopeval init --from`.")
-    served = Served(domain.sop, folder, domain.tools, id_name=domain.config.id_column)
+    served = Served(domain.sop, folder, domain.tools, id_name=domain.config.id_column, setup=domain.setup)
     if not with_data or not (domain.task_file or domain.generator):
         return served
     # Only the rows are wanted. Given steps, loading would walk them, and call tools that may be real.

@@ -12,7 +12,8 @@ from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
 from sopeval.core.values import Json
 from sopeval.version import __version__
 
-_FAULT = "sopeval/fault"  # beside the result, where no model sees it
+# Beside the result, where no model sees them.
+_FAULT, _REFUSED = "sopeval/fault", "sopeval/refused"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def make_server(tools: Toolbox, instructions: str | None = None) -> Server[Any]:
         return types.CallToolResult(
             content=[types.TextContent(text=text) for text in texts],
             is_error=not result.ok,
-            _meta={_FAULT: result.fault} if result.fault else None,
+            _meta={n: v for n, v in ((_FAULT, result.fault), (_REFUSED, result.refused)) if v} or None,
         )
 
     return Server(
@@ -57,7 +58,8 @@ class McpTools:
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         result = await self.client.call_tool(name, dict(arguments))
         text = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
-        return ToolResult(text, ok=not result.is_error, fault=(result.meta or {}).get(_FAULT))
+        meta = result.meta or {}
+        return ToolResult(text, ok=not result.is_error, fault=meta.get(_FAULT), refused=_REFUSED in meta)
 
 
 @asynccontextmanager

@@ -20,7 +20,7 @@ from sopeval.runner.step_server.mcp import Followed
 from sopeval.runner.step_server.session import POLICIES, StepSession
 from sopeval.runner.step_server.specs import RUN_SOP_TOOL, submit_spec
 from sopeval.sop.conditions import is_dressed_number
-from sopeval.sop.engine import plain_number_needed
+from sopeval.sop.engine import CannotFollow, plain_value_needed
 
 RUN_ID = "run_id"
 MOST_CALLS = 5_000
@@ -100,6 +100,7 @@ class ClientRun:
             result = ToolResult(to_text(reply | {RUN_ID: self.id}))
         outcome = {"result": result.text} if result.ok else {"error": result.error}
         call = {"name": name, "arguments": dict(arguments), "ok": result.ok, "step": step} | outcome
+        call |= {"refused": True} if result.refused else {}
         self._trail.add_call({RUN_ID: self.id, "sop_name": self.run.sop.name, "by": by} | call)
         if was_open:
             self._calls += 1
@@ -191,16 +192,20 @@ class Service:
 
     def _new_run(self, served: Served, inputs: dict[str, Json]) -> StepSession:
         sop, policy = served.sop, POLICIES[self._mode]
-        run = StepSession(sop, served.tools_for(inputs), policy, inputs, served.id_name)
+        try:
+            run = StepSession(sop, served.tools_for(inputs), policy, inputs, served.id_name)
+        except CannotFollow as problem:
+            raise BadCall(f"In this SOP, {problem}, and start again.") from None
         facts = run.monitor.progress.facts
-        tested = sop.tested_inputs if policy.verify else []
+        looped = [loop.source for loop in sop.loops]
+        tested = [name for name in sop.tested_inputs if policy.verify or name in looped]
         if lacking := [name for name in tested if normalize_name(name) not in facts]:
             raise BadCall(f"This SOP branches on {', '.join(lacking)}. Start again, with that in {_INPUTS}.")
         for name in tested:
             if normalize_name(name) in sop.ordered_names and is_dressed_number(
                 value := facts[normalize_name(name)]
             ):
-                raise BadCall(f"This SOP {plain_number_needed(name, value)}, and start again.")
+                raise BadCall(f"This SOP {plain_value_needed(sop, name, value)}, and start again.")
         return run
 
     def _make_room(self) -> None:

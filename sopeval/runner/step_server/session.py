@@ -1,28 +1,25 @@
 """One agent's pass through an SOP on the step server: which step is open, and what happened in each."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from sopeval.core.answers import Answer, pick_fields
 from sopeval.core.errors import BadCall, ToolError
-from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER, DeliveredStep
+from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER, DeliveredStep, ToolCall
 from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, result_value
 from sopeval.core.values import Json, as_object, normalize_name, number, to_text, values_equal
 from sopeval.domain.tools.tool import Dataset
+from sopeval.runner.step_server.delivery import CarriedFacts, headed, names_in, outline, whereabouts
 from sopeval.runner.step_server.specs import NEXT_STEP, RUN_SOP_TOOL, submit_spec
-from sopeval.sop.conditions import render
-from sopeval.sop.model import Branch, Sop, Step
+from sopeval.sop.engine import CannotFollow
+from sopeval.sop.model import Branch, Sop
 from sopeval.sop.monitor import Monitor, Refusal
 from sopeval.sop.step_report import read_report
 
 LARGEST_STEP_OUTPUT = 51_200  # bytes, as in sop-mcp
 COMPLETE = "SOP execution complete."
 RETRIES = 3
-# A step can use a fact without naming it ("add the four scores"), so this many are always kept.
-RECENT_FACTS = 32
 _ACCEPTED = ToolResult('{"accepted": true}')
-_NAME = re.compile(r"`([^`\n]+)`|([\w-]+)")
 
 
 @dataclass(frozen=True)
@@ -64,17 +61,19 @@ class StepSession:
         """Why the run was ended unfinished."""
         self.due: int | None = 0
         """The step to report next: 0 starts the SOP, and None is after its end."""
+        self.turn: Callable[[], int | None] = lambda: None
+        """Returns the agent's turn, if that is known. One turn's calls have not seen each other's results."""
         self._tools = tools
         self._specs = {spec.name: spec for spec in tools.specs}
         self.monitor = Monitor(sop, inputs, self._specs, id_name)
-        """It hears of calls and reports only under `verify`."""
-        self._facts = _CarriedFacts(sop, self._specs)
+        """Without `verify` it checks nothing, and is only told where the agent says that it has got to."""
+        self._facts = CarriedFacts(sop, self._specs)
         self._reported: int | None = None
         self._refusals = 0  # in the open step
 
     @property
     def specs(self) -> list[ToolSpec]:
-        submit = [submit_spec(self.sop)] if self.sop.answer_fields else []
+        submit = [submit_spec(self.sop)] if self.sop.answer_fields or self.sop.language > 1 else []
         return [RUN_SOP_TOOL.spec, *self._specs.values(), *submit]
 
     @property
@@ -85,12 +84,12 @@ class StepSession:
         if not (self.policy.scope and any(step.tools for step in self.sop.steps)):
             return list(self._specs)
         step = self.monitor.step
-        return [name for name in step.named_tools or _names_in(step.text) if name in self._specs]
+        return [name for name in step.named_tools or names_in(step.text) if name in self._specs]
 
     @property
     def at_last_step(self) -> bool:
         """True if the answer can stand for the open step's report, which saves a turn."""
-        return self.policy.scope and self.due == len(self.sop.steps)
+        return self.policy.fresh and bool(self.due) and self.monitor.is_final
 
     @property
     def can_close(self) -> bool:
@@ -140,13 +139,22 @@ class StepSession:
     @property
     def _is_passed_over(self) -> bool:
         """True if the open step is released only to be reported as skipped."""
-        return bool(self.due) and self.due != self.monitor.step.number
+        step = self.monitor.progress.step
+        return bool(self.due) and (step is None or self.due != step.number)
 
     async def _use(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         if self.due:
             self.steps[-1].tool_calls.append(name)
         if not self.policy.verify:
-            return await self._tools.call(name, arguments)
+            result = await self._tools.call(name, arguments)
+            if self.sop.tested_tools:
+                self.monitor.observe(result.of_call(name, arguments))
+            return result
+        attempt = ToolCall(name=name, arguments=dict(arguments), turn=self.turn())
+        if breach := self.monitor.breach(attempt, is_step_open=bool(self.due) and not self._is_passed_over):
+            result = replace(self._refuse(breach), refused=True)
+            self.monitor.observe(result.of_call(name, arguments, attempt.turn))
+            return result
         if self.policy.scope and name not in (offered := self.offered):
             if not self.due:
                 raise Refusal(f"No step is open. {self._what_is_due()}")
@@ -158,7 +166,7 @@ class StepSession:
         if objection := self.monitor.objection(arguments):
             raise Refusal(objection)
         result = await self._tools.call(name, arguments)
-        self.monitor.observe(result.of_call(name, arguments), in_step=self.policy.scope)
+        self.monitor.observe(result.of_call(name, arguments, attempt.turn), in_step=self.policy.scope)
         return result
 
     def _submit(self, arguments: Mapping[str, Json]) -> None:
@@ -193,61 +201,94 @@ class StepSession:
         if current_step >= 1 and not step_output.strip():
             raise BadCall(f"step_output is required: give the results of step {current_step}.")
         if current_step == self.due:  # a repeated report gets the same reply again
-            self._move_to(self._close(current_step, step_output) if current_step else 1)
+            if current_step:
+                self._close(step_output)
+            self._move_to(self._following(current_step))
         return self._reply()
 
-    def _close(self, number: int, step_output: str) -> int | None:
-        """Accept a step's report, or raise Refusal. Returns the step to release next, if any."""
-        if self.policy.fresh and not self.policy.verify:
-            return self._take_on_trust(self.sop.steps[number - 1], step_output)
-        if not self.policy.verify or self._is_passed_over:
-            self.steps[-1].step_output = step_output
-            return number + 1
+    def _close(self, report: str) -> None:
+        """Accept the open step's report, or raise Refusal or BadCall."""
+        if self.policy.scope:
+            self._close_scoped(report)
+            return
+        if not self._is_followed or self._is_passed_over:
+            pass
+        elif self.policy.verify:
+            self.monitor.close(report, fill=False)
+        else:
+            self._close_on_trust(report)
+        self.steps[-1].step_output = report
+
+    def _close_scoped(self, report: str) -> None:
         found = self.monitor.found
-        visit = self.monitor.close(step_output, fill=self.policy.scope)
-        following = self.monitor.progress.step
-        if not self.policy.scope:
-            self.steps[-1].step_output = step_output
-            return number + 1 if following else None
-        self.steps[-1].step_output = to_text(visit.outputs) if visit.outputs else step_output
+        visit = self.monitor.close(report, fill=True)
+        self.steps[-1].step_output = to_text(visit.outputs) if visit.outputs else report
         # With no outputs declared, a later step may need anything that this one saw or said.
         results = [{call.name: result_value(call.result or "")} for call in visit.calls if call.ok]
-        notes = {f"step_{number}_results": results, f"step_{number}_output": step_output}
+        notes = {f"step_{self.due}_results": results, f"step_{self.due}_output": report}
         learned = visit.outputs or {name: note for name, note in notes.items() if note}
         stated = dict(visit.exit.finish_with if visit.exit else ())
-        target = following.number if following else None
-        self._facts.add({**learned, **stated}, target, by_server=[*found, *stated])
-        return target
+        self._facts.add({**learned, **stated}, self.monitor.progress.step, by_server=[*found, *stated])
 
-    def _take_on_trust(self, step: Step, step_output: str) -> int | None:
-        """Keep a report's outputs as facts, unchecked. Returns the step that it names as the next."""
-        given = read_report(step_output, [*step.outputs, NEXT_STEP])
-        needed = [*step.outputs, *([NEXT_STEP] if step.branches else [])]
-        if missing := [output.name for output in needed if output.name not in given]:
-            raise BadCall(f"The report of step {step.number} has no value for: {', '.join(missing)}.")
-        target = number(given.get(NEXT_STEP.name, step.number + 1))
+    def _close_on_trust(self, report: str) -> None:
+        """Go where the report's outputs lead, or in fresh contexts to the step that it names."""
+        step = self.monitor.step
+        outputs = read_report(report, [*step.outputs, NEXT_STEP])
+        named = outputs.pop(NEXT_STEP.name, None)
+        exits = self.monitor.exits_for(outputs)
+        branch = exits[0] if len(exits) == 1 and not values_equal(report, "skipped") else None
+        if self.policy.fresh:
+            missing = [output.name for output in step.outputs if output.name not in outputs]
+            if missing := missing + [NEXT_STEP.name for _ in step.branches[:1] if named is None]:
+                raise BadCall(f"The report of step {step.number} has no value for: {', '.join(missing)}.")
+            branch = self._exit_to(step.number + 1 if named is None else named, exits)
+        elif branch and branch.finishes:
+            branch = None  # to finish is the agent's move
+        try:
+            self.monitor.close_on_trust(outputs, branch)
+        except CannotFollow as problem:
+            raise BadCall(f"The report cannot be used: {problem}.") from None
+        note = {f"step_{step.number}_output": (as_object(report) or {}).get("step_output", report)}
+        self._facts.add(outputs or note, self.monitor.progress.step)
+
+    def _exit_to(self, named: Json, likely: list[Branch | None]) -> Branch | None:
+        """Return the exit by which the open step reaches a step that the agent names. 0 is the end."""
+        step, items = self.monitor.step, self.monitor.progress.items
+        for branch in (*likely, None, *step.branches):
+            targets = {branch.go_to or 0} if branch and not branch.next_item else {step.number + 1}
+            if items and (branch.next_item if branch else step.number == items[-1].loop.last):
+                targets |= {items[-1].loop.first, items[-1].loop.last + 1}
+            if number(named) in targets:
+                return branch
+        target = number(named)
         if target is None or target != int(target) or 0 != target <= step.number:
             raise BadCall(f"{NEXT_STEP.name} must be the number of a step after step {step.number}.")
-        self.steps[-1].step_output = step_output
-        following = int(target) if 0 < target <= len(self.sop.steps) else None
-        note = (as_object(step_output) or {}).get("step_output", step_output)
-        outputs = {output.name: given[output.name] for output in step.outputs}
-        self._facts.add(outputs or {f"step_{step.number}_output": note}, following)
-        return following
+        return Branch((), int(target) or None, (), step.line)
 
-    def _move_to(self, number: int | None) -> None:
+    @property
+    def _is_followed(self) -> bool:
+        """True if the server keeps track of the agent's path. Otherwise it only counts the steps off."""
+        return self.policy.verify or self.policy.fresh or self.sop.repeats_steps
+
+    def _following(self, closed: int) -> int | None:
+        """Return the step to release next. In one conversation, those that a jump passes over come too."""
+        step = self.monitor.progress.step
+        if self.policy.fresh or (self._is_followed and step and step.number <= closed):
+            return step.number if step else None
+        return None if self.policy.verify and closed and not step else closed + 1
+
+    def _move_to(self, following: int | None) -> None:
         self._reported, self.due, self._refusals = self.due, None, 0
-        if number is not None and number <= len(self.sop.steps):
-            parts = [self._opening() if not self.steps else "", headed(self.sop.steps[number - 1], self.sop)]
-            self.steps.append(DeliveredStep(step=number, instruction="\n\n".join(parts).strip()))
-            self.due = number
-
-    def _opening(self) -> str:
-        ahead = [line for step in self.sop.steps[1:] if self.policy.look_ahead for line in _outlined(step)]
-        if not ahead:
-            return "" if self.policy.fresh else self.sop.preamble
-        outline = ["Outline of the steps ahead. Each is released in full in its turn:", *ahead]
-        return "\n\n".join([self.sop.preamble, "\n".join(outline)])
+        if following is None or following > len(self.sop.steps):
+            return
+        self.due, opening = following, []
+        if not self.steps and not self.policy.fresh:
+            opening = [self.sop.preamble, outline(self.sop) if self.policy.look_ahead else ""]
+        notes = (
+            whereabouts(self.monitor.progress) if self.sop.repeats_steps and not self._is_passed_over else []
+        )
+        parts = [*opening, headed(self.sop.steps[following - 1], self.sop, notes)]
+        self.steps.append(DeliveredStep(step=following, instruction="\n\n".join(filter(None, parts))))
 
     def _reply(self) -> dict[str, Json]:
         reply = {
@@ -270,62 +311,8 @@ class StepSession:
         return f"Do step {self.due}, then report it with current_step {self.due}."
 
 
-class _CarriedFacts:
-    """What a fresh context is told of earlier steps, the newest last."""
-
-    def __init__(self, sop: Sop, specs: Mapping[str, ToolSpec]) -> None:
-        self.values: dict[str, Json] = {}
-        self.by_server: set[str] = set()
-        """The normalized names of those that the server read from a result or a Next line."""
-        self._sop, self._specs = sop, specs
-        self._last_named: dict[str, int] = {}
-
-    def add(self, learned: Mapping[str, Json], following: int | None, by_server: Iterable[str] = ()) -> None:
-        """Add facts, and drop old ones that nothing ahead names, so that tokens grow linearly with steps."""
-        self.values = {name: value for name, value in self.values.items() if name not in learned} | dict(
-            learned
-        )
-        self.by_server = (self.by_server - set(map(normalize_name, learned))).union(
-            map(normalize_name, by_server)
-        )
-        ahead = following or len(self._sop.steps) + 1
-        for name in list(self.values)[:-RECENT_FACTS]:
-            self._last_named = self._last_named or self._find_last_named()
-            if self._last_named.get(normalize_name(name), 0) < ahead:
-                del self.values[name]
-
-    def _find_last_named(self) -> dict[str, int]:
-        last: dict[str, int] = {}
-        for step in self._sop.steps:
-            specs = [self._specs[use.name] for use in step.tools if use.name in self._specs]
-            arguments = [name for spec in specs for name in spec.arguments]
-            last |= {normalize_name(name): step.number for name in [*_names_in(step.text), *arguments]}
-        return last | {normalize_name(name): len(self._sop.steps) + 1 for name in self._sop.answer_fields}
-
-
-def headed(step: Step, sop: Sop) -> str:
-    """Return a step as it is handed over on its own."""
-    return f"Step {step.number} of {len(sop.steps)}\n\n{step.text}"
-
-
 def _checked(arguments: Mapping[str, Json]) -> dict[str, Json]:
     if (output := arguments.get("step_output")) is not None:
         arguments = {**arguments, "step_output": to_text(output)}  # models often send the object itself
     checked: dict[str, Json] = RUN_SOP_TOOL.run(Dataset([]), arguments)
     return checked
-
-
-def _names_in(text: str) -> list[str]:
-    return list(dict.fromkeys(quoted or bare for quoted, bare in _NAME.findall(text)))
-
-
-def _outlined(step: Step) -> list[str]:
-    return [f"- Step {step.number}: {step.title}", *(f"  - {_spelled(branch)}" for branch in step.branches)]
-
-
-def _spelled(branch: Branch) -> str:
-    settings = ", ".join(f"`{name}` = `{value}`" for name, value in branch.finish_with)
-    action = (
-        f"go to step {branch.go_to}" if branch.go_to else f"finish with {settings}" if settings else "finish"
-    )
-    return f"{f'If {render(branch.conditions)}' if branch.conditions else 'Otherwise'}, {action}."

@@ -12,6 +12,7 @@ _SCHEMAS: dict[str, dict[str, Json]] = {
     "number": {"type": "number"},
     "yes/no": {"type": "boolean"},
     "list": {"type": "array", "items": {"type": "string"}},
+    "set": {"type": "array", "items": {"type": "string"}},
 }
 
 NEXT_STEP = Output("next_step", "number", (), None, (), False, "", 0)

@@ -1,0 +1,322 @@
+"""Parse the lines of an SOP that are markup: tools, outputs, Next lines, loops and rules."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import cast
+
+from sopeval.core.values import normalize_name, number
+from sopeval.sop.conditions import ORDERS, AnyOf, Comparison, Conditions, Operand, ordinal
+from sopeval.sop.model import Branch, Kind, Line, Loop, Output, Rule, ToolUse
+
+MOST_REPEATS = 1000
+_LONGEST_LINE = 2000
+_DEEPEST = 20
+
+_TOOL = re.compile(r"`([^`]+)`(\s*\(optional\))?", re.IGNORECASE)
+_EITHER = re.compile(r"`[^`]+`(?:,? or `[^`]+`)+(\s*\(optional\))?|`[^`]+`(\s*\(optional\))?", re.IGNORECASE)
+_OUTPUT = re.compile(r"`([^`]+)`\s*\(((?:[^()]|\([^()]*\))*)\)\s*:?(.*)")
+_SOURCE = re.compile(r"from\s+`([^`]+)`", re.IGNORECASE)
+_PLAIN_KINDS = ("text", "number", "yes/no", "list")
+
+# Language 1's Next lines.
+_VALUE = r"(?:`([^`]*)`|([^\s,`]+))"
+_TEST = rf"`([^`]+)` (is not|is below|is above|is at least|is at most|is) {_VALUE}"
+_SETTING = rf"`([^`]+)` ?= ?{_VALUE}"
+_SETTINGS = rf"(?P<settings>{_SETTING}(?:(?:,| and|, and) {_SETTING})*)"
+_BRANCH = re.compile(
+    rf"(?:if (?P<tests>{_TEST}(?: and {_TEST})*),? (?:then )?|otherwise,? )?"
+    rf"(?:go to step (?P<target>[0-9]{{1,6}})|finish(?: with {_SETTINGS})?)",
+    re.IGNORECASE,
+)
+
+# Language 2's conditions: each test, and the other ways to word it.
+_WORDINGS = {
+    "is": "equals|is equal to|is the same as|=|==",
+    "is not": "isn't|does not equal|is not equal to|differs from|!=",
+    "is below": "is less than|is lower than|is under|is before|is earlier than|<",
+    "is above": "is more than|is greater than|is higher than|is over|exceeds|is after|is later than|>",
+    "is at least": "is no less than|is not less than|is not below|is on or after"
+    "|is greater than or equal to|>=",
+    "is at most": "is no more than|is not more than|is not above|is on or before|is less than or equal to|<=",
+    "is one of": "is any of|is either|is in",
+    "is not one of": "is none of|is not in",
+    "contains": "includes",
+    "does not contain": "does not include|doesn't contain",
+    "is missing": "is absent|is blank|is not set|is not given|is not present|is not provided",
+    "is not missing": "is present|is set|is given|is provided|is not blank",
+    "is empty": "is empty",
+    "is not empty": "is not empty",
+    "failed": "fails|has failed",
+    "did not fail": "succeeded|succeeds|has succeeded",
+}
+_OPERATORS = {words: test for test, others in _WORDINGS.items() for words in (test, *others.split("|"))}
+_UNARY = ("is missing", "is not missing", "is empty", "is not empty", "failed", "did not fail")
+_OPERATOR = "|".join(map(re.escape, sorted(_OPERATORS, key=len, reverse=True)))
+_SUBJECT = re.compile(rf"`([^`]+)` ({_OPERATOR})(?![\w=]):? ?", re.IGNORECASE)
+_OPERAND = re.compile(r"""`([^`]*)`|["“]([^"”]*)["”]|(?!(?:and|or|not|then)\b)([^\s,`()]+)""", re.IGNORECASE)
+_NEXT_OPERAND = re.compile(rf"(?:,? or |, )(?!`[^`]+` (?:{_OPERATOR})(?!\w)|\(|or |and )", re.IGNORECASE)
+_AND, _OR = (re.compile(rf",? {word} ", re.IGNORECASE) for word in ("and", "or"))
+_FIELD = re.compile(r"[A-Za-z_][\w-]*(?:\.[^.\s@/][^.@/]*)+")
+
+# Language 2's Next lines, loops and rules.
+_COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_TIMES = rf"(?:(?P<once>once|twice)|`?(?P<count>[0-9]{{1,9}}|{'|'.join(_COUNTS)})`? (?:more )?times?)"
+_AT_MOST = rf"(?:at most|up to|no more than) {_TIMES}"
+_LOOPING_BRANCH = re.compile(
+    r"(?:(?:(?:otherwise|else),? )?(?:if|when) (?P<tests>.+?),? (?:then )?|(?:otherwise|else),? )?(?:"
+    r"(?:(?:go|go back|go on|return|skip|jump|continue|proceed) to step `?(?P<target>[0-9]{1,6})`?"
+    rf"|(?P<again>(?:repeat|retry)(?: this step| the step)?))(?:,? \(?{_AT_MOST}\)?)?"
+    r"|(?P<onward>(?:go|go on|move on|skip|continue) (?:to|with) the next (?:item|`[^`]+`))"
+    rf"|(?:finish|stop|end)(?: with {_SETTINGS})?)",
+    re.IGNORECASE,
+)
+_LOOP = re.compile(
+    r"`?(?P<item>[\w -]+?)`? (?:in|of) `?(?P<source>[\w -]+?)`?"
+    r"(?:,? \(?(?:do |repeat )?(?:this step|steps? (?P<first>[0-9]{1,6})"
+    r"(?:(?: to | through | and | ?[-\u2013] ?)(?:step )?(?P<last>[0-9]{1,6}))?)\)?)?",
+    re.IGNORECASE,
+)
+_MUST = r"(?:you must |always )?(?:first |also )?"
+_CALL = r"(?:call|use|run) "
+_TARGET = r"(?:calling |you call |every |each |any )?`(?P<tool>[^`]+)`"
+_OTHERS = r"(?P<others>`[^`]+`(?:(?:,? or |, )`[^`]+`)*)"
+_NAMES = r"(?P<same>`[^`]+`(?:(?:,? and |, )(?:the same )?`[^`]+`)*)"
+_SAME = rf"(?: (?:with|for|on) the same {_NAMES})?"
+_PER = rf"(?: (?:for each|per) {_NAMES})?"
+_RULES = [
+    (kind, re.compile(pattern, re.IGNORECASE))
+    for kind, pattern in (
+        ("before", rf"before {_TARGET},? {_MUST}{_CALL}{_OTHERS}{_SAME}(?: first)?"),
+        ("before", rf"{_MUST}{_CALL}{_OTHERS}{_SAME},? before {_TARGET}"),
+        ("before", rf"{_MUST}{_CALL}{_OTHERS} before {_TARGET},?{_SAME}"),
+        ("before", rf"{_CALL}{_TARGET} only after (?:calling )?{_OTHERS}{_SAME}"),
+        ("after", rf"after {_TARGET},? {_MUST}{_CALL}{_OTHERS}{_SAME}"),
+        ("after", rf"{_MUST}{_CALL}{_OTHERS}{_SAME},? after {_TARGET}"),
+        ("never", rf"(?:never|do not|don't|you must not|you must never) {_CALL}{_TARGET}"),
+        ("at most", rf"(?:you may |you must )?{_CALL}{_TARGET} {_AT_MOST}{_PER}"),
+        (
+            "at most",
+            rf"(?:never|do not|you must not) {_CALL}{_TARGET} more than {_TIMES}{_PER}",
+        ),
+        ("only if", rf"(?:you may |you must )?{_CALL}{_TARGET} only (?:if|when) (?P<tests>.+)"),
+        ("only if", rf"only {_CALL}{_TARGET} (?:if|when) (?P<tests>.+)"),
+        ("only if", rf"(?:never|do not|don't|you must not) {_CALL}{_TARGET} unless (?P<tests>.+)"),
+    )
+]
+_LIKE_A_RULE = re.compile(
+    r"\b(?:call|use|run|invoke)(?:s|ing)? (?:`|\w+_\w)|^(?:before|after) `"
+    r"|` (?:only|at most|must be called)\b|^never call \S+$",
+    re.IGNORECASE,
+)
+
+
+class SopSyntaxError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(line, problem)
+        self.line = line
+        self.problem = problem
+
+
+def read_tools(item: Line, language: int) -> Iterator[ToolUse]:
+    """Parse a Tools line. In language 2, tools joined by `or` are one use."""
+    for match in (_TOOL if language == 1 else _EITHER).finditer(item.text):
+        name, *others = _quoted(match[0])
+        yield ToolUse(name, match[0].endswith(")"), item.number, tuple(others))
+
+
+def read_output(item: Line, language: int) -> Output | None:
+    """Parse a declared output. Return None for free prose, which is legal and unchecked."""
+    if not (match := _OUTPUT.match(item.text)):
+        return None
+    kind, *traits = (part.strip() for part in match[2].split(";"))
+    kinds = _PLAIN_KINDS if language == 1 else (*_PLAIN_KINDS, "set")
+    labels: tuple[str, ...] = ()
+    if kind.casefold().startswith("one of:"):
+        labels = tuple(label for part in kind[len("one of:") :].split(",") if (label := part.strip(" `")))
+        kind = "one of"
+    elif kind.casefold() not in kinds:
+        if not traits:
+            return None
+        raise SopSyntaxError(item.number, f"{kind!r} is no type. Use {', '.join(kinds)} or `one of:`")
+    tool, path, is_answer = None, [], False
+    for trait in traits:
+        if source := _SOURCE.fullmatch(trait):
+            tool, *path = source[1].split(".")
+        elif trait.casefold() == "answer":
+            is_answer = True
+        else:
+            raise SopSyntaxError(
+                item.number, f"cannot read {trait!r}. After the type, write from `tool` or answer"
+            )
+    description = match[3].strip()
+    return Output(
+        match[1], cast(Kind, kind.casefold()), labels, tool, tuple(path), is_answer, description, item.number
+    )
+
+
+def read_branch(item: Line, language: int, step: int, outputs: Collection[str] = ()) -> Branch:
+    """Parse a Next line of the step with this number. `outputs` has the SOP's normalized output names."""
+    pattern, text = (
+        (_BRANCH, item.text.removesuffix(".")) if language == 1 else (_LOOPING_BRANCH, _bare(item))
+    )
+    if not (match := pattern.fullmatch(text)):
+        raise SopSyntaxError(
+            item.number,
+            "cannot read this Next line. Write it like: If `status` is `unpaid`, go to step 4; "
+            "or: If `score` is at least `70`, finish with `decision` = `reject`"
+            + ("" if language == 1 else "; or: If `get_health` failed, repeat this step, at most `3` times"),
+        )
+    settings = tuple(
+        (name, quoted or bare) for name, quoted, bare in re.findall(_SETTING, match["settings"] or "")
+    )
+    target = int(match["target"]) if match["target"] else None
+    if language == 1:
+        return Branch(tuple(_released_tests(match["tests"] or "", item)), target, settings, item.number)
+    conditions = _ConditionReader(match["tests"], item.number, outputs).read() if match["tests"] else ()
+    target, limit = step if match["again"] else target, _count(match, item)
+    if (limit is None) == (target is not None and target <= step):
+        fix = "Add a bound, as in: at most `3` times" if limit is None else "Take the bound out"
+        raise SopSyntaxError(item.number, f"a line has a bound if, and only if, it goes back. {fix}")
+    settings = tuple((name, value.strip('"“”')) for name, value in settings)
+    return Branch(conditions, target, settings, item.number, limit, next_item=bool(match["onward"]))
+
+
+def read_loop(item: Line, step: int) -> Loop:
+    if not (match := _LOOP.fullmatch(_bare(item))):
+        example = f"**For each:** `node` in `nodes`, steps {step} to {step + 1}"
+        raise SopSyntaxError(item.number, f"cannot read this loop. Write it like: {example}")
+    first, last = int(match["first"] or step), int(match["last"] or match["first"] or step)
+    if first != step or last < first:
+        raise SopSyntaxError(
+            item.number, f"a loop runs from its own step to a later one. Start it at step {step}"
+        )
+    return Loop(match["item"], match["source"], first, last, item.number)
+
+
+def read_rule(item: Line, outputs: Collection[str] = ()) -> Rule | None:
+    """Parse a bullet under Rules. Return None for prose, which says nothing of calls and is unchecked."""
+    text = _bare(item)
+    for kind, pattern in _RULES:
+        if match := pattern.fullmatch(text):
+            parts = match.groupdict()
+            reader = _ConditionReader(parts.get("tests") or "", item.number, outputs, has_fields=True)
+            return Rule(
+                kind=kind,
+                tool=match["tool"],
+                text=item.text,
+                line=item.number,
+                others=tuple(_quoted(parts.get("others") or "")),
+                same=tuple(_quoted(parts.get("same") or "")),
+                limit=_count(match, item) or 0,
+                conditions=reader.read() if kind == "only if" else (),
+            )
+    if _LIKE_A_RULE.search(text):
+        raise SopSyntaxError(
+            item.number,
+            "cannot read this rule. Write it like: Before `a`, call `b` with the same `id`; "
+            "After `a`, call `b`; Never call `a`; Call `a` at most once for each `id`; "
+            "or: Call `a` only if `b.status` is `paid`",
+        )
+    return None
+
+
+def _released_tests(text: str, item: Line) -> Iterator[Comparison]:
+    for name, written, quoted, bare in re.findall(_TEST, text, re.IGNORECASE):
+        test = Comparison(name, written.casefold(), (Operand(quoted or bare),))
+        if test.is_ordering and number(test.value) is None:
+            raise SopSyntaxError(item.number, f"`{test.operator}` needs a number, not {test.value!r}")
+        yield test
+
+
+class _ConditionReader:
+    """Reads tests joined by `and`, `or` and brackets. `and` binds tighter."""
+
+    def __init__(self, text: str, line: int, outputs: Collection[str], has_fields: bool = False) -> None:
+        self._text, self._line, self._outputs, self._has_fields = text, line, outputs, has_fields
+        self._at = 0
+
+    def read(self) -> Conditions:
+        conditions = self._any(0)
+        if self._at < len(self._text):
+            raise self._stuck()
+        return conditions
+
+    def _any(self, depth: int) -> Conditions:
+        options = [self._all(depth)]
+        while self._take(_OR):
+            options.append(self._all(depth))
+        return options[0] if len(options) == 1 else (AnyOf(tuple(options)),)
+
+    def _all(self, depth: int) -> Conditions:
+        parts = self._one(depth)
+        while self._take(_AND):
+            parts += self._one(depth)
+        return parts
+
+    def _one(self, depth: int) -> Conditions:
+        if depth < _DEEPEST and self._take(re.compile(r"\( ?")):
+            inner = self._any(depth + 1)
+            self._need(re.compile(r" ?\)"))
+            return inner
+        subject = self._need(_SUBJECT)
+        test = _OPERATORS[subject[2].casefold()]
+        operands: list[Operand] = []
+        if test in _UNARY:
+            self._at = subject.end(2)
+            return (Comparison(subject[1], test, ()),)
+        while not operands or (test in ("is", "is one of", "is not one of") and self._take(_NEXT_OPERAND)):
+            operands.append(self._operand(*self._need(_OPERAND).groups()))
+        text, kind = operands[0]
+        is_spelled = kind == "literal" or text[:1] in "$€£0123456789"
+        if test in ORDERS and is_spelled and ordinal(text) is None:
+            raise SopSyntaxError(self._line, f"`{test}` needs a plain number or an ISO date, not {text!r}")
+        return (
+            Comparison(subject[1], "is one of" if operands[1:] and test == "is" else test, tuple(operands)),
+        )
+
+    def _operand(self, ticked: str | None, quoted: str | None, bare: str | None) -> Operand:
+        if ticked is None or ordinal(ticked) is not None:
+            return Operand(ticked or quoted or bare or "")
+        if forced := re.fullmatch(r'["“](.*)["”]', ticked):
+            return Operand(forced[1])
+        is_name = normalize_name(ticked) in self._outputs or (self._has_fields and _FIELD.fullmatch(ticked))
+        return Operand(ticked, "name" if is_name else "word")
+
+    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if match := pattern.match(self._text, self._at):
+            self._at = match.end()
+        return match
+
+    def _need(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        if not (match := self._take(pattern)):
+            raise self._stuck()
+        return match
+
+    def _stuck(self) -> SopSyntaxError:
+        place = repr(rest[:40]) if (rest := self._text[self._at :].strip()) else "its end"
+        return SopSyntaxError(
+            self._line,
+            f"cannot read this condition at {place}. Write it like: `tier` is one of `gold`, `silver` "
+            "or (`amount` is below `50` and `coupon` is missing)",
+        )
+
+
+def _bare(item: Line) -> str:
+    """Return a line without emphasis or its full stop."""
+    if len(item.text) > _LONGEST_LINE:
+        raise SopSyntaxError(item.number, f"this line is over {_LONGEST_LINE:,} characters. Split it")
+    return re.sub(r"(`[^`]*`)|\*\*", r"\1", item.text).replace("\u2019", "'").rstrip(".;")
+
+
+def _quoted(text: str) -> list[str]:
+    return re.findall(r"`([^`]+)`", text)
+
+
+def _count(match: re.Match[str], item: Line) -> int | None:
+    parts = match.groupdict()
+    if not (word := (parts.get("once") or parts.get("count") or "").casefold()):
+        return None
+    count = int(word) if word.isdigit() else {"once": 1, "twice": 2}.get(word) or _COUNTS.index(word)
+    if count > MOST_REPEATS:
+        raise SopSyntaxError(item.number, f"the bound is over {MOST_REPEATS:,}. Lower it")
+    return count
