@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from sopeval import BadCall, Dataset, ToolError, tool
 from sopeval.domain.tools.environment import Environment
+from sopeval.runner.step_server.delivery import RECENT_FACTS
 from sopeval.runner.step_server.session import POLICIES, RETRIES, StepSession
 from sopeval.sop.parser import parse_sop
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
@@ -205,7 +206,7 @@ def test_old_facts_are_kept_only_while_a_later_step_names_them():
     agent = Agent("mcp-scoped", sop=parse_sop("".join([*steps, "### 101. End\nUse v3."]), Path("s.sop.md")))
     for n in range(1, 101):
         reply = agent.report(n, str(n))
-    assert json.loads(reply.text)["facts"] == {f"v{n}": n for n in [3, *range(101 - 101)]}
+    assert json.loads(reply.text)["facts"] == {f"v{n}": n for n in [3, *range(101 - RECENT_FACTS, 101)]}
 
 
 def test_a_step_that_declares_nothing_passes_on_its_results_and_words():

@@ -180,6 +180,8 @@ class Trial(BaseModel):
     measures: dict[str, Json] = {}
     """That experiment's own figures."""
     decided_by: Decider | None = None
+    twin_of: str | None = None
+    """For a twin, the id of the task whose inputs it shares."""
     compliant: bool | None = None
     breach: Breach | None = None
     """The first reason why the trial is not compliant."""
@@ -193,6 +195,24 @@ class Trial(BaseModel):
     @property
     def key(self) -> TrialKey:
         return TrialKey(self.model, self.domain, self.task_id, self.mode, self.repeat)
+
+
+class FloorTrial(BaseModel, frozen=True):
+    """One line of `floors.jsonl`: how a script that applies no rule fared on one task under one mode."""
+
+    domain: str
+    task_id: str
+    mode: str
+    script: str
+    correct: bool | None
+    pa_coverage: float | None
+    compliant: bool | None = None
+    twin_of: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        """Where one stands twice, the last line counts."""
+        return self.domain, self.task_id, self.mode, self.script
 
 
 class Transcript(BaseModel):

@@ -43,9 +43,9 @@ def api():
     found = {}
     for name in sopeval.__all__:
         value = getattr(sopeval, name)
-        is_error = inspect.isclass(value) and issubclass(value, Exception)
-        found[name] = parameters(value) if callable(value) and not is_error else None
-        if inspect.isclass(value) and not is_error:
+        is_builtin = inspect.isclass(value) and issubclass(value, Exception | dict)
+        found[name] = parameters(value) if callable(value) and not is_builtin else None
+        if inspect.isclass(value) and not is_builtin:
             fields = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
             for member in (m for m in [*dir(value), *fields] if not m.startswith("_")):
                 function = getattr(value, member, None)
