@@ -1,7 +1,6 @@
 """Tables that compare each mode with the baseline, task by task."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import pandas as pd
 
@@ -17,7 +16,6 @@ from sopeval.analysis.compare import (
     compare,
     contrasts,
     has_contrast,
-    models,
     no_contrast,
 )
 from sopeval.analysis.outcomes import scored
@@ -134,15 +132,8 @@ def thresholds(trials: Trials, options: Options) -> Table:
     return Table("Lift by adherence threshold", columns, rows, [note if rows else no_contrast(options)])
 
 
-# Each adds one thing to the one before it.
-_BRIDGE = {
-    "plain": "the original SOP",
-    "plain-tools": "tool descriptions",
-    "prompt": "the RFC 2119 rewrite",
-    "mcp": "step delivery",
-}
-_MEASURE = Column("measure", "measure", "name")
-_FIGURES = [
+MEASURE = Column("measure", "measure", "name")
+FIGURES = [
     PAIRS,
     Column("baseline_rate", "baseline", "rate"),
     Column("mode_rate", "this mode", "rate"),
@@ -150,46 +141,27 @@ _FIGURES = [
     *details(*with_interval("domain_mean", "domain mean", "points")),
     *TESTED,
 ]
-_NOTE = "Lift is in points, over the pooled tasks. Holm's correction is over the rows of one measure."
+HOLM_NOTE = "Lift is in points, over the pooled tasks. Holm's correction is over the rows of one measure."
 
 
 @table("accuracy", applies=has_contrast, order=22)
 def accuracy(trials: Trials, options: Options) -> Table:
-    rows = _tested(contrasts(trials, options), {name: name for name in ("raw", "grounded", "ungrounded")})
-    columns = [MODEL, MODE, BASELINE, _MEASURE, *_FIGURES]
-    return Table("Raw and grounded accuracy", columns, rows, [_NOTE if rows else no_contrast(options)])
+    rows = tested_rows(contrasts(trials, options), {name: name for name in ("raw", "grounded", "ungrounded")})
+    columns = [MODEL, MODE, BASELINE, MEASURE, *FIGURES]
+    return Table("Raw and grounded accuracy", columns, rows, [HOLM_NOTE if rows else no_contrast(options)])
 
 
 @table("adherence", applies=has_contrast, order=24)
 def adherence(trials: Trials, options: Options) -> Table:
-    rows = _tested(contrasts(trials, options), {"adherence": "adherent", "strict": "strict"})
+    rows = tested_rows(contrasts(trials, options), {"adherence": "adherent", "strict": "strict"})
     note = (
         "Strict: every expected call succeeded, with the task's arguments, in an order that the SOP allows."
     )
-    notes = [note, _NOTE, *by_construction(trials.frame)] if rows else [no_contrast(options)]
-    return Table("Adherence", [MODEL, MODE, BASELINE, _MEASURE, *_FIGURES], rows, notes)
+    notes = [note, HOLM_NOTE, *by_construction(trials.frame)] if rows else [no_contrast(options)]
+    return Table("Adherence", [MODEL, MODE, BASELINE, MEASURE, *FIGURES], rows, notes)
 
 
-@table(
-    "bridge",
-    applies=lambda t: has_contrast(t) and bool(t.frame["mode"].isin(["plain", "plain-tools"]).any()),
-    order=21,
-)
-def bridge(trials: Trials, options: Options) -> Table:
-    rungs = [
-        model.contrast(lower, upper)
-        for model in models(trials, options.threshold)
-        for lower, upper in pairwise(mode for mode in _BRIDGE if mode in model.modes)
-    ]
-    rows = _tested(rungs, {"raw": "raw", "grounded": "grounded"})
-    ladder = ", ".join(f"{mode} ({adds})" for mode, adds in _BRIDGE.items())
-    note = f"Each mode is set against the one before it: {ladder}."
-    notes = [note, _NOTE if rows else "This needs one model's trials under two of those modes."]
-    columns = [MODEL, BASELINE, MODE, _MEASURE, *_FIGURES]
-    return Table("Bridge from the original SOP to step delivery", columns, rows, notes)
-
-
-def _tested(compared: list[Contrast], measures: dict[str, str]) -> list[Row]:
+def tested_rows(compared: list[Contrast], measures: dict[str, str]) -> list[Row]:
     rows = []
     for contrast in compared:
         for measure, outcome in measures.items():

@@ -11,6 +11,7 @@ from sopeval.analysis.trials import Options, Trials
 from sopeval.core.records import Trial
 
 _MODULES = (
+    "analysis.tables.bridge",
     "analysis.tables.consistency",
     "analysis.tables.cost",
     "analysis.tables.failures",
