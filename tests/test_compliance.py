@@ -55,9 +55,7 @@ def test_a_loop_takes_each_item_and_counts_its_repeats_anew_for_each():
 
 @pytest.mark.parametrize("files", [RUNBOOK, RETAIL])
 def test_reference_is_compliant_in_every_mode_and_every_mode_shows_the_rules(files):
-    sopeval.run(
-        "run", models="reference", domains=str(write(files)), modes=STEP_MODES, lint=False, quiet=True
-    )
+    sopeval.run("run", models="reference", domains=str(write(files)), modes=STEP_MODES, quiet=True)
     for record, transcript in zip(trials(), read_jsonl("run/transcripts.jsonl"), strict=True):
         found = [record[name] for name in ("correct", "compliant", "state_ok", "violations")]
         assert found == [True, True, True, []], (record["mode"], record["task_id"])
@@ -121,7 +119,7 @@ def test_an_sop_with_no_answer_is_judged_on_compliance():
     folder = write(RETAIL)
     text = RETAIL["retail.sop.md"].partition("\n**Expected Output:**\n- `decision`")[0]
     (folder / "retail.sop.md").write_text(text.replace(" with `decision` = `denied`", ""))
-    sopeval.run("all", models="reference", domains="retail", modes=STEP_MODES, lint=False, quiet=True)
+    sopeval.run("all", models="reference", domains="retail", modes=STEP_MODES, quiet=True)
     assert {(each["status"], each["correct"], each["compliant"]) for each in trials("all")} == {
         ("ok", None, True)
     }

@@ -202,7 +202,6 @@ def scripted(folder, script, mode="prompt", out="run"):
             domains=str(folder),
             modes=mode,
             quiet=True,
-            lint=False,
         )
     finally:
         server.close()

@@ -1,33 +1,27 @@
 """Rules on a step's Next lines, found by probing them with a value from each range that they distinguish."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from decimal import Decimal
-from itertools import pairwise, product
-from math import prod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from sopeval.core.values import normalize_name, number, values_equal
+from sopeval.core.values import normalize_name, values_equal
+from sopeval.domain.lint.cases import Case, Labels, cases, simplified
 from sopeval.domain.lint.finding import Finding, Subject, instead, labels_of, quoted
-from sopeval.sop.conditions import Comparison, evaluate
+from sopeval.sop.conditions import Comparison, evaluate, ordinal
 from sopeval.sop.engine import possible_exits
 from sopeval.sop.graph import END, successor
 from sopeval.sop.model import Branch, Sop, Step
 
-_MOST_TESTS = 200_000
-_ANYTHING_ELSE = "anything else"
 _JUMP = re.compile(
     r"\b(?:(?:go|skip|jump|proceed)(?: \w+)? to step ([0-9]{1,6})|finish with `)", re.IGNORECASE
 )
-
-Case = dict[str, str]
-Labels = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class _Probe:
     case: Case
     taken: Branch | None
+    """The line that matches once every bound is spent."""
 
 
 def check(subject: Subject) -> Iterator[Finding]:
@@ -39,9 +33,9 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield from _prose_jumps(subject, step, tools_follow=step.number < last_call)
         if unknown := list(_unknown_labels(subject, step, labels, answers)):
             yield from unknown
-        elif probes := _probe(step, labels):
-            yield from _overlaps(subject, step, probes)
-            yield from _gaps(subject, step, probes)
+        elif probes := _probe(simple := _simple(subject, step), labels):
+            yield from _overlaps(subject, simple, probes)
+            yield from _gaps(subject, simple, probes)
 
 
 def _prose_jumps(subject: Subject, step: Step, tools_follow: bool) -> Iterator[Finding]:
@@ -58,11 +52,11 @@ def _prose_jumps(subject: Subject, step: Step, tools_follow: bool) -> Iterator[F
                 )
 
 
-def live_exits(sop: Sop) -> dict[int, list[Branch | None]]:
+def live_exits(subject: Subject) -> dict[int, list[Branch | None]]:
     """Return each step's exits, without the fall-through where its Next lines cover every case."""
     exits = {}
-    for step, labels in _labels_by_step(sop):
-        probes = _probe(step, labels)
+    for step, labels in _labels_by_step(subject.sop):
+        probes = _probe(_simple(subject, step), labels)
         covered = bool(probes) and all(probe.taken for probe in probes)
         exits[step.number] = [branch for branch in step.exits if branch or not covered]
     return exits
@@ -71,18 +65,28 @@ def live_exits(sop: Sop) -> dict[int, list[Branch | None]]:
 def _labels_by_step(sop: Sop) -> Iterator[tuple[Step, Labels]]:
     """Yield each step with the labels declared so far, in one mapping that is updated in place."""
     labels: dict[str, tuple[str, ...]] = {}
-    for step in sop.steps:
+
+    def declare(step: Step) -> None:
+        if step.loop:
+            labels[normalize_name(step.loop.item)] = ()
         for output in step.outputs:
             name, own = normalize_name(output.name), labels_of(output)
             earlier = labels.get(name, own)
             # One open-ended declaration leaves the name open-ended.
             labels[name] = tuple(dict.fromkeys(earlier + own)) if earlier and own else ()
+
+    for step in sop.steps if sop.repeats_steps else ():  # a later step may have come first
+        declare(step)
+    for step in sop.steps:
+        declare(step)
         yield step, labels
 
 
 def _unknown_labels(subject: Subject, step: Step, declared: Labels, answers: Labels) -> Iterator[Finding]:
     for branch in step.branches:
-        uses = [(test.name, test.value, declared) for test in branch.tests if not test.is_ordering]
+        uses = [
+            (test.name, value, declared) for test in branch.tests for value in tested_labels(subject, test)
+        ]
         uses += [(name, value, answers) for name, value in branch.finish_with]
         for name, value, allowed in uses:
             labels = allowed.get(normalize_name(name))
@@ -91,34 +95,23 @@ def _unknown_labels(subject: Subject, step: Step, declared: Labels, answers: Lab
                 yield subject.error(branch.line, "unknown-label", f"`{name}` cannot be `{value}`.", fix)
 
 
+def tested_labels(subject: Subject, test: Comparison) -> list[str]:
+    """Return the literals that a test expects its subject to equal."""
+    is_equality = test.operator in ("is", "is not", "is one of", "is not one of")
+    return [operand.text for operand in test.operands if is_equality and not subject.is_name(operand)]
+
+
+def _simple(subject: Subject, step: Step) -> Step:
+    lines = (replace(each, conditions=simplified(each.conditions, subject.is_name)) for each in step.branches)
+    return replace(step, branches=tuple(lines)) if subject.sop.language > 1 else step
+
+
 def _probe(step: Step, labels: Labels) -> list[_Probe]:
     """Return the exit taken in each case, or nothing if there is no Next line or there are too many cases."""
-    tests: dict[str, list[Comparison]] = {}
-    for branch in step.branches:
-        for test in branch.tests:
-            tests.setdefault(normalize_name(test.name), []).append(test)
-    values = {name: _samples(tests[name], labels.get(name, ())) for name in tests}
-    if not step.branches or prod(map(len, values.values())) * sum(map(len, tests.values())) > _MOST_TESTS:
-        return []
-    cases = (dict(zip(values, choice, strict=True)) for choice in product(*values.values()))
+    spent = {branch: branch.limit for branch in step.branches if branch.limit is not None}
+    sampled = cases([branch.conditions for branch in step.branches], labels) if step.branches else []
     # The last possible exit is the first that is sure to match.
-    return [_Probe(case, possible_exits(step, case)[-1]) for case in cases]
-
-
-def _samples(tests: list[Comparison], labels: tuple[str, ...]) -> list[str]:
-    written = [test.value for test in tests]
-    if labels:
-        return list(dict.fromkeys([*labels, *(value for value in written if _is_null(value, labels))]))
-    if not any(test.is_ordering for test in tests):
-        return list(dict.fromkeys([*written, _ANYTHING_ELSE]))
-    points = sorted({exact for value in written if (exact := number(value)) is not None})
-    between = [(low + high) / 2 for low, high in pairwise(points)]
-    numbers: list[Decimal] = sorted([points[0] - 1, *points, *between, points[-1] + 1])
-    return [*map(str, numbers), *(value for value in written if number(value) is None)]
-
-
-def _is_null(value: str, labels: tuple[str, ...]) -> bool:
-    return values_equal(value, None) and not any(values_equal(value, label) for label in labels)
+    return [_Probe(case, possible_exits(step, case, spent)[-1]) for case in sampled]
 
 
 def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Finding]:
@@ -127,11 +120,13 @@ def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Fi
         branch: {i for i, probe in enumerate(probes) if evaluate(branch.conditions, probe.case) is True}
         for branch in step.branches
     }
-    taken = {probe.taken for probe in probes}
+    claimed: set[int] = set()  # a line with a bound claims no case, since it stops matching
     for position, branch in enumerate(step.branches):
-        earlier = [other for other in step.branches[:position] if covers[other] & covers[branch]]
+        earlier = [o for o in step.branches[:position] if o.limit is None and covers[o] & covers[branch]]
+        is_taken = not covers[branch] <= claimed
+        claimed |= covers[branch] if branch.limit is None else set()
         # An Otherwise after every label still catches a value that is missing.
-        if branch not in taken and (branch.conditions or branch not in step.exits):
+        if not is_taken and (branch.conditions or branch not in step.exits):
             cause = f"line {earlier[0].line} matches first" if earlier else "its tests cannot all hold"
             fix = "Put the narrower line first, or delete this one." if earlier else "Mend its tests."
             yield subject.error(branch.line, "branch-overlap", f"This line is never taken: {cause}.", fix)
@@ -139,7 +134,7 @@ def _overlaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Fi
         for other in earlier:
             tests = (*other.tests, *branch.tests)
             one_value = len({normalize_name(test.name) for test in tests}) == 1
-            differ = (other.go_to, other.finish_with) != (branch.go_to, branch.finish_with)
+            differ = len({(each.go_to, each.finish_with, each.next_item) for each in (other, branch)}) > 1
             shared = [probes[i].case for i in sorted(covers[other] & covers[branch])]
             ranges = all(test.is_ordering for test in tests)
             if one_value and ranges and differ and not covers[other] <= covers[branch]:
@@ -169,7 +164,7 @@ def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Findin
     if case is None and meant_to_cover:
         case = missed[0]
     if case:
-        values = " and ".join(f"`{name}` is {value}" for name, value in case.items())
+        values = " and ".join(f"`{name}` is {value or 'missing'}" for name, value in case.items())
         message = f"No Next line of step {step.number} matches when {values}."
         fix = "Widen a test, or end with an Otherwise line."
         yield subject.warning(step.branches[-1].line, "branch-gap", message, fix)
@@ -179,8 +174,8 @@ def _between_bounds(step: Step, missed: list[Case]) -> Case | None:
     """Return a missed case at a bound that both sides leave out, as `is below 70` and `is above 70` do."""
     alone = [branch.tests[0] for branch in step.branches if len(branch.tests) == 1]
     below, above = (
-        {(normalize_name(t.name), number(t.value)) for t in alone if t.operator == op}
+        {(normalize_name(t.name), ordinal(t.value)) for t in alone if t.operator == op}
         for op in ("is below", "is above")
     )
-    slivers = (case for case in missed for name, bound in below & above if number(case[name]) == bound)
+    slivers = (case for case in missed for name, bound in below & above if ordinal(case[name]) == bound)
     return next(slivers, None)

@@ -60,7 +60,7 @@ def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
     text = read_text(path, LARGEST_SOP) if path else domain.sop.text
     subject = Subject(path or domain.folder, text, domain.sop, domain)
     rows = read_tasks(domain, domain.task_file) if domain.task_file else []
-    if domain.sop.steps:
+    if domain.sop.steps or domain.sop.rules:
         yield from (finding for rule in _STEP_RULES for finding in rule(subject))
     else:
         yield from wording.check_informal(subject, domain, rows)

@@ -24,7 +24,7 @@ def _table(domain: Domain) -> Source:
 
 def unknown_answers(domain: Domain, rows: Sequence[TableRow]) -> Iterator[Finding]:
     fields = domain.sop.answer_fields
-    if unanswered := [row.line for row in rows if not any(row.cells[name] for name in fields)]:
+    if unanswered := [row.line for row in rows if fields and not any(row.cells[name] for name in fields)]:
         message = f"{len(unanswered)} of {len(rows)} rows have no answer, and would be run as tasks."
         fix = "Delete a row of totals or notes. Fill in the others, with `null` if that is the answer."
         yield _table(domain).error(unanswered[0], "unknown-label", message, fix)

@@ -11,7 +11,8 @@ from typing import Literal
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.domain.model import Domain
-from sopeval.sop.model import Output, Sop
+from sopeval.sop.conditions import Operand
+from sopeval.sop.model import Loop, Output, Sop
 
 Severity = Literal["error", "warning"]
 _PARAMETERS = re.compile(r"^#+ *Parameters *$(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL | re.IGNORECASE)
@@ -82,6 +83,26 @@ class Subject(Source):
         return {
             normalize_name(o.name): step.number for step in reversed(self.sop.steps) for o in step.outputs
         }
+
+    @cached_property
+    def loops_by_item(self) -> dict[str, Loop]:
+        return {normalize_name(loop.item): loop for loop in self.sop.loops}
+
+    @cached_property
+    def loops_around(self) -> dict[int, list[Loop]]:
+        """Return the for-each loops that each step is in, the innermost last."""
+        around: dict[int, list[Loop]] = {0: []}
+        for step in self.sop.steps:
+            outer = [loop for loop in around[step.number - 1] if loop.holds(step.number)]
+            around[step.number] = [*outer, step.loop] if step.loop else outer
+        return around
+
+    def is_name(self, operand: Operand) -> bool:
+        """True if an operand stands for an input, an output or a loop's item, and is no literal."""
+        key = normalize_name(operand.text)
+        return operand.kind == "name" or (
+            operand.kind == "word" and (key in self.inputs or key in self.loops_by_item)
+        )
 
 
 def instead(name: str, known: Iterable[str], otherwise: str) -> str:

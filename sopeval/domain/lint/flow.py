@@ -8,8 +8,10 @@ from sopeval.domain.lint.finding import Finding, Subject, instead, quoted
 from sopeval.domain.lint.tools import mentions
 from sopeval.domain.lint.wording import identifiers
 from sopeval.domain.model import Domain
-from sopeval.sop.graph import END, dataflow, successor
+from sopeval.sop.graph import END, dataflow, successor, successors
 from sopeval.sop.model import Step
+
+_STEPS_SEARCHED = 30
 
 
 class _Flow:
@@ -20,7 +22,7 @@ class _Flow:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.exits = live_exits(subject.sop)
+        self.exits = live_exits(subject)
         self.answers = set(map(normalize_name, subject.sop.answer_fields))
         self._bits = {name: 1 << index for index, name in enumerate(subject.first_yield)}
         on_entry = dataflow(
@@ -42,12 +44,23 @@ class _Flow:
         return bool(self.masks[step.number][0] & self._bits.get(normalize_name(name), 0))
 
     def is_available(self, name: str, step: Step) -> bool:
-        """True if the name is an input, or some path through the step has yielded it."""
+        """True if the name is an input or a loop's item here, or some path has yielded it by now."""
         name = normalize_name(name)
+        if any(normalize_name(loop.item) == name for loop in self.subject.loops_around[step.number]):
+            return True
         return name in self.subject.inputs or bool(self.masks[step.number][1] & self._bits.get(name, 0))
+
+    def nearby(self, step: Step) -> list[str]:
+        """Return the available names to suggest. Only recent outputs count, so that time stays linear."""
+        steps = self.subject.sop.steps[max(0, step.number - _STEPS_SEARCHED) : step.number]
+        names = (*self.subject.inputs, *(normalize_name(o.name) for each in steps for o in each.outputs))
+        items = (loop.item for loop in self.subject.loops_around[step.number])
+        return [name for name in (*names, *items) if self.is_available(name, step)]
 
     def why_missing(self, name: str, step: Step) -> str:
         first = self.subject.first_yield.get(normalize_name(name))
+        if loop := self.subject.loops_by_item.get(normalize_name(name)):
+            return f"it is the item of the loop in steps {loop.first} to {loop.last}"
         if first is None:
             return "no input or output has that name"
         return (
@@ -72,12 +85,13 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 def _interface(subject: Subject) -> Iterator[Finding]:
     """Report answer fields and parameters that differ from the domain's."""
-    answers, last = subject.sop.answer_fields, subject.sop.steps[-1]
+    answers, steps = subject.sop.answer_fields, subject.sop.steps
     wanted = subject.domain.sop.answer_fields if subject.domain else answers
-    if not answers or set(map(normalize_name, answers)) != set(map(normalize_name, wanted)):
+    is_needed = not answers and subject.sop.language == 1
+    if is_needed or set(map(normalize_name, answers)) != set(map(normalize_name, wanted)):
         example = next(iter(wanted), "decision")
         yield subject.error(
-            last.line,
+            steps[-1].line if steps else 1,
             "answer-unset",
             f"The outputs marked `answer` are {quoted(answers)}."
             if answers
@@ -96,26 +110,29 @@ def _interface(subject: Subject) -> Iterator[Finding]:
 
 def _unset_answers(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:
     for branch in flow.exits[step.number]:
-        if successor(subject.sop, step, branch) != END:
+        if END not in successors(subject.sop, step, branch):
             continue
         stated = {normalize_name(name) for name, _ in branch.finish_with} if branch else set()
         unstated = (name for name in subject.sop.answer_fields if normalize_name(name) not in stated)
         if unset := [name for name in unstated if not flow.is_certain(name, step)]:
             message = f"The SOP can end in step {step.number} with no value for {quoted(unset)}."
             fix = f"Finish with `{unset[0]}` = a value, or make it an output on this path."
-            yield subject.error(branch.line if branch else step.line, "answer-unset", message, fix)
+            # A loop's list may never be empty in any task.
+            needs_empty_list = successor(subject.sop, step, branch) != END or all(
+                subject.loops_around[subject.first_yield[normalize_name(name)]]
+                and flow.is_available(name, step)
+                for name in unset
+            )
+            report = subject.warning if needs_empty_list else subject.error
+            yield report(branch.line if branch else step.line, "answer-unset", message, fix)
 
 
 def _tested_too_soon(subject: Subject, step: Step, flow: _Flow) -> Iterator[Finding]:
     for branch in step.branches:
-        for name in (
-            test.name
-            for test in branch.tests
-            if not test.tests_failure and not flow.is_available(test.name, step)
-        ):
-            known = [
-                other for other in (*subject.inputs, *subject.first_yield) if flow.is_available(other, step)
-            ]
+        names = [test.name for test in branch.tests if not test.tests_failure]
+        names += [each.text for test in branch.tests for each in test.operands if subject.is_name(each)]
+        for name in (name for name in names if not flow.is_available(name, step)):
+            known = flow.nearby(step)
             message = f"Step {step.number} tests `{name}`, but {flow.why_missing(name, step)}."
             fix = instead(name, known, "Declare it under **Expected Output:** here or earlier.")
             yield subject.error(branch.line, "undefined-value", message, fix)

@@ -21,6 +21,7 @@ _ACCEPTS = {
     "number": {"number", "integer", "string"},
     "yes/no": {"boolean", "string"},
     "list": {"array", "string"},
+    "set": {"array", "string"},
 }
 _CALL = re.compile(
     r"(?:\b(?:call|invoke)s? (?:the )?(?:tool )?|(?P<chained>\bthen ))"
@@ -77,12 +78,12 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 
 def _names(subject: Subject, step: Step) -> Iterator[Finding]:
-    listed = {use.name for use in step.tools}
+    listed = {name for use in step.tools for name in use.names}
     sources = [(output.tool, output.line) for output in step.outputs if output.tool]
     ordered = [
         (mention.tool, mention.line) for mention in mentions(step) if mention.tool not in HARNESS_TOOLS
     ]
-    for name, line in (*((use.name, use.line) for use in step.tools), *sources, *ordered):
+    for name, line in (*((name, use.line) for use in step.tools for name in use.names), *sources, *ordered):
         if subject.domain and name not in subject.domain.tools:
             known = list(subject.domain.tools)
             fix = instead(
@@ -100,7 +101,10 @@ def _names(subject: Subject, step: Step) -> Iterator[Finding]:
 
 def _unused(subject: Subject, domain: Domain) -> Iterator[Finding]:
     steps = subject.sop.steps
-    used = {use.name for step in steps for use in step.tools}
+    if not steps:
+        return  # Rules need not speak of every tool
+    used = {name for step in steps for use in step.tools for name in use.names}
+    used |= {name for rule in subject.sop.rules for name in (rule.tool, *rule.others)}
     used |= {mention.tool for step in steps for mention in mentions(step)}
     for name in domain.tools.keys() - used - set(domain.config.distractors):
         fix = "List it in a step's **Tools:** line, or under `distractors` in domain.toml."

@@ -64,7 +64,8 @@ def check(subject: Subject) -> Iterator[Finding]:
 
 
 def _requirements(subject: Subject, step: Step) -> Iterator[Finding]:
-    if not _KEYWORD.search(step.body):
+    binds_by_markup = subject.sop.language > 1 and (step.tools or step.outputs or step.branches)
+    if not binds_by_markup and not _KEYWORD.search(step.body):
         message = f"Step {step.number} has no MUST, SHOULD or MAY, so nothing in it is binding."
         fix = "Add a line under **Constraints:** that starts `You MUST`."
         yield subject.warning(step.line, "missing-requirement", message, fix)
