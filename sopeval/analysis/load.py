@@ -68,13 +68,16 @@ def load_trials(
     manifests = _manifests(files, warnings)
     frame = _merged(_frame(read.rows, list(derived)), manifests, warnings)
     experiments = _merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
+    is_twin = frame["twin_of"].notna()
+    frame, twins = frame[~is_twin], frame[is_twin].reset_index(drop=True)
     if not frame.empty:
         frame = _with_estimated_tools(frame, warnings) if expected_tools == "majority" else frame
         frame = _only_winnable(frame, warnings) if winnable else frame
         frame = _paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame), *_near_duplicates(frame)]))
-    return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, partial(_reread, rescorer))
+    reread = partial(_reread, rescorer)
+    return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, reread, twins=twins)
 
 
 def _files(sources: Sequence[Source]) -> list[Path]:

@@ -11,7 +11,7 @@ NUMBERS = [
 ]  # fmt: skip
 COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
-    "scripted", "verified", "winnable", "transcript_at", *NUMBERS,
+    "scripted", "verified", "winnable", "transcript_at", "twin_of", *NUMBERS,
 ]  # fmt: skip
 # Why a trial lacks the right answer, in the order in which the causes are looked for.
 CAUSES: dict[str, str] = {
@@ -53,6 +53,7 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         trial.verified,
         trial.winnable,
         trial.transcript_at,
+        trial.twin_of,
         coverage(tools, path),
         None if trial.expected_steps is None else miss is None,
         usage.input_tokens,

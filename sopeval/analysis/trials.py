@@ -1,7 +1,7 @@
 """The inputs of every table: the loaded trials and the report's options."""
 
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -23,6 +23,7 @@ class Trials:
         experiments: The same for the trials of experiments, with their `measures`.
         manifests: The manifest of each run folder.
         warnings: What a reader should know of how the trials were combined.
+        twins: The rows of twins, which `frame` leaves out. `twin_of` names each one's original.
 
     Example:
         trials = load_trials("runs/demo")
@@ -35,6 +36,7 @@ class Trials:
     manifests: dict[Path, Manifest]
     warnings: list[str]
     _read: Callable[[Path, Container[int]], Iterator[tuple[int, Trial, Callable[[], Record]]]]
+    twins: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def records(self, rows: pd.DataFrame) -> Iterator[tuple[int, Record]]:
         """Yield (row label, whole record) for some rows of `frame`, read again from their files."""
