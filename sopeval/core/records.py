@@ -167,6 +167,7 @@ class Trial(BaseModel):
     """Whether the mode checked each step, so that a finished trial called every tool on its branch."""
     split: Split | None = None
     winnable: bool | None = None
+    added_rules: list[str] | None = None
     turns: int = 0
     reminded: bool = False
     longest_reply_tokens: int | None = None

@@ -63,6 +63,8 @@ class Audit(BaseModel, frozen=True):
     ceiling: float | None
     majority_baseline: float
     unwinnable: list[str]
+    added_rules: dict[str, list[str]] = {}
+    """The ids of the tasks that each added rule decides."""
     findings: list[AuditFinding]
 
 
@@ -82,6 +84,10 @@ def audit(domain: Domain, selection: Selection) -> Audit:
         ceiling=ceiling(tasks),
         majority_baseline=max(Counter(canonical(task.expected) for task in tasks).values()) / len(tasks),
         unwinnable=[task.id for task in tasks if task.winnable is False],
+        added_rules={
+            rule: [task.id for task in tasks if rule in (task.added_rules or ())]
+            for rule in sorted({rule for task in tasks for rule in task.added_rules or ()})
+        },
         findings=findings,
     )
 

@@ -130,6 +130,8 @@ class Task(BaseModel, frozen=True):
     expected_steps: list[ExpectedStep] | None
     winnable: bool | None
     """Whether a faithful executor gets it right with these tools."""
+    added_rules: list[str] | None = None
+    """The rules that decide it and that `sop.txt` does not state. None if the domain does not say."""
     path_turns: int = 0
     """The calls and reports of a faithful executor, as far as its path is known."""
     expected_state: dict[str, Json] | None = None

@@ -15,11 +15,11 @@ from sopeval.core.values import Json, normalize_name
 from sopeval.domain.tools.environment import Environment
 from sopeval.domain.tools.isolation import ToolCrash, ToolTimeout
 from sopeval.sop.conditions import UNKNOWN
-from sopeval.sop.engine import Progress, Visit
+from sopeval.sop.engine import CannotFollow, Progress, Visit
 from sopeval.sop.executor import Observation, Oracle, execute
 from sopeval.sop.graph import END, tools_ahead
 from sopeval.sop.model import Output, Sop, Step
-from sopeval.sop.rules import Rules
+from sopeval.sop.rules import AddedRules, Facts, Rules
 
 # A tool that hangs would otherwise cost its whole time limit for every task, before the run has begun.
 _MOST_TIMEOUTS = 2
@@ -36,6 +36,7 @@ class ReferencePath:
     turns: int = 0
     """Its calls and reports under step delivery, as far as the path is known."""
     state: dict[str, Json] | None = None
+    added_rules: list[str] | None = None
 
 
 def reference_path(
@@ -72,9 +73,28 @@ def reference_path(
     )
     has_written = sop.names_tools and all(call.result_hash or not call.ok for call in made)
     state = environment.snapshot() if has_written else None
+    added = None
+    if rules.added_rules and is_known:
+        added = _added_rules(rules.added_rules, inputs, oracle.results, path)
     return ReferencePath(
-        tools, list(_recorded(path, oracle.from_row)), answer if is_known else None, turns, state
+        tools, list(_recorded(path, oracle.from_row)), answer if is_known else None, turns, state, added
     )
+
+
+def _added_rules(
+    rule: AddedRules, inputs: Mapping[str, Json], results: Sequence[tuple[str, Json]], path: Sequence[Visit]
+) -> list[str]:
+    facts = Facts(inputs)
+    for tool, result in results:
+        facts.add_result(tool, result)
+    for visit in path:
+        for name, value in visit.outputs.items():
+            facts.add(name, value)
+    try:
+        names = rule(facts) or ()
+        return [names] if isinstance(names, str) else sorted(set(map(str, names)))
+    except Exception as error:  # a user's rule can raise anything
+        raise CannotFollow(f"the rule {rule.__name__} failed with {error!r}. Mend it or the task") from error
 
 
 def _on_every_path(sop: Sop, states: Sequence[Progress], called: list[str]) -> list[str] | None:
@@ -107,6 +127,7 @@ class _RealTools(Oracle):
         super().__init__(rules, {spec.name: spec for spec in environment.specs})
         self._environment, self._row, self._timeouts = environment, row, timeouts
         self._tested = sop.tested_tools
+        self.results: list[tuple[str, Json]] = []
         self.from_row: set[tuple[int, str]] = set()
         """The step and name of each output that the row gave."""
 
@@ -118,10 +139,12 @@ class _RealTools(Oracle):
         if own.may_touch_the_world or not is_needed or self._timeouts[tool] >= _MOST_TIMEOUTS:
             return Observation(UNKNOWN)
         try:
-            return Observation(self._environment.run(tool, arguments))
+            result = self._environment.run(tool, arguments)
         except ToolError as error:
             self._timeouts[tool] += isinstance(error, ToolTimeout)
             return Observation(UNKNOWN if isinstance(error, ToolCrash) else None, str(error))
+        self.results.append((tool, result))
+        return Observation(result)
 
     def supply(self, step: Step, output: Output | None, reason: str) -> Json:
         for column, cell in self._row.items():

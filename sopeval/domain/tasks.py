@@ -157,6 +157,7 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
         expected_tools=faithful.tools if listed is None else listed,
         expected_state=None if overruled else faithful.state,
         path_turns=faithful.turns,
+        added_rules=faithful.added_rules,
         expected_steps=None if overruled else faithful.steps,
         winnable=None if answer is None else is_correct(pick_fields(answer, list(expected)), expected),
     )

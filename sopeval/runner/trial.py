@@ -108,6 +108,7 @@ def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> 
         decided_by=trajectory.decided_by,
         split=task.split,
         winnable=task.winnable,
+        added_rules=task.added_rules,
         steps=trajectory.steps,
         expected_steps=expected.steps,
         compliant=compliant,

@@ -1,6 +1,6 @@
 """What a faithful executor needs beyond the SOP's own markup: its judgements, as code."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from sopeval.core.values import Json, as_object, normalize_name, values_equal
@@ -50,6 +50,7 @@ class Facts(Mapping[str, Json]):
 
 OutputRule = Callable[[Facts], Json]
 CallRule = Callable[[Facts], list[dict[str, Json]]]
+AddedRules = Callable[[Facts], Iterable[str]]
 R = TypeVar("R", bound=OutputRule)
 
 
@@ -67,6 +68,7 @@ class Rules:
     def __init__(self) -> None:
         self.outputs: dict[str, OutputRule] = {}
         self.tool_calls: dict[str, CallRule] = {}
+        self.added_rules: AddedRules | None = None
 
     def output(self, rule: R) -> R:
         """Decorate a function that works out the step output of the same name."""
@@ -84,3 +86,19 @@ class Rules:
             return rule
 
         return register
+
+    def added(self, rule: AddedRules) -> AddedRules:
+        """Decorate a function that names the rules which decide a task, but which `sop.txt` does not state.
+
+        A rule decides a task if a faithful reader of `sop.txt` would answer otherwise, or could not tell.
+
+        Args:
+            rule: Gets the task's inputs, and every result and output on the expected path.
+
+        Example:
+            @rules.added
+            def added_rules(facts: Facts) -> list[str]:
+                return ["cut_off"] if 50 <= facts.number("risk") < 90 else []
+        """
+        self.added_rules = rule
+        return rule

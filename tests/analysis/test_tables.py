@@ -155,6 +155,14 @@ def test_the_bridge_climbs_one_mode_at_a_time():
     assert found == [("plain", "plain-tools", 0.1), ("plain-tools", "prompt", 0.6), ("prompt", "mcp", -0.1)]
 
 
+def test_the_bridge_separates_added_information_from_rewording():
+    marks = [["cut_off"]] * 4 + [[]] * 5 + [None]
+    records = [trial(task, "plain", task >= 5) for task in range(10)]  # from before the marks
+    records += [trial(task, "prompt", True, added_rules=marks[task]) for task in range(10)]
+    raw, _ = rows(records, "bridge")
+    assert_has(raw, pairs=10, lift=0.5, marked_pairs=4, marked_lift=1, unmarked_pairs=5, unmarked_lift=0.2)
+
+
 def test_pass_k_is_not_a_power_of_the_rate():
     records = [trial(1, "mcp", repeat < 4, repeat=repeat) for repeat in range(5)]
     records += [trial(1, "prompt", repeat < 2, repeat=repeat) for repeat in range(5)]

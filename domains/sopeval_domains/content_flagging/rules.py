@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from sopeval import Facts, Rules
 
 rules = Rules()
@@ -14,3 +16,10 @@ def final_decision(facts: Facts) -> str:
     if severity <= 70:
         return "warning"
     return "removed" if severity < 85 else "user_banned"
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original's cut-offs are for a final score that it gives no formula for."""
+    if facts.results("determineFinalDecision") == ["no_ruling"]:
+        yield "severity_cut_offs"

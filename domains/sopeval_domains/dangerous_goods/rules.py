@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterator
 
 from sopeval import Facts, Rules
 
@@ -28,3 +29,12 @@ def hazard_score(facts: Facts) -> int:
 def hazard_class(facts: Facts) -> str:
     letter = next((letter for letter, top in HIGHEST_TOTAL.items() if facts["hazard_score"] <= top), "D")
     return f"Hazard Class {letter}"
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original gives up only above two missing scores, and says only that classes rise from 4 to 20."""
+    if facts.get("missing_scores") == 2:
+        yield "two_missing_scores"
+    if facts.get("hazard_score") not in (None, 4, 20):
+        yield "class_cut_offs"

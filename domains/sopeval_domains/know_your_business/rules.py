@@ -1,5 +1,6 @@
 import re
-from datetime import datetime
+from collections.abc import Iterator
+from datetime import datetime, timedelta
 
 from sopeval import Facts, Rules
 from sopeval.authoring import Json, structure
@@ -29,12 +30,15 @@ def tax_id_ok(facts: Facts) -> bool:
     return match is not None and len(set(match[1])) > 1
 
 
-@rules.output
-def registration_ok(facts: Facts) -> bool:
-    gap = datetime.fromisoformat(facts["license_expiry_date"]) - datetime.fromisoformat(
+def _license_left(facts: Facts) -> timedelta:
+    return datetime.fromisoformat(facts["license_expiry_date"]) - datetime.fromisoformat(
         facts["date_of_entry"]
     )
-    return facts["registration_status"] == "Active" and abs(gap).days <= LICENSE_WINDOW_DAYS
+
+
+@rules.output
+def registration_ok(facts: Facts) -> bool:
+    return facts["registration_status"] == "Active" and abs(_license_left(facts)).days <= LICENSE_WINDOW_DAYS
 
 
 @rules.calls("performSanctionsCheck")
@@ -56,9 +60,31 @@ def escalation_status(facts: Facts) -> str:
     if not facts.yes("contact_ok"):
         return "awaiting information"
     passed = all(facts.yes(check) for check in ("tax_id_ok", "registration_ok", "owners_ok"))
-    flagged = facts.yes("shell_company_suspected") or facts.yes("offshore_jurisdiction_flag")
-    return (
-        "approve"
-        if passed and not flagged and facts["bank_verification_status"] == "Verified"
-        else "escalate"
-    )
+    return "approve" if passed and not _is_flagged(facts) else "escalate"
+
+
+def _is_flagged(facts: Facts) -> bool:
+    suspect = facts.yes("shell_company_suspected") or facts.yes("offshore_jurisdiction_flag")
+    return suspect or facts["bank_verification_status"] != "Verified"
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original escalates by name only a bad tax id or an expired license, and ranks no outcome."""
+    days_left = _license_left(facts).days
+    stated = not facts.yes("tax_id_ok") or days_left < -LICENSE_WINDOW_DAYS
+    early = days_left > LICENSE_WINDOW_DAYS
+    flagged = _is_flagged(facts) or not facts.yes("owners_ok") or facts["registration_status"] != "Active"
+    if not facts.yes("contact_ok"):
+        if stated or flagged:
+            yield "contact_details_come_first"
+    elif not stated:
+        screenings = (
+            each["sanction_check_status"][0]["status"] for each in facts.results("performSanctionsCheck")
+        )
+        if flagged:
+            yield "findings_that_escalate"
+        elif early:
+            yield "license_window_runs_both_ways"
+        elif "Pending" in screenings:
+            yield "pending_is_no_match"

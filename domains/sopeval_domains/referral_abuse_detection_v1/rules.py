@@ -72,3 +72,9 @@ def enforcement_action(facts: Facts) -> str:
     if facts["violation_type"] == "Inconclusive":
         return "Inconclusive"
     return "Account Closure" if facts["violation_type"] in CLOSING else "No Action"
+
+
+@rules.added
+def added_rules(facts: Facts) -> list[str]:
+    """Return none: the original text decides every task."""
+    return []

@@ -1,5 +1,6 @@
 """Four of the five scores are the first version's, with further conditions."""
 
+from collections.abc import Iterator
 from datetime import date, datetime, timedelta
 
 from sopeval import Facts, Rules
@@ -118,3 +119,15 @@ def final_decision(facts: Facts) -> str:
         return "Manual Review Required" if facts.number("previous_violations_count") >= 1 else "Inconclusive"
     one_milder = kind == "Personal Orders"
     return ACTIONS[SEVERITIES.index(facts["severity"]) + int(one_milder)]
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original leaves No Violation out of its ties, and gives no date to count a warning's age from."""
+    if facts["violation_type"] in ("No Violation", "Inconclusive"):
+        return
+    clean, score = facts["clean_score"], facts[TYPES[facts["violation_type"]][0]]
+    if clean == score >= TYPES["No Violation"][1] and facts["final_decision"] != "No Action":
+        yield "no_violation_loses_a_tie"
+    if severity(Facts({**facts, "recently_warned": False})) != facts["severity"]:
+        yield "date_of_review"

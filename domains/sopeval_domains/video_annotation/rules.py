@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from sopeval import Facts, Rules
 from sopeval.authoring import values_equal
 
@@ -15,8 +17,7 @@ def _is(facts: Facts, name: str, *allowed: str) -> bool:
     return any(values_equal(facts[name], value) for value in allowed)
 
 
-@rules.output
-def footage_ok(facts: Facts) -> bool:
+def _meets_specs(facts: Facts) -> bool:
     return (
         _is(facts, "format", "HEVC", "H.264")
         and facts.number("resolution_width") >= 1920
@@ -24,6 +25,13 @@ def footage_ok(facts: Facts) -> bool:
         and 24 <= facts.number("frame_rate") <= 60
         and facts.number("bit_depth") in (8, 10)
         and facts.number("channel_count") >= 3
+    )
+
+
+@rules.output
+def footage_ok(facts: Facts) -> bool:
+    return (
+        _meets_specs(facts)
         and _is(facts, "scene_type", *URBAN_SCENES)
         and _is(facts, "lighting_conditions", *DAYLIGHT)
         and _is(facts, "camera_position", *FRONT_POSITIONS)
@@ -69,3 +77,13 @@ def quality_ok(facts: Facts) -> bool:
 @rules.output
 def final_status(facts: Facts) -> bool:
     return facts.number("min_reviewers") >= 2 and facts.number("inter_annotator_score") >= 0.75
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original lists no urban scenes, daylight or front positions, and fails no kind of mask."""
+    if facts.get("final_status") or (_meets_specs(facts) and not facts["footage_ok"]):
+        yield "word_lists"
+    usual_masks = Facts({**facts, "segmentation_type": "instance", "output_format_segmentation": "binary"})
+    if facts.get("segmentation_ok") is False and segmentation_ok(usual_masks):
+        yield "masks_are_instance_and_binary"

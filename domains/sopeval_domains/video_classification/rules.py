@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterator
 
 from sopeval import Facts, Rules
 from sopeval.authoring import structure
@@ -27,3 +28,12 @@ def final_decision(facts: Facts) -> str:
     if facts.number("top_confidence") < ESCALATION_CONFIDENCE:
         return "Age Restrict" if "Nudity" in categories else "Warning"
     return "Age Restrict" if categories == ["Violence"] else "Remove"
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original says that a faulty file may be removed, and defines no threshold or action matrix."""
+    if not facts["file_ok"]:
+        yield "a_faulty_file_is_removed"
+    elif facts["top_confidence"]:
+        yield "action_matrix"

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 from sopeval import Facts, Rules
 from sopeval.authoring import Json
 
@@ -33,3 +35,10 @@ def report(facts: Facts) -> list[dict[str, Json]]:
             {"problem_type": ["Wrong Item"], "charge_amount": 0, "resolution_status": "Returned to Vendor"}
         ]
     return [{name: facts[name] for name in ("charge_amount", "resolution_status")}]
+
+
+@rules.added
+def added_rules(facts: Facts) -> Iterator[str]:
+    """The original has no status `Resolved`, so a shipment with no problem stays `Pending`."""
+    if facts.yes("barcode_match") and not facts["problem_type"]:
+        yield "no_problem_is_resolved"

@@ -1,25 +1,41 @@
 """The table that climbs from the original SOP to step delivery, one change at a time."""
 
+from dataclasses import replace
 from itertools import pairwise
 
-from sopeval.analysis.compare import has_contrast, models
-from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Table
+import numpy as np
+
+from sopeval.analysis.compare import Contrast, compare, has_contrast, models
+from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, with_interval
 from sopeval.analysis.tables.lift import FIGURES, HOLM_NOTE, MEASURE, tested_rows
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
+from sopeval.core.records import Trial
 
 # Each adds one thing to the one before it.
 _BRIDGE = {
     "plain": "the original SOP",
     "plain-tools": "tool descriptions",
-    "prompt": "the RFC 2119 rewrite",
+    "prompt": "the RFC 2119 rewrite, with any rules that it adds",
     "mcp": "step delivery",
 }
+_MEASURES = {"raw": "raw", "grounded": "grounded"}
+_KINDS = {"unmarked": False, "marked": True}
+_SPLIT_NOTE = (
+    "A marked task is decided by a rule that the original SOP lacks, so the rewrite's lift there includes "
+    "added information. On unmarked tasks it is that of rewording, and of naming the tools. The two sets "
+    "differ in their domains too."
+)
+
+
+def _is_marked(trial: Trial) -> bool | None:
+    return None if trial.added_rules is None else bool(trial.added_rules)
 
 
 @table(
     "bridge",
     applies=lambda t: has_contrast(t) and bool(t.frame["mode"].isin(["plain", "plain-tools"]).any()),
+    derive={"marked": _is_marked},
     order=21,
 )
 def bridge(trials: Trials, options: Options) -> Table:
@@ -28,9 +44,28 @@ def bridge(trials: Trials, options: Options) -> Table:
         for model in models(trials, options.threshold)
         for lower, upper in pairwise(mode for mode in _BRIDGE if mode in model.modes)
     ]
-    rows = tested_rows(rungs, {"raw": "raw", "grounded": "grounded"})
+    marks = trials.frame.groupby("task")["marked"].last()  # the last that is known
+    splits = [_split(rung, outcome, marks.to_dict()) for rung in rungs for outcome in _MEASURES.values()]
+    rows = [row | split for row, split in zip(tested_rows(rungs, _MEASURES), splits, strict=True)]
     ladder = ", ".join(f"{mode} ({adds})" for mode, adds in _BRIDGE.items())
-    note = f"Each mode is set against the one before it: {ladder}."
-    notes = [note, HOLM_NOTE if rows else "This needs one model's trials under two of those modes."]
+    notes = [f"Each mode is set against the one before it: {ladder}."]
+    notes += [HOLM_NOTE, _SPLIT_NOTE] if rows else ["This needs one model's trials under two of those modes."]
+    if rows and (unknown := int(marks.isna().sum())):
+        notes.append(f"{unknown:,} tasks are in neither set, as their records have no added_rules.")
     columns = [MODEL, BASELINE, MODE, MEASURE, *FIGURES]
+    for kind in _KINDS:
+        columns.append(Column(f"{kind}_pairs", f"{kind} tasks", "count"))
+        columns += with_interval(f"{kind}_lift", f"lift on {kind}", "points", undefined=f"no task is {kind}")
     return Table("Bridge from the original SOP to step delivery", columns, rows, notes)
+
+
+def _split(rung: Contrast, outcome: str, marks: dict[int, bool | None]) -> Row:
+    """Return the lift on unmarked tasks, and that on marked ones."""
+    row: Row = {}
+    for kind, is_marked in _KINDS.items():
+        tasks = [task for task, mark in marks.items() if mark == is_marked]
+        part = replace(rung, baseline=rung.baseline.where(np.isin(rung.baseline["task"], tasks)))
+        found = compare([part.pairs(outcome)], test=False)
+        cells = {"pairs": "pairs", "lift": "lift", "lift_low": "ci_low", "lift_high": "ci_high"}
+        row |= {f"{kind}_{name}": found[source] for name, source in cells.items()}
+    return row

@@ -46,6 +46,9 @@ def _as_text(audit: "Audit") -> str:
         wrapped(f"{audit.domain}: {audit.tasks} {audit.source} tasks, {audit.tools} tools", ""),
         f"  ceiling {ceiling}, majority baseline {audit.majority_baseline:.1%}",
     ]
+    if marked := {task for tasks in audit.added_rules.values() for task in tasks}:
+        counts = ", ".join(f"{rule} ({len(tasks)})" for rule, tasks in audit.added_rules.items())
+        lines.append(wrapped(f"{len(marked)} tasks rest on a rule that sop.txt lacks: {counts}", "  "))
     for finding in audit.findings:
         lines.append(wrapped(finding.message, "  - "))
         if finding.tasks and finding.kind != "leak":
