@@ -88,6 +88,8 @@ class Episode:
     _began: float = field(default_factory=time.perf_counter)
     decided_by: Decider = "model"
     """Set by a mode whose server works out the whole answer, and shows it to the model."""
+    skips_transport: bool = False
+    """True for a floor script, which calls a step server directly and not through the MCP SDK."""
 
     def open(self, system: str, after_task: str) -> list[Message]:
         """Start a conversation with a system prompt and the task."""

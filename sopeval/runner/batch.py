@@ -47,6 +47,9 @@ async def run_batch(
         stack.callback(writer.sync)
         with progress.watching(state):
             await _Batch(plan, options, backend, writer, state, progress).run()
+        # Last, so that they delay no trial and no word of a model that cannot be used.
+        if not writer.failure and any(queue.done for queue in state.queues.values()):
+            await plan.add_floors(folder)
     if writer.failure:
         raise UsageError(
             f"Cannot write to {folder}: {writer.failure.strerror}. Mend that, and run again to resume."

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 from sopeval.core.errors import UsageError
@@ -17,6 +18,7 @@ from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.domain.tools.loader import tools_hash
 from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
+from sopeval.runner.floors import add_floors
 from sopeval.runner.modes.registry import INFORMAL, Mode, find_modes
 from sopeval.runner.reference_agent import ReferenceModel
 from sopeval.runner.settings import RunSettings
@@ -55,6 +57,9 @@ class Plan:
     async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
         """Return the input and output tokens of a few scripted trials, for `--dry-run`."""
         raise NotImplementedError
+
+    async def add_floors(self, folder: Path) -> None:
+        """Run the floor scripts that the locked run folder lacks, if the plan has any."""
 
     def manifest(self) -> Manifest:
         raise NotImplementedError
@@ -121,6 +126,9 @@ class SopPlan(Plan):
                 scale = max(1.0, turns / trial.turns)
             uses.append(((trial.usage.input_tokens or 0) * scale, (trial.usage.output_tokens or 0) * scale))
         return uses
+
+    async def add_floors(self, folder: Path) -> None:
+        await add_floors(folder, self.task_sets, self.modes, self.settings)
 
     def make_model(self, settings: ModelSettings) -> Model:
         if not settings.is_reference:

@@ -42,6 +42,8 @@ class RunSettings(BatchOptions, frozen=True):
     timeout: float | None = Field(default=None, gt=0)
     faults: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     lint: bool = True
+    floors: bool | None = None
+    """None runs the floor scripts only where no tool or mode is the user's own code."""
 
     @field_validator("faults")
     @classmethod

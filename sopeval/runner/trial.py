@@ -11,7 +11,7 @@ from sopeval.core.records import ScoredTurn, Trajectory, Transcript, Trial, Tria
 from sopeval.core.tools import Toolbox
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import TaskSet
-from sopeval.domain.tools.environment import FaultyTools
+from sopeval.domain.tools.environment import Environment, FaultyTools
 from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_cost
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
@@ -39,23 +39,31 @@ def default_max_turns(domain: Domain, path_turns: int) -> int:
     return 10 + 2 * max(len(steps) + listed, path_turns)
 
 
-async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tuple[Trial, Transcript]:
-    """Run one trial. Raises ModelUnusable; any other failure of ours or a provider's is an `error`."""
-    domain, settings = job.task_set.domain, job.settings
-    environment = job.task_set.tools_for(job.task)
+def open_episode(
+    task_set: TaskSet, task: Task, settings: RunSettings, model: Model, executor: Model | None = None
+) -> tuple[Episode, Environment]:
+    """Return a new trial of a task, and the world that its tools act on."""
+    domain, environment = task_set.domain, task_set.tools_for(task)
     tools: Toolbox = environment
     if settings.faults:
-        tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{job.task.id}")
+        tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{task.id}")
     episode = Episode(
         model=model.for_domain(domain.name),
         domain=domain,
-        inputs=dict(job.task.inputs),
+        inputs=dict(task.inputs),
         tools=tools,
-        max_turns=settings.max_turns or default_max_turns(domain, job.task.path_turns),
+        max_turns=settings.max_turns or default_max_turns(domain, task.path_turns),
         timeout_s=settings.timeout,
         executor=executor and executor.for_domain(domain.name),
-        informal_sop=job.task_set.informal_sop,
+        informal_sop=task_set.informal_sop,
     )
+    return episode, environment
+
+
+async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tuple[Trial, Transcript]:
+    """Run one trial. Raises ModelUnusable; any other failure of ours or a provider's is an `error`."""
+    domain = job.task_set.domain
+    episode, environment = open_episode(job.task_set, job.task, job.settings, model, executor)
     try:
         outcome = await job.mode(episode)
     except Exception as raised:  # one broken trial must not end a batch

@@ -41,6 +41,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="ask for log-probabilities, to record confidence",
     )
+    add(
+        "--floors",
+        action=argparse.BooleanOptionalAction,
+        help="run scripts that apply no rule, with real tool calls (default: if no tool is yours)",
+    )
     options.add_task_flags(parser, "order_fulfillment")
     options.add_model_flags(parser)
     options.add_batch_flags(parser)

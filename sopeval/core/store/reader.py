@@ -14,6 +14,7 @@ from sopeval.core.values import Json, to_text
 
 TRIALS_FILE = "trials.jsonl"
 TRANSCRIPTS_FILE = "transcripts.jsonl"
+FLOORS_FILE = "floors.jsonl"
 
 Numbered = Iterator[tuple[int, dict[str, Json]]]
 Warn = Callable[[str], None]

@@ -17,7 +17,7 @@ from pydantic_core import from_json, to_json
 from sopeval.core.errors import UsageError
 from sopeval.core.records import DEFAULT_THRESHOLD, Transcript, Trial, TrialKey
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
-from sopeval.core.store.reader import TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
+from sopeval.core.store.reader import FLOORS_FILE, TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
 from sopeval.core.store.spend import SPEND_FILE, Event, Spend, read_spend
 from sopeval.core.values import Json
 
@@ -66,6 +66,8 @@ class RunWriter(ExitStack):
                 JsonlAppender(self._folder / name, self)
                 for name in (TRANSCRIPTS_FILE, TRIALS_FILE, SPEND_FILE)
             )
+            if not (self._folder / TRIALS_FILE).stat().st_size:  # nothing vouches for their conditions
+                (self._folder / FLOORS_FILE).unlink(missing_ok=True)
             # Space to give back when the disk fills, so that trials already paid for can be written.
             self._reserve = self.enter_context(tempfile.TemporaryFile(dir=self._folder, buffering=0))  # noqa: SIM115
             with suppress(OSError):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from sopeval.core.files import read_text
@@ -61,6 +62,9 @@ class KnowingPlan(SopPlan):
         )
         trial.experiment, trial.measures = probe.measures.experiment, probe.measures.model_dump()
         return trial, transcript
+
+    async def add_floors(self, folder: Path) -> None:
+        """Do nothing: no table of `knowing` has a floor."""
 
     def make_model(self, settings: ModelSettings) -> Model:
         model = super().make_model(settings)

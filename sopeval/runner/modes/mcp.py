@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message
 from sopeval.core.task_message import write_facts
@@ -21,7 +22,8 @@ async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
     run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column)
     episode.steps, episode.verified = run.steps, policy.verify
     run.turn = lambda: len(episode.replies)
-    async with connect(make_server(run)) as server:
+    server: Toolbox
+    async with nullcontext(run) if episode.skips_transport else connect(make_server(run)) as server:
         if policy.fresh:
             scope = (_Scoped if policy.scope else _Fresh)(episode, run, server)
             await scope.report("")

@@ -1,0 +1,227 @@
+"""Score the floor scripts on a domain's tasks under a mode, and keep a run folder's `floors.jsonl` complete.
+
+No server checks an answer's value, so a script plays each task once, and every answer that it might have
+given is scored on that play. It is credited with the best: no other label could have done better.
+"""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from sopeval.core.answers import Answer, is_correct
+from sopeval.core.errors import UsageError, notice
+from sopeval.core.records import DEFAULT_THRESHOLD, FloorTrial, Trajectory, Trial, TrialKey, coverage
+from sopeval.core.store.reader import FLOORS_FILE, read_lines
+from sopeval.core.store.writer import JsonlAppender, is_grounded
+from sopeval.core.values import canonical, normalize_name
+from sopeval.domain.model import Task
+from sopeval.domain.tasks import TaskSet
+from sopeval.models.base import Model
+from sopeval.runner.floor_script import HASTE, RETRY, SWEEP, FloorScript, Sightings
+from sopeval.runner.modes.registry import MODES, Mode
+from sopeval.runner.settings import RunSettings
+from sopeval.runner.trial import grade, open_episode
+from sopeval.sop.compliance import Expectation, with_alternatives
+
+SCRIPTS = ("blind", "copier", "guesser")
+
+_WAYS_TO_COPY: list[Callable[[Sightings], Answer]] = [
+    lambda seen: {},
+    lambda seen: seen.by_name,
+    lambda seen: seen.by_name | seen.by_ending,
+    lambda seen: seen.by_label | seen.by_name,
+    lambda seen: seen.by_label,
+]
+
+
+def wants_floors(settings: RunSettings, task_set: TaskSet, mode: str) -> bool:
+    """True with `--floors`, or by default if no code of the user's would run: no tool, and no mode."""
+    is_ours = mode in MODES and all(tool.timeout is None for tool in task_set.domain.tools.values())
+    return is_ours if settings.floors is None else settings.floors
+
+
+async def add_floors(
+    folder: Path, task_sets: Sequence[TaskSet], modes: Mapping[str, Mode], settings: RunSettings
+) -> None:
+    """Append the floors that a locked run folder lacks.
+
+    A domain with a new task is scored again as a whole, since its commonest answer may have changed.
+    """
+    cells = [(each, mode) for each in task_sets for mode in modes if wants_floors(settings, each, mode)]
+    path = folder / FLOORS_FILE
+    lines = read_lines(path) if cells and path.exists() else ()
+    stored = {
+        tuple(str(line.get(name)) for name in ("domain", "task_id", "mode", "script")) for _, line in lines
+    }
+    for task_set, mode in cells:
+        name = task_set.domain.name
+        if all((name, task.id, mode, script) in stored for task in task_set.tasks for script in SCRIPTS):
+            continue
+        try:
+            floors = await run_floors(task_set, mode, modes[mode], settings)
+        except Exception as error:  # a user's mode can raise anything, and the trials are worth reporting
+            notice(f"{name} has no floor under {mode}, as a script failed: {type(error).__name__}: {error}")
+            continue
+        floors.sort(key=lambda floor: floor.key not in stored)  # so that a torn write leaves one lacking
+        try:
+            with ExitStack() as stack:
+                JsonlAppender(path, stack).append(b"\n".join(map(to_json, floors)))
+        except OSError as error:
+            raise UsageError(f"Cannot write to {path}: {error.strerror}. Mend that, and run again.") from None
+
+
+async def run_floors(task_set: TaskSet, name: str, mode: Mode, settings: RunSettings) -> list[FloorTrial]:
+    """Return how each script fares on each task, under the run's turn limit and faults."""
+    cell = _Cell(_without_side_effects(task_set), name, mode, settings)
+    blind, copier = await cell.score({}, is_blind=True), await cell.score({})
+    scores = (blind, copier, await cell.best_guesses(copier))
+    return [floor for script, score in zip(SCRIPTS, scores, strict=True) for floor in score.records(script)]
+
+
+def floor_tsr(floors: Sequence[FloorTrial]) -> float | None:
+    """Return the best script's grounded TSR, twins aside, or None if that is unknown for any task."""
+    outcomes = defaultdict(list)
+    for floor in floors:
+        if floor.twin_of is None:
+            outcomes[floor.script].append(is_grounded(floor.correct, floor.pa_coverage))
+    if not outcomes or any(None in each for each in outcomes.values()):
+        return None
+    return max(each.count(True) / len(each) for each in outcomes.values())
+
+
+def _without_side_effects(task_set: TaskSet) -> TaskSet:
+    """Return the tasks with a stub for each tool that only an agent may call."""
+    tools = {
+        name: replace(tool, run=lambda *_: {}, timeout=None) if tool.may_touch_the_world else tool
+        for name, tool in task_set.domain.tools.items()
+    }
+    return replace(task_set, domain=replace(task_set.domain, tools=tools))
+
+
+@dataclass(frozen=True)
+class _Play:
+    """One script's trial of one task."""
+
+    cell: "_Cell"
+    task: Task
+    trajectory: Trajectory
+    seen: Sightings
+    is_blind: bool
+    choices: Mapping[str, int]
+    met: Mapping[str, int]
+    verified: bool
+
+    @cached_property
+    def counts(self) -> bool:
+        """True if the right answer would make this a grounded success, on a task that is no twin."""
+        task, calls = self.task, self.trajectory.calls
+        expected = with_alternatives(self.cell.sop, Expectation(task.expected_tools, None), calls)
+        share = coverage(expected.tools, (call.name for call in calls))
+        is_adherent = share is None or share >= DEFAULT_THRESHOLD
+        return is_adherent and self.trajectory.status == "ok" and _twin_of(task) is None
+
+    @cached_property
+    def graded(self) -> Trial:
+        domain = self.cell.task_set.domain
+        return grade(
+            TrialKey("", domain.name, self.task.id, self.cell.name, 0), domain, self.task, self.trajectory
+        )
+
+
+@dataclass(frozen=True)
+class _Score:
+    plays: list[_Play]
+    answers: list[Answer]
+    wins: int
+
+    def records(self, script: str) -> Iterator[FloorTrial]:
+        for play, answer in zip(self.plays, self.answers, strict=True):
+            trial = play.graded
+            is_right = trial.status == "ok" and is_correct(answer, play.task.expected)
+            yield FloorTrial(
+                **trial.model_dump(include={"domain", "task_id", "mode", "pa_coverage", "compliant"}),
+                script=script,
+                correct=None if trial.correct is None else is_right,
+                twin_of=_twin_of(play.task),
+            )
+
+
+class _Cell:
+    """The scripts' trials of one domain under one mode."""
+
+    def __init__(self, task_set: TaskSet, name: str, mode: Mode, settings: RunSettings) -> None:
+        self.task_set, self.name, self.sop = task_set, name, task_set.domain.sop
+        self._mode, self._settings = mode, settings.model_copy(update={"timeout": None})
+        self._commonest = _commonest([task.expected for task in task_set.tasks if _twin_of(task) is None])
+
+    async def score(
+        self, choices: Mapping[str, int], known: _Score | None = None, *, is_blind: bool = False
+    ) -> _Score:
+        """Play every task with these choices. A known play stands if it met none that has changed."""
+        plays = []
+        for place, task in enumerate(self.task_set.tasks):
+            play = known and known.plays[place]
+            if not play or any(play.choices.get(name, 0) != choices.get(name, 0) for name in play.met):
+                play = await self._play(task, choices, is_blind)
+            plays.append(play)
+        ways = _WAYS_TO_COPY[:1] if is_blind else _WAYS_TO_COPY
+        return max((self._answered(plays, way) for way in ways), key=lambda score: score.wins)
+
+    async def best_guesses(self, best: _Score) -> _Score:
+        """Try each other option of each choice that can matter, one at a time, and keep those that gain."""
+        steps, tools = self.sop.steps, self.task_set.domain.specs
+        answering = (step for step in steps if any(output.is_answer for output in step.outputs))
+        used = (tools[name] for step in answering for name in step.named_tools if name in tools)
+        open_choices = [RETRY, *(normalize_name(name) for spec in used for name in spec.arguments)]
+        if best.plays[0].verified:  # elsewhere every tool can be called, and any answer is taken
+            tests = (test for step in steps for branch in step.branches for test in branch.tests)
+            open_choices += [*(normalize_name(test.name) for test in tests), SWEEP, HASTE]
+        choices: dict[str, int] = {}
+        most = sum(_twin_of(task) is None for task in self.task_set.tasks) if self.sop.answer_fields else 0
+        for name in dict.fromkeys(open_choices):
+            for option in range(1, max(play.met.get(name, 0) for play in best.plays)):
+                if best.wins >= most:
+                    return best
+                if (other := await self.score(choices | {name: option}, best)).wins > best.wins:
+                    best, choices = other, choices | {name: option}
+        return best
+
+    async def _play(self, task: Task, choices: Mapping[str, int], is_blind: bool) -> _Play:
+        await asyncio.sleep(0)  # nothing else here waits, and an interrupt must get through
+        episode, environment = open_episode(self.task_set, task, self._settings, Model())
+        script = FloorScript(self.sop, self._commonest, choices, episode.max_turns, is_blind=is_blind)
+        episode.model, episode.skips_transport = script, True
+        outcome = await self._mode(episode)
+        trajectory = Trajectory.model_construct(
+            inputs=task.inputs, calls=episode.tool_calls, status=outcome.status, state=environment.snapshot()
+        )
+        seen = script.sightings()
+        return _Play(self, task, trajectory, seen, is_blind, choices, script.met, episode.verified)
+
+    def _answered(self, plays: list[_Play], way: Callable[[Sightings], Answer]) -> _Score:
+        """Answer by copying in this way. Other fields get their commonest values where they alone lack."""
+        copies = [way(play.seen) for play in plays]
+        open_tasks = defaultdict(list)
+        for play, copy in zip(plays, copies, strict=True):
+            expected = play.task.expected
+            if play.counts and is_correct(expected, copy):
+                open_tasks[frozenset(copy)].append({n: v for n, v in expected.items() if n not in copy})
+        rests = {copied: _commonest(lacking) for copied, lacking in open_tasks.items()}
+        answers = [rests.get(frozenset(copy), self._commonest) | copy for copy in copies]
+        pairs = zip(plays, answers, strict=True)
+        return _Score(plays, answers, sum(p.counts and is_correct(a, p.task.expected) for p, a in pairs))
+
+
+def _commonest(answers: Sequence[Answer]) -> Answer:
+    forms = [canonical(answer) for answer in answers]
+    return answers[forms.index(Counter(forms).most_common(1)[0][0])]
+
+
+def _twin_of(task: Task) -> str | None:
+    return getattr(task, "twin_of", None)
