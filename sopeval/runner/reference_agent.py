@@ -61,9 +61,12 @@ class ReferenceModel(Model):
         sent = _tokens([messages, [tool.wire for tool in tools]])
         return read_reply(message, Usage(input_tokens=sent, output_tokens=_tokens(message)))
 
+    def _view_type(self) -> "type[_View]":
+        return _View
+
     def next_message(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
         domain = self.domain
-        view = _View(
+        view = self._view_type()(
             messages, tools, domain.rules if domain else Rules(), domain.sop.language if domain else 1
         )
         try:
