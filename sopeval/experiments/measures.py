@@ -91,6 +91,11 @@ class Statement(Measures, frozen=True):
     experiment = "knowing_say"
 
     tools: list[str]
+    needless: list[str] | None = None
+    """Those that the task does not call for. None marks the first version of the probe."""
+    needs_every_tool: bool | None = None
+    copying_suffices: bool | None = None
+    """Whether the results that were shown hold the whole answer."""
 
 
 class PlanRun(Measures, frozen=True):
@@ -99,7 +104,9 @@ class PlanRun(Measures, frozen=True):
     experiment = "knowing_plan"
 
     first_failure: int | None
-    """The position, from 1, of the first call that failed but succeeds on the reference path."""
+    """The position, from 1, of the first unreadable jump, or failed call that the reference path lacks."""
+    needless: list[str] | None = None
+    """The tools called that the task does not call for. None marks the first version of the probe."""
 
 
 class Revision(Measures, frozen=True):

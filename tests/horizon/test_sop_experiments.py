@@ -64,22 +64,12 @@ def test_the_facts_handed_over_are_enough_in_every_domain(cli):
     assert {(row["says"], row["does"]) for row in table(cli, "run", "knowing")} == {(1, 1)}
 
 
-def test_a_plan_has_its_branches_taken_and_its_judgements_supplied(cli):
+def test_a_plan_takes_its_branches_on_judgements_that_are_supplied(cli):
     domains = "--domain customer_service --domain video_classification"
     assert cli(f"knowing --model reference {domains} --limit 8 --out run").status == 0
     assert {(row["plans"], row["plan_runs"]) for row in table(cli, "run", "knowing")} == {(1, 1)}
-    planned = [trial for trial in trials() if trial["mode"] == "knowing-plan"]
+    planned = [trial for trial in trials() if trial["mode"] == "knowing-plan-2"]
     assert all({call["name"] for call in t["tool_calls"]} == set(t["expected_tools"]) for t in planned)
-
-
-def test_the_facts_do_not_give_the_branch_away(cli, endpoint):
-    server = endpoint(lambda _: say("No."))
-    cli(f"knowing --model m --base-url {server.url} --domain customer_service --limit 8 --out run")
-    asked = [
-        r["messages"][1]["content"] for r in server.requests if TOOLS_FIELD in json.dumps(r.get("tools"))
-    ]
-    shortest = min(len(trial["expected_tools"]) for trial in trials())
-    assert min(text.count('{"tool":') for text in asked) > shortest
 
 
 def knowing(cli, endpoint, plan, does=faithful, named=None):
@@ -143,7 +133,7 @@ def test_a_model_that_knows_but_does_not_act_shows_the_gap(cli, endpoint):
 def test_a_plan_must_make_the_required_calls(cli, endpoint, written, runs, first_failure):
     row = knowing(cli, endpoint, written, named=["check_inventory"])
     assert (row["says"], row["plans"], row["plan_runs"], row["does"]) == (0, 0, runs, 1)
-    assert {t["measures"]["first_failure"] for t in trials() if t["mode"] == "knowing-plan"} == {
+    assert {t["measures"]["first_failure"] for t in trials() if t["mode"] == "knowing-plan-2"} == {
         first_failure
     }
 

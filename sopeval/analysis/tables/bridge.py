@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from sopeval.analysis.compare import Contrast, compare, has_contrast, models
 from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, with_interval
@@ -45,7 +46,7 @@ def bridge(trials: Trials, options: Options) -> Table:
         for lower, upper in pairwise(mode for mode in _BRIDGE if mode in model.modes)
     ]
     marks = trials.frame.groupby("task")["marked"].last()  # the last that is known
-    splits = [_split(rung, outcome, marks.to_dict()) for rung in rungs for outcome in _MEASURES.values()]
+    splits = [_split(rung, outcome, marks) for rung in rungs for outcome in _MEASURES.values()]
     rows = [row | split for row, split in zip(tested_rows(rungs, _MEASURES), splits, strict=True)]
     ladder = ", ".join(f"{mode} ({adds})" for mode, adds in _BRIDGE.items())
     notes = [f"Each mode is set against the one before it: {ladder}."]
@@ -59,11 +60,11 @@ def bridge(trials: Trials, options: Options) -> Table:
     return Table("Bridge from the original SOP to step delivery", columns, rows, notes)
 
 
-def _split(rung: Contrast, outcome: str, marks: dict[int, bool | None]) -> Row:
+def _split(rung: Contrast, outcome: str, marks: "pd.Series[bool]") -> Row:
     """Return the lift on unmarked tasks, and that on marked ones."""
     row: Row = {}
     for kind, is_marked in _KINDS.items():
-        tasks = [task for task, mark in marks.items() if mark == is_marked]
+        tasks = marks.index[marks.eq(is_marked)]
         part = replace(rung, baseline=rung.baseline.where(np.isin(rung.baseline["task"], tasks)))
         found = compare([part.pairs(outcome)], test=False)
         cells = {"pairs": "pairs", "lift": "lift", "lift_low": "ci_low", "lift_high": "ci_high"}

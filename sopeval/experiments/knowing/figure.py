@@ -25,6 +25,8 @@ _RATES = ("says", "plans", "does")
 )
 def draw_horizon_knowing(tables: Mapping[str, Table]) -> Figure:
     rows = [row for row in tables["knowing"].rows if row["tasks"]]
+    newest = max((row["probes"] for row in rows), default=0)
+    rows = [row for row in rows if row["probes"] == newest]
     pooled = {(row["model"], row["mode"]) for row in rows if row["domain"] == POOLED}
     rows = [row for row in rows if row["domain"] == POOLED or (row["model"], row["mode"]) not in pooled]
     if not rows:
@@ -35,7 +37,8 @@ def draw_horizon_knowing(tables: Mapping[str, Table]) -> Figure:
         for name, colour in zip(_RATES, COLOURS, strict=False):
             axes.hlines(name, row[f"{name}_low"], row[f"{name}_high"], color=colour)
             axes.plot(row[name], name, "o", color=colour, markersize=4, clip_on=False)
-        axes.set_title(f"{model_name(row, 32)}\n{label(row['mode'])}, {row['tasks']:,} tasks")
+        outdated = ", probes 1" if newest == 1 else ""
+        axes.set_title(f"{model_name(row, 32)}\n{label(row['mode'])}, {row['tasks']:,} tasks{outdated}")
         axes.set(xlim=(0, 1.02), ylim=(2.6, -0.6))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="x")

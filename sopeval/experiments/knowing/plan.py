@@ -25,15 +25,17 @@ from sopeval.runner.plan import SopPlan, make_plan
 from sopeval.runner.reference_agent import ReferenceModel
 from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import Job, run_trial
+from sopeval.sop.conditions import UNKNOWN, render
 from sopeval.sop.engine import CannotFollow
 from sopeval.sop.executor import Observation, Oracle, execute
-from sopeval.sop.model import Step
+from sopeval.sop.model import Output, Step
 from sopeval.sop.parser import LARGEST_SOP
 from sopeval.sop.rules import Facts
 
+# The version is in the name, so that a resumed run never takes an earlier probe's trial for one of these.
 _PROBES: dict[str, type[StateAnswerProbe | PlanCallsProbe]] = {
-    "knowing-say": StateAnswerProbe,
-    "knowing-plan": PlanCallsProbe,
+    "knowing-say-2": StateAnswerProbe,
+    "knowing-plan-2": PlanCallsProbe,
 }
 
 
@@ -55,7 +57,7 @@ class KnowingPlan(SopPlan):
         task_set, task = self._tasks[key.domain, key.task_id]
         sop, informal = task_set.domain.sop, task_set.informal_sop
         text = read_text(informal, LARGEST_SOP).strip() if informal and not sop.steps else sop.text
-        probe = _PROBES[key.mode](text, task.expected_steps or [])
+        probe = _PROBES[key.mode](text, task)
         cap = next(model.output_cap for model in self.models if model.label == key.model)
         trial, transcript = await run_trial(
             Job(key, task_set, task, probe, self.settings, cap), models[key.model]
@@ -96,29 +98,44 @@ class KnowingReference(ReferenceModel):
 
 
 def _plan(domain: Domain, inputs: dict[str, str]) -> Iterator[Json]:
-    """Yield a call to each tool of the SOP. An argument that the inputs do not settle goes by its name."""
-    for tool in (use.name for step in domain.sop.steps for use in step.tools if not use.optional):
-        named = {name: f"${name}" for name in domain.tools[tool].spec.required}
-        try:
-            calls = domain.rules.tool_calls[tool](Facts(inputs))
-        except KeyError:  # there is no rule, or it needs a result
-            calls = [{}]
-        yield from ({"tool": tool, "arguments": named | given} for given in calls)
+    """Yield the SOP's calls and forward jumps. An argument that the inputs do not settle goes by its name."""
+    for step in domain.sop.steps:
+        for tool in step.required_tools:
+            named = {name: f"${name}" for name in domain.tools[tool].spec.required}
+            try:
+                calls = domain.rules.tool_calls[tool](Facts(inputs))
+            except KeyError:  # there is no rule, or it needs a result
+                calls = [{}]
+            yield from ({"step": step.number, "tool": tool, "arguments": named | given} for given in calls)
+        for branch in step.branches:
+            if branch.limit is None and not branch.next_item:
+                yield {"step": step.number, "if": render(branch.conditions), "go_to": branch.go_to or "end"}
 
 
 class _GivenResults(Oracle):
     def __init__(self, domain: Domain, facts: list[Json]) -> None:
-        super().__init__(domain.rules, {name: tool.spec for name, tool in domain.tools.items()})
+        super().__init__(domain.rules, domain.specs)
         self._facts = facts
 
     def call(self, step: Step, tool: str, arguments: dict[str, Json]) -> Observation:
-        for fact in self._facts:
-            if (fact["tool"], fact["arguments"]) == (tool, arguments):
-                is_error = isinstance(result := fact["result"], dict) and set(result) == {"error"}
-                return Observation(error=str(result["error"])) if is_error else Observation(result)
-        raise CannotFollow(f"I was not given the result of {tool}")
+        fitting = [
+            f
+            for f in self._facts
+            if f["tool"] == tool and f.get("arguments", {}).items() <= arguments.items()
+        ]
+        if not fitting:
+            return Observation(UNKNOWN)
+        if len(fitting) > 1:  # the same call was made several times
+            self._facts.remove(fitting[0])
+        is_error = isinstance(result := fitting[0]["result"], dict) and set(result) == {"error"}
+        return Observation(error=str(result["error"])) if is_error else Observation(result)
+
+    def supply(self, step: Step, output: Output | None, reason: str) -> Json:
+        return UNKNOWN
 
 
 def _statement(domain: Domain, inputs: dict[str, str], facts: list[Json]) -> dict[str, Json]:
-    (end,) = execute(domain.sop, inputs, _GivenResults(domain, facts))
+    end, *others = execute(domain.sop, inputs, _GivenResults(domain, facts))
+    if others or UNKNOWN in end.answer.values():
+        raise CannotFollow("no result or rule settles the answer")
     return {TOOLS_FIELD: [call.name for visit in end.path for call in visit.calls], **end.answer}

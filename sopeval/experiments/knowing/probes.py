@@ -1,21 +1,27 @@
 """The two probes of what a model knows: it states what the SOP requires, and it plans the calls."""
 
 import json
+import math
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sopeval.core.answers import without_thinking
 from sopeval.core.errors import BadCall
-from sopeval.core.records import HARNESS_TOOLS, SUBMIT_ANSWER, ExpectedStep
+from sopeval.core.records import HARNESS_TOOLS, SUBMIT_ANSWER
 from sopeval.core.tools import ToolResult, ToolSpec
-from sopeval.core.values import Json, structure
+from sopeval.core.values import Json, as_object, normalize_name, structure, values_equal
+from sopeval.domain.model import Task
+from sopeval.experiments.knowing.results import add_result, shown_results
 from sopeval.experiments.measures import PlanRun, Statement
 from sopeval.models.base import Reply
 from sopeval.runner.agent import Episode, Outcome, converse, take_turn, tell
 from sopeval.runner.step_server.specs import submit_spec
-from sopeval.sop.model import Sop
+from sopeval.sop.conditions import evaluate, failure_of
+from sopeval.sop.grammar import SopSyntaxError, read_branch
+from sopeval.sop.model import Line, Output, Sop
 from sopeval.sop.rules import Facts
 
 TOOLS_FIELD = "tools_that_the_sop_requires"
@@ -31,28 +37,38 @@ class StateAnswerProbe:
     """
 
     sop_text: str
-    reference_path: Sequence[ExpectedStep]
+    task: Task
     specs: list[ToolSpec] = field(default_factory=list)
+    measures: Statement = field(default_factory=lambda: Statement(tools=[], needless=[]))
     _named: list[str] = field(default_factory=list)
-
-    @property
-    def measures(self) -> Statement:
-        return Statement(tools=self._named)
 
     async def __call__(self, episode: Episode) -> Outcome:
         sop = episode.domain.sop
-        self.specs = [_with_tools_field(submit_spec(sop), [spec.name for spec in episode.tools.specs])]
+        offered = [spec.name for spec in episode.tools.specs]
+        self.specs = [_with_tools_field(submit_spec(sop), offered)]
         role = (
             f'You say what the SOP named "{sop.name}" (a standard operating procedure) requires for a task. '
             "You do not carry it out: the result of each tool is given to you."
         )
-        facts = "\n".join([FACTS_HEADING, *await _facts(episode, self.reference_path)])
-        order = f"Call {SUBMIT_ANSWER} with the tools that the SOP requires for this task, and the answer."
+        shown = await shown_results(episode, self.task.expected_steps or [])
+        facts = "\n".join([FACTS_HEADING, *(json.dumps(line, ensure_ascii=False) for line in shown)])
+        order = (
+            f"Call {SUBMIT_ANSWER} with the answer, and with all the tools that the SOP requires for this "
+            "task and no others. A required tool may be missing from the results above."
+        )
         episode.max_turns = _MOST_TURNS
         outcome = await converse(
             episode, episode.open(f"{role}\n\n{self.sop_text}", f"{facts}\n\n{order}"), self
         )
         episode.tool_calls.clear()  # none of them ran
+        self.measures = Statement(
+            tools=self._named,
+            needless=_needless(sop, self.task, self._named),
+            needs_every_tool=not _needless(sop, self.task, offered),
+            copying_suffices=all(
+                _is_shown(sop.answer_fields[name], value, shown) for name, value in self.task.expected.items()
+            ),
+        )
         return outcome
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
@@ -74,65 +90,68 @@ def _with_tools_field(submit: ToolSpec, tools: list[str]) -> ToolSpec:
     return ToolSpec(name=submit.name, description=submit.description, parameters=parameters)
 
 
-async def _facts(episode: Episode, reference_path: Sequence[ExpectedStep]) -> list[str]:
-    """Return a JSON line for each call of the reference path, and each other call with known arguments.
+def _is_shown(field: Output, value: Json, shown: list[dict[str, Json]]) -> bool:
+    """True if an answer field is a tool's result: by the SOP's word, or as a whole result or its namesake."""
 
-    They are sorted by tool, so that neither their presence nor their order gives the branch away.
-    """
-    known, lines = Facts(episode.inputs), []
+    def holds(result: Json) -> bool:
+        fields = as_object(result)
+        if fields is None:
+            return isinstance(result, str) and values_equal(result, value)
+        name = normalize_name(field.name)
+        return any(normalize_name(key) == name and values_equal(item, value) for key, item in fields.items())
 
-    async def fetch(name: str, arguments: dict[str, Json], even_if_failed: bool) -> None:
-        result = await episode.tools.call(name, arguments)
-        value = structure(result.text)
-        if result.ok and isinstance(value, dict):
-            for found, item in value.items():
-                if found not in known:
-                    known.add(found, item)
-        if result.ok or even_if_failed:
-            fact = {"tool": name, "arguments": arguments, "result": result.text if value is None else value}
-            lines.append(json.dumps(fact, ensure_ascii=False))
+    return bool(field.tool) or any(holds(line["result"]) for line in shown if "arguments" not in line)
 
-    for step in reference_path:
-        for call in step.tool_calls:
-            await fetch(call.name, call.arguments, True)
-        for name, value in step.outputs.items():
-            known.add(name, value)
-    called = {call.name for step in reference_path for call in step.tool_calls}
-    rest = {s.name: s.required for s in episode.tools.specs if s.name not in called}
-    while ready := [name for name, needs in rest.items() if all(need in known for need in needs)]:
-        for name in ready:
-            await fetch(name, {need: known[need] for need in rest.pop(name)}, False)
-    return sorted(set(lines))
+
+def _needless(sop: Sop, task: Task, tools: Sequence[str]) -> list[str]:
+    """Return those of `tools` that the SOP neither requires nor allows for the task, if that is known."""
+    if task.expected_tools is None:
+        return []
+    allowed, visited = set(task.expected_tools), {step.step for step in task.expected_steps or ()}
+    for step in sop.steps:
+        if step.number in visited or task.expected_steps is None:
+            allowed.update(
+                name for use in step.tools if use.optional or use.name in allowed for name in use.names
+            )
+    return sorted(set(tools) - allowed)
 
 
 ORDER = (
-    'Reply with the plan alone, as a JSON list: [{"tool": "<name>", "arguments": {"<argument>": <value>}}]. '
-    'Where an argument is the result of an earlier call, write "$" and that result\'s name, as in "$status". '
-    "The outputs of earlier steps can be named in the same way. Include the calls of every branch: those "
-    "that this task turns out not to take are skipped."
+    'Reply with the plan alone, as a JSON list. A call is {"step": <number>, "tool": "<name>", "arguments": '
+    '{"<argument>": <value>}}. Where an argument is the result of an earlier call, write "$" and that '
+    'result\'s name, as in "$status". The outputs of earlier steps can be named in the same way. The plan '
+    'must take the SOP\'s branches itself, with jumps such as {"step": 2, "if": "`status` is `late` and '
+    '`amount` is at least `70`", "go_to": 5}, which skips ahead to step 5. "go_to" may be "end", and a jump '
+    'with no "if" is always taken. The plan fails if it makes a call that this task does not need.'
 )
 _MOST_CALLS = 2000
 _REFERENCE = re.compile(r"\$\{?([^\W\d][\w.-]*)\}?")
-_OBJECT = re.compile(r'\{\s*"(?:tool|name|arguments)"')
+_OBJECT = re.compile(r'\{\s*"(?:tool|name|arguments|step|if|go_to)"')
 
-PlannedCall = tuple[str, Json]
+
+class PlannedCall(NamedTuple):
+    step: int | None
+    tool: str
+    arguments: Json
+
+
+class Jump(NamedTuple):
+    step: int | None
+    condition: Json
+    target: Json
 
 
 @dataclass
 class PlanCallsProbe:
     """A mode that asks for a plan and executes it. The plan's calls become the trial's.
 
-    The model sees no result, so the reference path takes the branches for it. A step's outputs can be named
-    once the plan has made the calls up to that step.
+    The model sees no result, so its plan holds jumps that test them. An output that needs judgement is
+    supplied, once the plan has made the calls up to its step.
     """
 
     sop_text: str
-    reference_path: Sequence[ExpectedStep]
-    _first_failure: int | None = None
-
-    @property
-    def measures(self) -> PlanRun:
-        return PlanRun(first_failure=self._first_failure)
+    task: Task
+    measures: PlanRun = field(default_factory=lambda: PlanRun(first_failure=None, needless=[]))
 
     async def __call__(self, episode: Episode) -> Outcome:
         sop = episode.domain.sop
@@ -154,59 +173,101 @@ class PlanCallsProbe:
             episode.reminded = True
             tell(messages, f"That reply held no plan. {ORDER}")
 
-    async def _run(self, episode: Episode, plan: Sequence[PlannedCall]) -> None:
-        known = Facts(episode.inputs)
-        judged = {each.name for step in episode.domain.sop.steps for each in step.outputs if not each.tool}
-        excused = {
-            (call.name, call.error) for step in self.reference_path for call in step.tool_calls if not call.ok
-        }
-        off_path = _off_path_tools(episode.domain.sop, self.reference_path)
-        steps_ahead = deque(self.reference_path)
-        for position, (name, written) in enumerate(plan, 1):
-            if name in off_path:
+    async def _run(self, episode: Episode, plan: Sequence[PlannedCall | Jump]) -> None:
+        sop, known, path = episode.domain.sop, Facts(episode.inputs), self.task.expected_steps or []
+        excused = {(call.name, call.error) for call in self.task.expected_calls if not call.ok}
+        steps_ahead, failures = deque(path), []
+        skip_to = 0.0
+        for position, item in enumerate(plan, 1):
+            if (item.step or 0) < skip_to:
                 continue
+            skip_to = 0
             made = {call.name for call in episode.tool_calls}
             while steps_ahead and made.issuperset(call.name for call in steps_ahead[0].tool_calls):
-                for output, value in steps_ahead.popleft().outputs.items():
-                    if output in judged:
-                        known.add(output, value)
-            arguments = written if isinstance(written, dict) else {}
-            try:
-                if not isinstance(written, dict):
-                    raise BadCall("The arguments are not a JSON object.")
-                arguments = _resolve_references(written, known)
-                result = await episode.tools.call(name, arguments)
-                _add_result(known, episode.domain.sop, name, result)
-            except BadCall as problem:
-                result = ToolResult.failure(problem)
-            if not result.ok and (name, result.error) not in excused:
-                self._first_failure = self._first_failure or position
-            episode.tool_calls.append(result.of_call(name, arguments))
+                done = steps_ahead.popleft()
+                values = self.task.expected | done.outputs  # a path leaves out an answer that is the label
+                for output in sop.steps[done.step - 1].outputs:
+                    if not output.tool and output.name in values:
+                        known.add(output.name, values[output.name])
+            if isinstance(item, Jump):
+                try:
+                    skip_to = _destination(item, sop, known)
+                except BadCall:
+                    failures.append(position)
+            elif (
+                not (result := await _call(episode, item, known)).ok
+                and (item.tool, result.error) not in excused
+            ):
+                failures.append(position)
+        # Without a path there are no judgements for the jumps to test, so a call off the branch is no fault.
+        needless = _needless(sop, self.task, [call.name for call in episode.tool_calls]) if path else []
+        self.measures = PlanRun(first_failure=min(failures, default=None), needless=needless)
 
 
-def _off_path_tools(sop: Sop, reference_path: Sequence[ExpectedStep]) -> set[str]:
-    """Return the SOP's tools that this task's reference path does not call, if it is known."""
-    named = {use.name for step in sop.steps for use in step.tools} if reference_path else set()
-    return named - {call.name for step in reference_path for call in step.tool_calls}
+async def _call(episode: Episode, planned: PlannedCall, known: Facts) -> ToolResult:
+    """Make and record a planned call, and add its result to `known`."""
+    _, tool, written = planned
+    arguments = written if isinstance(written, dict) else {}
+    try:
+        if not isinstance(written, dict):
+            raise BadCall("The arguments are not a JSON object.")
+        arguments = _resolve_references(written, known)
+        result = await episode.tools.call(tool, arguments)
+        add_result(known, episode.domain.sop, tool, result)
+    except BadCall as problem:
+        result = ToolResult.failure(problem)
+    known.add(failure_of(tool), not result.ok)
+    episode.tool_calls.append(result.of_call(tool, arguments))
+    return result
 
 
-def read_plan(reply: Reply) -> list[PlannedCall]:
-    """Return the calls in a reply, in order, whatever prose, fence or list surrounds them."""
-    calls = [(call.name, call.arguments) for call in reply.calls] or _calls_in(without_thinking(reply.text))
-    return [(name, arguments) for name, arguments in calls if name not in HARNESS_TOOLS]
+def _destination(jump: Jump, sop: Sop, known: Facts) -> float:
+    """Return the step that a jump skips to, or 0 if it is not taken. Raise BadCall if it cannot be read."""
+    target = math.inf if values_equal(jump.target, "end") else _step_number(jump.target)
+    if target is None:
+        raise BadCall('go_to is neither a step nor "end".')
+    if not jump.condition:
+        return target
+
+    def quoted(word: re.Match[str]) -> str:
+        name = word[0].strip("`").removeprefix("$")
+        return f"`{name}`" if name in known or normalize_name(name) in sop.outputs_by_name else word[0]
+
+    condition = re.sub(r"`[^`]*`|\$?\w+", quoted, str(jump.condition))
+    try:
+        branch = read_branch(Line(0, f"If {condition}, finish"), 2, 0, sop.outputs_by_name)
+    except SopSyntaxError as error:
+        raise BadCall(str(error)) from None
+    return target if evaluate(branch.conditions, known) is True else 0
 
 
-def _calls_in(text: str) -> Iterator[PlannedCall]:
+def _step_number(value: Json) -> int | None:
+    found = re.fullmatch(r"(?:step )?([0-9]{1,6})", str(value), re.IGNORECASE)
+    return int(found[1]) if found else None
+
+
+def read_plan(reply: Reply) -> list[PlannedCall | Jump]:
+    """Return the calls and jumps in a reply, in order, whatever prose, fence or list surrounds them."""
+    calls = [PlannedCall(None, call.name, call.arguments) for call in reply.calls]
+    items = calls or _items_in(without_thinking(reply.text))
+    return [item for item in items if isinstance(item, Jump) or item.tool not in HARNESS_TOOLS]
+
+
+def _items_in(text: str) -> Iterator[PlannedCall | Jump]:
     position = 0
     while found := _OBJECT.search(text, position):
+        position = found.end()
         try:
-            value, position = json.JSONDecoder(parse_constant=str).raw_decode(text, found.start())
+            value, end = json.JSONDecoder(parse_constant=str).raw_decode(text, found.start())
         except (ValueError, RecursionError):
-            position = found.end()
             continue
+        step = _step_number(value.get("step"))
         if isinstance(name := value.get("tool", value.get("name")), str):
-            arguments = value.get("arguments") or {}
-            yield name, structure(arguments) if isinstance(arguments, str) else arguments
+            arguments, position = value.get("arguments") or {}, end
+            yield PlannedCall(step, name, structure(arguments) if isinstance(arguments, str) else arguments)
+        if "go_to" in value:
+            position = end
+            yield Jump(step, value.get("if"), value["go_to"])
 
 
 def _resolve_references(value: Json, known: Facts) -> Json:
@@ -221,19 +282,3 @@ def _resolve_references(value: Json, known: Facts) -> Json:
         if name in known:
             return known[name]
     raise BadCall(f"No input or earlier result is named {reference[1]}.")
-
-
-def _add_result(known: Facts, sop: Sop, tool: str, result: ToolResult) -> None:
-    """Add a result to the facts under its tool's name, its fields' names and the SOP's names for it."""
-    decoded = structure(result.text)
-    value = result.text if decoded is None else decoded
-    if result.ok:
-        known.add(tool, value)
-        for name, item in value.items() if isinstance(value, dict) else ():
-            known.add(name, item)
-            known.add(f"{tool}.{name}", item)
-    for output in (output for step in sop.steps for output in step.outputs if output.tool == tool):
-        try:
-            known.add(output.name, output.find_in(value) if result.ok else None)
-        except KeyError:
-            known.add(output.name, None)
