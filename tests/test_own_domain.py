@@ -105,7 +105,7 @@ def test_a_tool_that_crashes_or_hangs_makes_its_branch_unknown(capsys):
     body = "    open('calls', 'a').write('x')\n    time.sleep(5)"
     append("refunds/tools.py", f"import time\n@tool\ndef get_order(order_id: str):\n{body}")
     assert {task.expected_tools for task in task_set().tasks} == {None}
-    assert Path("calls").read_text() == "xx"
+    assert len(Path("calls").read_text()) <= 9  # those begun before the second timeout
     assert "get_order hangs" in capsys.readouterr().err
     edit("refunds/tools.py", "time.sleep(5)", "1 / 0")
     assert {task.expected_tools for task in task_set().tasks} == {None}

@@ -47,6 +47,7 @@ TOOLS = [
         key=KEY,
         requiring={"mechanical_inspection_result": Inspection, "electrical_inspection_result": Inspection},
         returns={"component_incident_response": text},
+        writes=True,
     ),
     lookup(
         "ReportComponentMismatch",
@@ -58,6 +59,7 @@ TOOLS = [
             "inspection_location_id": str,
         },
         returns={"component_mismatch_response": text},
+        writes=True,
     ),
     lookup(
         "CrossCheckSpecifications",
@@ -81,5 +83,6 @@ TOOLS = [
             "component_mismatch_response": str,
         },
         returns={"cross_check_reporting_response": text},
+        writes=True,
     ),
 ]

@@ -62,7 +62,7 @@ def getAuthenticationDetails(data: Dataset, account_id: str, is_account_id_valid
     return {"authentication records": nested(row["authentication_history"])}
 
 
-@tool
+@tool(writes=True)
 def createSessionAndOpenTicket(
     data: Dataset, account_id: str, is_account_id_valid: bool, is_authenticated: bool
 ) -> Json:
@@ -144,13 +144,14 @@ LOOKUPS = [
                 "troubleshooting steps": Column("troubleshooting_steps", nested),
                 "updated service metrics": Column("service_metrics_post_troubleshooting", nested),
             },
+            writes=True,
         ),
     )
 ]
 
 
 @_in_session
-@tool
+@tool(writes=True)
 def createEscalation(
     data: Dataset,
     session_token: str,

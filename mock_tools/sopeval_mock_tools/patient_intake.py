@@ -61,5 +61,6 @@ TOOLS = [
             "pharmacy_check": Annotated[str, suggesting("yes", "no")],
         },
         returns={"user_registration": text},
+        writes=True,
     ),
 ]

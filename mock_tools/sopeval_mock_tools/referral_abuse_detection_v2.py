@@ -51,5 +51,6 @@ TOOLS = [
             "message": v1.constant("Enforcement action determined successfully"),
             "note": v1.constant("The action follows from your own scores and severity."),
         },
+        writes=True,
     ),
 ]

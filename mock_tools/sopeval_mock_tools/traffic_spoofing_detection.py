@@ -42,6 +42,7 @@ TOOLS = [
         key=KEY,
         requiring={"violation_type": str, "evidence_collected": list[str]},
         returns=Column(KEY, lambda _: "SUCCESS"),
+        writes=True,
     ),
     lookup(
         "ExecuteEnforcementAction",
@@ -49,5 +50,6 @@ TOOLS = [
         key=KEY,
         requiring={"risk_level": Annotated[str, suggesting("Low", "Medium", "High")], "violation_type": str},
         returns=Column(KEY, lambda _: "Enforcement action executed successfully"),
+        writes=True,
     ),
 ]

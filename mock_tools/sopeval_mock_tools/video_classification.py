@@ -23,6 +23,7 @@ LOOKUPS = [
         key=KEY,
         matching={"video_language": str, "region": str},
         returns=dict.fromkeys([KEY, "initial_reviewer_id"], text),
+        writes=True,
     ),
     lookup(
         "getReview",
@@ -37,6 +38,7 @@ LOOKUPS = [
         key=KEY,
         matching={"initial_reviewer_id": str},
         returns=dict.fromkeys([KEY, "moderator_id"], text),
+        writes=True,
     ),
     lookup(
         "implementModeration",

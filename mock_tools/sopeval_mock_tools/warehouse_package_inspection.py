@@ -109,7 +109,7 @@ def calculateChargeback(
     return {"chargeable": amount > 0, "charge_amount": round(amount, 2)}
 
 
-@tool
+@tool(writes=True)
 def updateResolutionStatus(
     data: Dataset, po_number: str, problem_type: list[Problem], current_status: Status
 ) -> Json:
@@ -125,7 +125,7 @@ def updateResolutionStatus(
     return {"resolution_status": status, "updated_at": row["receipt_date"]}
 
 
-@tool
+@tool(writes=True)
 def generateProblemReport(
     data: Dataset,
     po_number: str,

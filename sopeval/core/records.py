@@ -23,6 +23,7 @@ Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow"
 Decider = Literal["model", "server"]
 Breach = Literal["violation", "skipped_tool", "wrong_argument", "failed_call", "wrong_order", "final_state"]
 Split = Literal["dev", "test"]
+ToolTrouble = Literal["crashed", "unsteady"]
 FaultKind = Literal["timeout", "rate_limit", "renamed", "empty"]
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 # A chat message in the OpenAI wire format, which every model adapter speaks.
@@ -189,6 +190,8 @@ class Trial(BaseModel):
     violations: list[Violation] | None = None
     state_ok: bool | None = None
     state_diff: list[StateChange] | None = None
+    tool_troubles: dict[str, ToolTrouble] = {}
+    """Each of a user's tools that crashed, or gave a call another result than it did before on this task."""
     transcript_at: int | None = None
     inputs: dict[str, Json] | None = Field(default=None, exclude=True)
     """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""

@@ -1,12 +1,13 @@
 """What a model is told of a tool, and what a call gives back."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
 from pydantic import BaseModel, Field
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from sopeval.core.errors import BadCall
 from sopeval.core.records import ToolCall, result_hash
@@ -21,11 +22,30 @@ class ToolSpec(BaseModel, frozen=True):
     parameters: dict[str, Json]
     writes: bool = Field(default=False, exclude=True)
     """Whether a call changes things. A model is not told."""
+    annotations: dict[str, Json] | None = Field(default=None, exclude=True)
+    """Those of an MCP server's tool, such as `readOnlyHint`."""
+    flat_parameters: dict[str, Json] | None = Field(default=None, exclude=True)
+    """The simpler schema that 0.2.0 sent in place of `parameters`."""
+
+    @property
+    def flat(self) -> "ToolSpec":
+        """The spec as 0.2.0 sent it."""
+        parameters = self.flat_parameters or self.parameters
+        return ToolSpec(
+            name=self.name, description=self.description, parameters=parameters, writes=self.writes
+        )
 
     @property
     def arguments(self) -> dict[str, Json]:
-        """The schema of each argument, by name."""
-        return dict(self.parameters.get("properties", {}))
+        """The schema of each argument, by name, seen through a reference or an `X | None`."""
+        schemas = {}
+        for name, written in self.parameters.get("properties", {}).items():
+            schemas[name] = schema = resolved(written, self.parameters)
+            choices = [choice for choice in schema.get("anyOf", ()) if choice != {"type": "null"}]
+            if len(choices) == 1:
+                rest = {key: value for key, value in schema.items() if key != "anyOf"}
+                schemas[name] = resolved(choices[0], self.parameters) | rest
+        return schemas
 
     @property
     def required(self) -> list[str]:
@@ -42,13 +62,71 @@ class ToolSpec(BaseModel, frozen=True):
         return {"type": "function", "function": self.model_dump()}
 
 
+def resolved(schema: Json, root: Mapping[str, Json]) -> dict[str, Json]:
+    """Return a part of the schema `root`, with what it refers to in place of its own `$ref`."""
+    if not isinstance(schema, dict):
+        return {}
+    target = root.get("$defs", {}).get(str(schema.get("$ref")).removeprefix("#/$defs/"))
+    return target | {k: v for k, v in schema.items() if k != "$ref"} if isinstance(target, dict) else schema
+
+
 def as_json(result: object) -> Json:
-    """Return a tool's result as plain JSON values. NaN becomes null."""
-    return from_json(to_json(result, inf_nan_mode="null", fallback=_plain))
+    """Return a tool's result as plain JSON values. NaN becomes null, and what is not text is named."""
+    try:
+        return from_json(to_json(result, inf_nan_mode="null", fallback=_plain))
+    except PydanticSerializationError:  # mend the part that failed, and keep the rest
+        if isinstance(result, Mapping):
+            return {to_text(as_json(key)): as_json(value) for key, value in result.items()}
+        if isinstance(result, list | tuple | set):
+            return [as_json(item) for item in result]
+        if isinstance(result, bytes | bytearray):
+            return not_shown(f"{len(result):,} bytes of binary data")
+        if isinstance(result, str):
+            return encodable(result)
+        if isinstance(result, Iterator):  # it is spent, and the error was its own
+            raise
+        return as_json(_plain(result))
+
+
+def not_shown(what: str) -> str:
+    """Return the words that stand for a part of a result that a tool message cannot hold."""
+    return f"[{what}, which cannot be shown as text]"
+
+
+def encodable(text: str) -> str:
+    """Escape the lone surrogates in a text, as in a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _plain(value: Any) -> Json:
-    return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's numbers and arrays
+    """Return all that an object holds, where pydantic does not know its type. `str` would abridge a table."""
+    if pandas := sys.modules.get("pandas"):
+        if value is pandas.NA or value is pandas.NaT:
+            return None
+        if isinstance(value, pandas.Series):
+            return value.tolist() if _is_numbered(value) else dict(value.items())
+        if isinstance(value, pandas.DataFrame):
+            table = value if _is_numbered(value) else value.reset_index(allow_duplicates=True)
+            rows = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+            if table.columns.is_unique:
+                return [dict(zip(table.columns, row, strict=True)) for row in rows]
+            return [list(table.columns), *rows]
+    for method in ("to_dicts", "to_pylist", "tolist", "to_list", "to_dict"):  # Polars, Arrow, NumPy
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if hasattr(value, "keys"):  # any mapping, or a database's row
+        return dict(value)
+    if isinstance(value, Collection):
+        return list(value)
+    if " at 0x" not in (text := str(value)):
+        return text
+    fields = {name: item for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"}
+    return fields or not_shown(f"a value of type {type(value).__name__}")
+
+
+def _is_numbered(table: Any) -> bool:
+    """True if a pandas index only counts the rows."""
+    return table.index.name is None and table.index.dtype.kind == "i"
 
 
 @dataclass(frozen=True)
@@ -63,6 +141,8 @@ class ToolResult:
     """The kind of fault that was injected into the call, if any."""
     refused: bool = False
     """Whether a verifying server kept the call from running, as a breach of the SOP."""
+    media: tuple[Any, ...] = ()
+    """The MCP content blocks that the text only names, such as an image. `serve` passes them on."""
 
     @classmethod
     def failure(cls, problem: object) -> "ToolResult":

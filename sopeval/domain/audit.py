@@ -5,6 +5,7 @@ Every finding comes from running and counting.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from textwrap import shorten
 from typing import Literal
@@ -188,6 +189,8 @@ def _tool_faults(task_set: TaskSet) -> Iterator[AuditFinding]:
         for call in task.expected_calls:
             calls[call.name].append((task, call.arguments))
     for name, faithful in calls.items():
+        if task_set.domain.tools[name].may_touch_the_world:
+            continue
         spec = task_set.domain.tools[name].spec
         tried = faithful or [
             (task, _guessed_arguments(spec, task)) for task in task_set.tasks[:_PROBED_TASKS]
@@ -211,9 +214,9 @@ def _fault(
     task_set: TaskSet, task: Task, name: str, arguments: Mapping[str, Json]
 ) -> tuple[ToolFault | None, str]:
     """Return the kind of fault in a call, if any, and its error message."""
-    tools = task_set.tools_for(task)
     try:
-        first, second = tools.run(name, arguments), tools.run(name, arguments)
+        with closing(task_set.tools_for(task)) as one, closing(task_set.tools_for(task)) as other:
+            first, second = one.run(name, arguments), other.run(name, arguments)
     except ToolError as error:
         return "tool_fails", str(error)
     if first != second:

@@ -1,8 +1,10 @@
 """Find and load domain folders. A built-in domain is loaded exactly as a user's is."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from sopeval.core.errors import UsageError, notice, unknown
@@ -12,6 +14,7 @@ from sopeval.domain import sop_bench
 from sopeval.domain.model import Domain, DomainConfig
 from sopeval.domain.python_file import import_file
 from sopeval.domain.tools.loader import load_tools
+from sopeval.domain.tools.tool import Tool
 from sopeval.sop.model import Output, Sop
 from sopeval.sop.parser import LARGEST_SOP, read_sop
 from sopeval.sop.rules import Rules
@@ -73,7 +76,10 @@ def load_domain(folder: Path) -> Domain:
             "Or, to judge compliance alone, put `language: 2` in its front matter."
         )
     _refuse_leaks(config, sop, folder / CONFIG_FILE)
-    tools, tools_source, spec_file, setup = load_tools(folder, config)
+    rules_file, generator_file = _module(folder / "rules.py"), _module(folder / "generator.py")
+    tools, tools_source, spec_file, setup = load_tools(folder, config, rules_file)
+    if rules_file and hasattr(rules_file, "setup") and not hasattr(rules_file, "rules"):
+        rules_file = None
     return Domain(
         name=folder.name,
         folder=folder,
@@ -81,13 +87,25 @@ def load_domain(folder: Path) -> Domain:
         sop=sop,
         tools=tools,
         tools_source=tools_source,
-        rules=_export(folder / "rules.py", "rules", Rules, "rules = Rules()") or Rules(),
-        generator=_export(folder / "generator.py", "generate", Callable, "def generate(rng):"),
+        rules=_export(rules_file, "rules", Rules, "rules = Rules()") or Rules(),
+        generator=_export(generator_file, "generate", Callable, "def generate(rng):"),
         sop_file=sop_file,
         task_file=_task_file(folder, config),
         spec_file=spec_file,
         setup=setup,
     )
+
+
+def stubbed(domain: Domain) -> Domain:
+    """Return a domain that runs none of a user's tools, rules or `setup`, for `--dry-run`.
+
+    In place of its result, a tool gives the task's row, as a guess at the size.
+    """
+    own = [name for name, tool in domain.tools.items() if tool.timeout is not None]
+    if domain.folder in builtin_domains().values() or not (own or (domain.folder / "rules.py").is_file()):
+        return domain
+    stubs = {name: Tool(domain.tools[name].spec, lambda data, _: dict(data.current or {})) for name in own}
+    return replace(domain, tools={**domain.tools, **stubs}, rules=Rules(), setup=None, is_stubbed=True)
 
 
 def _sop_file(folder: Path) -> Path:
@@ -146,9 +164,13 @@ def _task_file(folder: Path, config: DomainConfig) -> Path | None:
     return found[0] if found else None
 
 
-def _export(path: Path, name: str, kind: Any, example: str) -> Any:
-    if not path.is_file():
+def _module(path: Path) -> ModuleType | None:
+    return import_file(path) if path.is_file() else None
+
+
+def _export(module: ModuleType | None, name: str, kind: Any, example: str) -> Any:
+    if module is None:
         return None
-    if not isinstance(found := getattr(import_file(path), name, None), kind):
-        raise UsageError(f"{path} must define `{name}`, as in: {example}")
+    if not isinstance(found := getattr(module, name, None), kind):
+        raise UsageError(f"{module.__file__} must define `{name}`, as in: {example}")
     return found

@@ -1,7 +1,8 @@
 """A loaded domain, and one of its tasks."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -38,11 +39,22 @@ class ServerConfig(BaseModel, frozen=True, extra="forbid"):
 
     command: list[str] = []
     url: str = ""
+    env: dict[str, str] = {}
+    """Added to a command's environment. Here and in `headers`, `${NAME}` is that environment variable."""
+    headers: dict[str, str] = {}
+    per_trial: bool = False
+    """Whether each trial starts the command for itself."""
+    writes: list[str] = []
+    """The tools that change things, besides those that the server's annotations mark."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("give either `command` or `url`")
+        if self.url and (self.env or self.per_trial):
+            raise ValueError("`env` and `per_trial` are for a server that `command` starts")
+        if self.command and self.headers:
+            raise ValueError("`headers` is for a server at a `url`. For a `command`, use `env`")
         return self
 
 
@@ -72,6 +84,8 @@ class DomainConfig(BaseModel, frozen=True, extra="forbid"):
     mcp: ServerConfig | None = None
     tool_timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=86_400)
     """The seconds that a call to a user's tool may take."""
+    tool_outputs: list[str] = []
+    """Files or patterns in the folder that the tools write, so that a change in one stops no resume."""
     distractors: list[str] = []
     """Tools that are on offer but deliberately in no step."""
 
@@ -112,6 +126,13 @@ class Domain:
     """The folder's own task table."""
     spec_file: SpecFile | None = None
     setup: Setup | None = None
+    is_stubbed: bool = False
+    """True if stand-ins have taken the place of the user's code, for `--dry-run`."""
+    loaded_at: float = field(default_factory=time.time, compare=False)
+
+    def visible(self, row: Mapping[str, str]) -> dict[str, str]:
+        """Return the cells of a task's row that tools may read."""
+        return {name: row[name] for name in self.config.visible if name in row}
 
     @cached_property
     def specs(self) -> dict[str, ToolSpec]:

@@ -135,7 +135,7 @@ class _RealTools(Oracle):
         # A user's tool may act on the world, so it is left alone unless something reads its result.
         is_read = self.rules.outputs or self.rules.tool_calls or any(o.tool == tool for o in step.outputs)
         own = self._environment.tools[tool]
-        is_needed = is_read or tool in self._tested or own.has_state or self._is_ours(tool)
+        is_needed = is_read or tool in self._tested or own.is_confined or self._is_ours(tool)
         if own.may_touch_the_world or not is_needed or self._timeouts[tool] >= _MOST_TIMEOUTS:
             return Observation(UNKNOWN)
         try:

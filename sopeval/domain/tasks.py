@@ -4,7 +4,9 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -19,10 +21,11 @@ from sopeval.domain import official
 from sopeval.domain.loader import builtin_domains
 from sopeval.domain.model import ROW_NUMBER, Domain, Generator, Task
 from sopeval.domain.python_file import code_failure
-from sopeval.domain.reference_path import reference_path
+from sopeval.domain.reference_path import ReferencePath, reference_path
 from sopeval.domain.tools.environment import Environment
 from sopeval.domain.tools.isolation import stdout_to_stderr
 from sopeval.domain.tools.tool import Dataset, Row
+from sopeval.domain.walk import Walk
 from sopeval.sop.engine import CannotFollow
 
 MOST_GENERATED = 50_000
@@ -48,6 +51,8 @@ class Selection:
     """Only for an audit: in a run, one task's records would hide the other's."""
     generated: int = 30
     """How many tasks to generate where there is no limit."""
+    concurrency: int = 8
+    """How many tasks' expected paths to work out at once."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,12 @@ class TaskSet:
     """The procedure as it was first written, `sop.txt`, where there is one."""
     file: Path | None = None
     """The table that the tasks were read from."""
+    walk: Walk | None = None
 
     def tools_for(self, task: Task) -> Environment:
-        return Environment(self.domain.tools, self.data.for_task(task.row), self.domain.setup)
+        """Return a fresh environment for the task. Close it, as it may start a server."""
+        results = self.walk.results.setdefault(task.id, {}) if self.walk else None
+        return Environment(self.domain.tools, self.data.for_task(task.row), self.domain.setup, results)
 
 
 def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
@@ -83,12 +91,16 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
                 drawn.sort(key=lambda row: _digest(selection.seed, domain.name, row[domain.config.id_column]))
         # SOP-Bench's defects belong to its own data: generated tasks never have them.
         upstream = source == "official" and selection.tools == "upstream"
-        dataset = Dataset([_visible_to_tools(domain, row) for row in rows], upstream)
-        timeouts: Counter[str] = Counter()
-        tasks = (make_task(domain, row, dataset, timeouts) for row in drawn)
-        chosen = list(islice(_winnable(domain, tasks) if selection.winnable_only else tasks, limit))
-    for name in +timeouts:
-        notice(f"{domain.name}: the tool {name} hangs, so expected tools that rest on it may be unknown.")
+        dataset = Dataset([domain.visible(row) for row in rows], upstream)
+        walk = Walk(domain, dataset, partial(_walked, domain), selection.concurrency)
+        if selection.winnable_only and not domain.is_stubbed:
+            size = limit or len(drawn) or 1
+            tasks = (task for at in range(0, len(drawn), size) for task in walk.tasks(drawn[at : at + size]))
+            chosen = list(islice(_winnable(domain, tasks), limit))
+        else:
+            chosen = walk.tasks(drawn[:limit])
+    for line in walk.crashes():
+        notice(line)
     if not chosen and drawn:
         raise UsageError(f"No task of {domain.name} is winnable. Leave out --winnable.")
     if not chosen:
@@ -96,7 +108,7 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
             f"{domain.name} has no {selection.split} task. Add tasks, or use `run` with --split all."
         )
     informal_sop = official.informal_sop(domain.folder, None if source == "own" else selection.data)
-    return TaskSet(domain, source, chosen, dataset, informal_sop, path)
+    return TaskSet(domain, source, chosen, dataset, informal_sop, path, walk)
 
 
 def _winnable(domain: Domain, tasks: Iterator[Task]) -> Iterator[Task]:
@@ -132,16 +144,21 @@ def split_of(domain: str, task_id: str) -> Split:
 
 
 def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str] | None = None) -> Task:
+    tools = Environment(domain.tools, dataset.for_task(domain.visible(row)), domain.setup)
+    with closing(tools):
+        return _walked(domain, row, tools, Counter() if timeouts is None else timeouts)
+
+
+def _walked(domain: Domain, row: Row, tools: Environment, timeouts: Counter[str]) -> Task:
     config = domain.config
     task_id = row[config.id_column]
     inputs = {name: row[name] or config.blank for name in config.inputs}
-    facts = _visible_to_tools(domain, row)
+    facts = domain.visible(row)
     expected = {field: row[field] or None for field in domain.sop.answer_fields}
-    tools = Environment(domain.tools, dataset.for_task(facts), domain.setup)
+    faithful = ReferencePath()
     try:
-        faithful = reference_path(
-            domain.sop, domain.rules, inputs, tools, row, Counter() if timeouts is None else timeouts
-        )
+        if not domain.is_stubbed:
+            faithful = reference_path(domain.sop, domain.rules, inputs, tools, row, timeouts)
     except CannotFollow as error:
         raise UsageError(f"{domain.name}, task {task_id}: {error}.") from None
     listed = listed_tools(row.get(config.expected_tools_column, ""))
@@ -161,10 +178,6 @@ def make_task(domain: Domain, row: Row, dataset: Dataset, timeouts: Counter[str]
         expected_steps=None if overruled else faithful.steps,
         winnable=None if answer is None else is_correct(pick_fields(answer, list(expected)), expected),
     )
-
-
-def _visible_to_tools(domain: Domain, row: Row) -> dict[str, str]:
-    return {name: row[name] for name in domain.config.visible if name in row}
 
 
 def _generated_rows(domain: Domain, selection: Selection) -> Iterator[Row]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pydantic_core import to_json
 
 from sopeval.core.records import Message
+from sopeval.core.secrets import Redactor
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json
 from sopeval.models.base import (
@@ -28,7 +29,6 @@ from sopeval.models.chat_completions import Dialect, Request, read_choice, repor
 from sopeval.models.cost import Meter
 from sopeval.models.errors import RequestFailed, fatal_error
 from sopeval.models.replies import decode, read_usage
-from sopeval.models.secrets import Redactor
 
 TOOL = "check_connection"
 FIRST_WAIT_S = 0.25

@@ -1,5 +1,6 @@
 """Check a run's settings and list its trials, before anything is spent."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +10,15 @@ from typing import Any, ClassVar
 from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
 from sopeval.core.records import Transcript, Trial, TrialKey
+from sopeval.core.secrets import declare_secret
 from sopeval.core.store.manifest import DomainEntry, Manifest, digest
 from sopeval.domain.lint.check import refuse_errors
-from sopeval.domain.loader import builtin_domains, load_domains
-from sopeval.domain.model import Task
+from sopeval.domain.loader import builtin_domains, load_domains, stubbed
+from sopeval.domain.model import Domain, Task
 from sopeval.domain.official import data_folder
 from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.domain.tools.loader import tools_hash
+from sopeval.domain.tools.sources import source_hashes
 from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.runner.floors import add_floors
@@ -157,13 +160,17 @@ class SopPlan(Plan):
         return {(each.domain.name, task.id): (each, task) for each in self.task_sets for task in each.tasks}
 
 
-def make_plan(settings: RunSettings) -> SopPlan:
+def make_plan(settings: RunSettings, dry_run: bool = False) -> SopPlan:
+    """Return a run's plan. That of a `dry_run` can only be estimated: it calls none of a user's code."""
     if settings.executor_model and _PLANNER not in settings.modes:
         raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
     settings = _with_request_timeouts(settings)
-    task_sets = _task_sets(settings)
-    for task_set in task_sets if settings.lint else ():
-        refuse_errors(task_set.domain)
+    domains = load_domains(settings.domains)
+    task_sets = _task_sets(settings, [stubbed(domain) if dry_run else domain for domain in domains])
+    for domain, task_set in zip(domains, task_sets, strict=True) if settings.lint else ():
+        refuse_errors(domain)
+        if task_set.walk:
+            task_set.walk.refuse_broken_tools()
     return SopPlan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
 
 
@@ -183,12 +190,14 @@ def _with_request_timeouts(settings: RunSettings) -> RunSettings:
 
 def _load(settings: RunSettings) -> SopPlan:
     """Rebuild a pickled plan, without repeating its checks."""
-    task_sets = _task_sets(settings)
+    task_sets = _task_sets(settings, load_domains(settings.domains))
     return SopPlan(settings, find_modes(settings.modes, task_sets), task_sets)
 
 
-def _task_sets(settings: RunSettings) -> list[TaskSet]:
-    return [load_tasks(domain, settings.selection) for domain in load_domains(settings.domains)]
+def _task_sets(settings: RunSettings, domains: Sequence[Domain]) -> list[TaskSet]:
+    for variable in filter(None, (model.api_key_env for model in settings.models)):
+        declare_secret("key", os.environ.get(variable, ""))  # a tool's error may quote it
+    return [load_tasks(domain, settings.selection) for domain in domains]
 
 
 def _describe(task_set: TaskSet) -> Iterator[str]:
@@ -198,7 +207,9 @@ def _describe(task_set: TaskSet) -> Iterator[str]:
     else:
         tools = "upstream" if task_set.data.upstream else "repaired"
         yield f"{name}: {count} {task_set.source} tasks, {tools} tools"
-    if unknown := sum(task.expected_tools is None for task in task_set.tasks):
+    if task_set.domain.is_stubbed:
+        yield f"{name}: none of its tools or rules was run, so the size of their results is a guess."
+    elif unknown := sum(task.expected_tools is None for task in task_set.tasks):
         yield (
             f"{name}: the expected tools of {unknown} of {count} tasks are unknown, so they have no grounded "
             "figures. Add an expected_tools column, or see docs/your-own-domain.md."
@@ -210,6 +221,7 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     hashes = {
         task.id: digest([task.inputs, task.row, task.expected, task.expected_tools])
         for task in task_set.tasks
+        if not domain.is_stubbed  # its expected tools are unknown
     }
     path = task_set.informal_sop if informal else None
     return DomainEntry(
@@ -218,6 +230,7 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
         sop_hash=digest(domain.sop.source),
         informal_sop_hash=digest(read_text(path, LARGEST_SOP)) if path else None,
         tools_hash=tools_hash(domain.tools_source, domain.tools),
+        tool_files={} if domain.folder in builtin_domains().values() else source_hashes(domain),
         tasks_hash=digest(hashes),
         task_hashes=hashes,
     )

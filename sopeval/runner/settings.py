@@ -1,5 +1,6 @@
 """The settings of a run, and the study file that may hold them."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal
@@ -56,7 +57,8 @@ class RunSettings(BatchOptions, frozen=True):
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.data, self.tasks, self.tools, self.split, self.limit, self.seed, self.winnable)
+        which = Selection(self.data, self.tasks, self.tools, self.split, self.limit, self.seed, self.winnable)
+        return replace(which, concurrency=self.concurrency)
 
 
 class Study(RunSettings, frozen=True):

@@ -72,6 +72,10 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
             raise error from None
         described = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
         outcome = Outcome("error", error=described)
+    finally:
+        await environment.aclose()
+    if environment.accident and outcome.status != "error":  # a resume will run it again
+        outcome = Outcome("error", error=environment.accident)
     trajectory = Trajectory(
         inputs=job.task.inputs,
         calls=episode.tool_calls,
@@ -85,6 +89,7 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
     facts = _measured(episode) | {
         "scripted": model.scripted or episode.model.scripted,
         "max_tokens": job.max_tokens,
+        "tool_troubles": environment.troubles,
     }
     trial = grade(job.key, domain, job.task, trajectory).model_copy(update=facts)
     return trial, trajectory.transcript(job.key, episode.conversations)

@@ -196,6 +196,9 @@ def typed(value: Json, schema: Mapping[str, Json]) -> Json:
     """Convert text, such as a task's input, to the type that a tool's argument asks for, as a model would."""
     if not isinstance(value, str):
         return value
+    choices = [choice for choice in schema.get("anyOf", ()) if isinstance(choice, dict)]
+    if choices and all(choice.get("type") != "string" for choice in choices):
+        return next((got for choice in choices if (got := typed(value, choice)) is not value), value)
     kind = schema.get("type")
     if kind in ("integer", "number") and (exact := number(value)) is not None:
         return int(exact) if kind == "integer" and exact == int(exact) else float(exact)

@@ -27,7 +27,7 @@ def execute(args: argparse.Namespace) -> int:
 
     values = {"modes": ["prompt"], **options.given(args, RunSettings), "models": options.model_settings(args)}
     settings, folder = options.checked(RunSettings, values), options.run_folder(args)
-    plan = plan_knowing(settings)
+    plan = plan_knowing(settings, args.dry_run)
     if args.dry_run:
         return dry_run(plan, folder)
     return conclude(run_watched(plan, folder, settings), folder)

@@ -63,7 +63,7 @@ def execute(args: argparse.Namespace) -> int:
     from sopeval.runner.settings import read_study
 
     study, usual_folder = read_study(args.config) if args.config else ({}, options.run_folder(args))
-    plan, folder = make_plan(_settings(args, study)), args.out or usual_folder
+    plan, folder = make_plan(_settings(args, study), args.dry_run), args.out or usual_folder
     if args.dry_run:
         return dry_run(plan, folder)
     return conclude(run_watched(plan, folder, plan.settings), folder)

@@ -67,7 +67,8 @@ def execute(args: argparse.Namespace) -> int:
         trail = stack.enter_context(Trail(args.out or Path(f"runs/serve-{datetime.now():%Y%m%d-%H%M%S}")))
         service = Service(catalog, args.mode, trail, args.idle, one_client=address is None)
         stack.enter_context(transport.closing_on_signals(service.close))
-        server = make_server(service, server_instructions(scoped=POLICIES[args.mode].scope))
+        sops = [served.sop for served in catalog.values()]
+        server = make_server(service, server_instructions(scoped=POLICIES[args.mode].scope), sops)
         if address and listener:
             place = transport.url_of(address, listener)
             serving = transport.serve_http(server, address, listener)

@@ -23,6 +23,8 @@ class DomainEntry(BaseModel):
     tools_hash: str
     tasks_hash: str
     task_hashes: dict[str, str]
+    tool_files: dict[str, str] = {}
+    """The hash of each file that a user's tools, rules or local server load. 0.2.0 kept none."""
     informal_sop_hash: str | None = None
     sop: str | None = None
     """The step SOP as the model saw it, for `diagnose`."""
@@ -57,6 +59,8 @@ class Manifest(BaseModel):
                 yield f"the sop.txt of {name} has changed"
             elif was.tools_hash != now.tools_hash:
                 yield f"the tools of {name} have changed"
+            elif files := [f for f, h in now.tool_files.items() if was.tool_files.get(f, h) != h]:
+                yield f"the tools or rules of {name} have changed, in {files[0]}"
             elif edited := [t for t, h in now.task_hashes.items() if was.task_hashes.get(t, h) != h]:
                 yield f"task {edited[0]} of {name} has changed"
 

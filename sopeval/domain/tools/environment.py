@@ -1,17 +1,22 @@
 """One trial's world: its tools, a private copy of their data, and any faults injected into them."""
 
+import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from sopeval.core.errors import BadCall, ToolError
-from sopeval.core.records import FAULT_KINDS, FaultKind
-from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, as_json, result_text
+from sopeval.core.errors import BadCall, ToolError, UsageError
+from sopeval.core.records import FAULT_KINDS, FaultKind, ToolTrouble, result_hash
+from sopeval.core.secrets import Redactor
+from sopeval.core.store.manifest import digest
+from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, as_json, encodable, result_text, result_value
 from sopeval.core.values import Json, structure, to_text
-from sopeval.domain.tools.isolation import await_isolated, run_isolated
+from sopeval.domain.tools.isolation import ToolCrash, ToolsDown, ToolTimeout, await_isolated, run_isolated
 from sopeval.domain.tools.tool import Dataset, Row, State, Tool
 
 
@@ -45,22 +50,47 @@ class _PrivateDataset(Dataset):
         return None if row is None else self.rows.own(row)
 
 
-class TaskRow(dict[str, str]):
-    """What a domain's `setup` is given: the cells of a task that tools may read, by column."""
+Setup = Callable[[Row], Json]
+Results = dict[str, str | None]
+"""The hash of each call's first result on one task, or None for a failure, by all that it may depend on."""
 
 
-Setup = Callable[[TaskRow], Json]
+@dataclass(frozen=True)
+class WithMedia:
+    """An MCP tool's result, and the content blocks that it only names."""
+
+    value: Json
+    media: tuple[Any, ...]
 
 
 class Environment:
     """A domain's tools with one task's data and state. What a tool changes stays in this one environment."""
 
-    def __init__(self, tools: Mapping[str, Tool], data: Dataset, setup: Setup | None = None) -> None:
-        rows, state = _PrivateRows(data), State(setup(TaskRow(data.current or {})) if setup else {})
+    def __init__(
+        self,
+        tools: Mapping[str, Tool],
+        data: Dataset,
+        setup: Setup | None = None,
+        results: Results | None = None,
+    ) -> None:
+        """`results` is shared by a task's environments, so that each can tell when a tool is unsteady."""
+        rows, state = _PrivateRows(data), State(setup(data.current or {}) if setup else {})
         self.tools = tools
         self.data: Dataset = _PrivateDataset(
             rows, data.upstream, data.current and rows.own(data.current), state=state
         )
+        self.results = {} if results is None else results
+        self.outcomes: list[tuple[str, Exception | None]] = []
+        """The name and error of each call to a user's tool."""
+        self.troubles: dict[str, ToolTrouble] = {}
+        self._accidents: dict[str, str] = {}
+        self._changes = ""  # a hash of the calls so far that may have changed something
+        self._made: Counter[str] = Counter()
+
+    @property
+    def accident(self) -> str | None:
+        """The error of a call that crashed here and never succeeded, though it did elsewhere."""
+        return next(iter(self._accidents.values()), None)
 
     def snapshot(self) -> dict[str, Json] | None:
         """Return a copy of the state, or None if no tool keeps one."""
@@ -72,18 +102,75 @@ class Environment:
 
     def run(self, name: str, arguments: Mapping[str, Json]) -> Json:
         """Run a call and wait for it. On an event loop, use `call`."""
-        tool = self._find(name)
-        work = partial(tool.run, self.data, arguments)
-        return work() if tool.timeout is None else run_isolated(name, work, tool.timeout)
+        if (tool := self._find(name)).timeout is None:
+            return tool.run(self.data, arguments)
+        with self._watching(tool, arguments) as finish:
+            return finish(run_isolated(name, partial(tool.run, self.data, arguments), tool.timeout)).value
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         try:
-            tool = self._find(name)
-            work = partial(tool.run, self.data, arguments)
-            result = work() if tool.timeout is None else await await_isolated(name, work, tool.timeout)
+            if (tool := self._find(name)).timeout is None:
+                return ToolResult(result_text(tool.run(self.data, arguments)))
+            with self._watching(tool, arguments) as finish:
+                work = partial(tool.run, self.data, arguments)
+                result = finish(await await_isolated(name, work, tool.timeout))
         except ToolError as error:
             return ToolResult.failure(error)
-        return ToolResult(result_text(result))
+        return ToolResult(result_text(result.value), media=result.media)
+
+    def close(self, wait: bool = False) -> list[Future[None]]:
+        """End the servers that were started for this environment alone."""
+        endings = [self.data.servers.popitem()[1].close() for _ in range(len(self.data.servers))]
+        for ending in endings if wait else ():
+            ending.result()
+        return endings
+
+    async def aclose(self) -> None:
+        for ending in self.close():
+            await asyncio.shield(asyncio.wrap_future(ending))
+
+    @contextmanager
+    def _watching(self, tool: Tool, arguments: Mapping[str, Json]) -> Iterator[Callable[[Json], WithMedia]]:
+        """Note how a call to a user's tool ends, and redact it. Yields the function to pass its result to."""
+        name, redact = tool.spec.name, Redactor()
+        call = digest([name, arguments, self._changes])
+        key = f"{call}/{self._made[call]}"
+
+        def compare(result: str | None) -> None:
+            self._made[call] += 1
+            if self.results.setdefault(key, result) != result:
+                self.troubles.setdefault(name, "unsteady")
+
+        def finish(given: Json) -> WithMedia:
+            result = given if isinstance(given, WithMedia) else WithMedia(given, ())
+            if (text := redact.reply(whole := result_text(result.value))) != whole:
+                result = replace(result, value=result_value(text))
+            if tool.has_state and (problem := not_json(self.data.state)):
+                raise UsageError(f"The tool {name} left {problem}")
+            compare(result_hash(text))
+            self.outcomes.append((name, None))
+            self._accidents.pop(call, None)
+            if tool.spec.writes or tool.is_confined:
+                self._changes = call
+            return result
+
+        try:
+            yield finish
+        except (ToolError, ToolsDown) as error:
+            message = encodable(redact.error(str(error)))
+            kind = next(
+                k for k in (ToolsDown, ToolTimeout, ToolCrash, BadCall, ToolError) if isinstance(error, k)
+            )
+            if issubclass(kind, ToolCrash | ToolsDown):
+                self.troubles[name] = "crashed"
+                if self.results.get(key):
+                    self._accidents[call] = message
+            else:
+                compare(None)
+                if tool.is_confined:
+                    self._changes = call
+            self.outcomes.append((name, clean := kind(message)))
+            raise clean from None
 
     def _find(self, name: str) -> Tool:
         if name not in self.tools:
@@ -91,6 +178,19 @@ class Environment:
                 f"There is no tool named {name!r}. The domain's tools are: {', '.join(self.tools)}."
             )
         return self.tools[name]
+
+
+def not_json(value: object, path: str = "state") -> str | None:
+    """Return the end of an error on the first part of a state that is no JSON value, or None."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                return f"the key {key!r} in {path}. State holds only JSON, whose keys are text."
+            if problem := not_json(item, f"{path}[{key!r}]"):
+                return problem
+    elif not isinstance(value, str | int | float | None):
+        return f"a {type(value).__name__} in {path}. State holds only JSON: use a dict, list, text or number."
+    return None
 
 
 ERRORS = {

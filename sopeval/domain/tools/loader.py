@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,40 +18,41 @@ from sopeval.core.values import Json, normalize_name, structure
 from sopeval.domain import sop_bench
 from sopeval.domain.model import DomainConfig, LookupConfig, SpecFile
 from sopeval.domain.python_file import LARGEST_MODULE, import_file, loading
-from sopeval.domain.tools.environment import Setup, TaskRow
+from sopeval.domain.tools.environment import Setup, not_json
+from sopeval.domain.tools.isolation import run_on_shared_loop
 from sopeval.domain.tools.lookup import lookup
-from sopeval.domain.tools.tool import Tool, make_tool, tool
+from sopeval.domain.tools.tool import Dataset, Row, Tool, make_tool, tool
 
 _PORTABLE_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _OUR_MOCKS = "sopeval_mock_tools."
 # Built-in tools that act as they did in 0.2.0, though their source differs: today's hash, and that release's.
 # After an edit that changes no result, put the new hash here, or released runs will not resume.
 _RELEASED_HASHES = {
-    "886a103f414c92f9": "afc37dfd981d108c",  # aircraft_inspection
+    "ab030072d0be721e": "afc37dfd981d108c",  # aircraft_inspection
     "7172bfcda8269303": "846b747262ebcd1d",  # content_flagging
-    "8ed6b0792ed050e2": "718729657c49d5c4",  # customer_service
+    "77f1cd6b919f36da": "718729657c49d5c4",  # customer_service
     "83297a3fbeddcbcb": "8995fe14da5417bd",  # dangerous_goods
     "7fcb7784d389ffaf": "026d3f51642ed339",  # email_intent
     "ef027e7e6ec043c1": "1a7046ba87599ce8",  # know_your_business
     "008f22105d368bf1": "e7a630ac7132a75f",  # order_fulfillment
-    "6bf25fa8a28b88ed": "6f323497771a531c",  # patient_intake
+    "f91f8b58e90299d2": "6f323497771a531c",  # patient_intake
     "61fed9ab91f726a7": "837e7addf0d418f6",  # referral_abuse_detection_v1
-    "0f5471a7dc030613": "b44ced296c150575",  # referral_abuse_detection_v2
-    "ee7a4d7b1ee9011b": "4db6c6cfc3695a05",  # traffic_spoofing_detection
+    "a0f3ae2cbfbd9196": "b44ced296c150575",  # referral_abuse_detection_v2
+    "9d0582879148154f": "4db6c6cfc3695a05",  # traffic_spoofing_detection
     "6abe48b2c5e2f65b": "6b3a037327f05689",  # video_annotation
-    "56a1260f7e894376": "d3dc10bfec4b200a",  # video_classification
-    "a7ff151175d67b98": "3949b4ddf09f9e58",  # warehouse_package_inspection
+    "e96249aac1ef4ea1": "d3dc10bfec4b200a",  # video_classification
+    "db95e8679f2a61e0": "3949b4ddf09f9e58",  # warehouse_package_inspection
 }
 
 
 def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
     """Return the hash by which a run folder notices that a domain's tools have changed."""
-    current = digest([source, [one.spec.wire for one in tools.values()]])
+    current = digest([source, [one.spec.flat.wire for one in tools.values()]])
     return _RELEASED_HASHES.get(current, current)
 
 
 def load_tools(
-    folder: Path, config: DomainConfig
+    folder: Path, config: DomainConfig, rules: ModuleType | None = None
 ) -> tuple[dict[str, Tool], str, SpecFile | None, Setup | None]:
     """Return the tools by name, the source that a run hashes, any toolspecs.json and `setup`."""
     module, source = _module(folder, config)
@@ -59,29 +61,68 @@ def load_tools(
         coded, spec_file = sop_bench.specified_tools(folder / sop_bench.SPECS_FILE, module)
     elif not coded and module is not None:
         with loading(module.__file__ or config.tools):
-            coded = [tool(function) for function in sop_bench.public_functions(module).values()]
-    setup = _setup(module) if any(one.has_state for one in coded) else None
-    coded = [one for one in coded if not (setup and one.spec.name == "setup")]
-    if not config.tools.startswith(_OUR_MOCKS):
-        coded = [replace(one, timeout=config.tool_timeout) for one in coded]
+            coded = _unmarked_tools(module)
+    setup = None
+    if any(one.has_state for one in coded):
+        setup = _setup(module, config) or _setup(rules, config)
+    if config.tools.startswith(_OUR_MOCKS):  # their schemas are part of what the published scores measured
+        coded = [replace(one, spec=one.spec.flat) for one in coded]
+    else:
+        coded = [replace(_in_workdir(one, module), timeout=config.tool_timeout) for one in coded]
     found = [*coded, *(_lookup(name, one, config) for name, one in config.lookups.items())]
     if config.mcp is not None:
         from sopeval.domain.tools.mcp_client import server_tools
 
-        found += server_tools(config.mcp.command, config.mcp.url, folder, config.tool_timeout).values()
+        found += server_tools(config.mcp, folder, config.tool_timeout).values()
     source += "".join(one.model_dump_json() for one in config.lookups.values())
     return _by_name(found, folder), source, spec_file, setup
 
 
-def _setup(module: ModuleType | None) -> Setup | None:
+def _unmarked_tools(module: ModuleType) -> list[Tool]:
+    """Return a tool for each public function. Where tools keep a `State`, `setup` is not one of them."""
+    functions = sop_bench.public_functions(module)
+    tools = {name: tool(function) for name, function in functions.items() if name != "setup"}
+    if "setup" in functions and not any(one.has_state for one in tools.values()):
+        tools["setup"] = tool(functions["setup"])
+    return [tools[name] for name in functions if name in tools]
+
+
+def _in_workdir(inner: Tool, module: ModuleType | None) -> Tool:
+    """Return the tool, made to run in the directory that its file changed to as it loaded, if any."""
+    if not (directory := getattr(module, "__workdir__", None)):
+        return inner
+
+    def run(data: Dataset, arguments: Mapping[str, Json]) -> Json:
+        os.chdir(directory)
+        return inner.run(data, arguments)
+
+    return replace(inner, run=run)
+
+
+class TaskRow(dict[str, str]):
+    """What a domain's `setup` is given: the cells of a task that tools may read, by column."""
+
+    def __init__(self, row: Row, config: DomainConfig) -> None:
+        super().__init__(row)
+        self.id = row.get(config.id_column)
+        self.inputs = {name: row[name] or config.blank for name in config.inputs if name in row}
+        self.row = dict(row)
+
+
+def _setup(module: ModuleType | None, config: DomainConfig) -> Setup | None:
     """Return the module's `setup(task)`, guarded so that it gives a copy of a dict or a clear error."""
     if module is None or not inspect.isfunction(function := getattr(module, "setup", None)):
         return None
 
-    def guarded(task: TaskRow) -> Json:
+    def guarded(row: Row) -> Json:
         with loading(module.__file__ or module.__name__):
-            if not isinstance(state := function(task), Mapping):
+            os.chdir(getattr(module, "__workdir__", None) or ".")
+            state = function(TaskRow(row, config))
+            state = run_on_shared_loop(state) if inspect.isawaitable(state) else state
+            if not isinstance(state, Mapping):
                 raise TypeError(f"setup returns a {type(state).__name__}, and not a dict")
+            if problem := not_json(dict(state)):
+                raise TypeError(f"setup returns {problem.removesuffix('.')}")
             return as_json(dict(state))
 
     return guarded

@@ -60,6 +60,7 @@ def lookup(
     returns: Mapping[str, Reader | Column] | Column,
     matching: Mapping[str, Any] | None = None,
     requiring: Mapping[str, Any] | None = None,
+    writes: bool = False,
 ) -> Tool:
     """Make a tool that finds a row by one argument, and returns some of its columns.
 
@@ -69,6 +70,7 @@ def lookup(
         returns: Each result key with the reader of its column; or one Column, for a bare value.
         matching: Arguments, with their types, that must equal the row's columns of the same names.
         requiring: Arguments, with their types, that must not be empty and are otherwise ignored.
+        writes: True if it stands for a tool that changes things, such as one that opens a ticket.
 
     Example:
         get_risk = lookup("get_risk", "Get an order's risk.", key="order_id", returns={"score": integer})
@@ -86,7 +88,7 @@ def lookup(
             for result, how in returns.items()
         }
 
-    return make_tool(name, description, {key: str, **matched, **ignored}, body)
+    return make_tool(name, description, {key: str, **matched, **ignored}, body, writes=writes)
 
 
 def find_row(data: Dataset, column: str, value: str) -> Row:

@@ -3,91 +3,183 @@
 import asyncio
 import atexit
 import os
+import re
 import shlex
 import sys
-import threading
-from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import Future
-from functools import cache, partial
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import SessionNotFoundError
 
-from sopeval.core.errors import ToolError, innermost
-from sopeval.core.tools import ToolSpec
-from sopeval.core.values import Json, structure
-from sopeval.domain.tools.isolation import ToolCrash, ToolsDown
-from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Dataset, Tool, flat_schema
+from sopeval.core.errors import BadCall, ToolError, UsageError, innermost, unknown
+from sopeval.core.secrets import Redactor, declare_secret
+from sopeval.core.tools import ToolSpec, not_shown
+from sopeval.core.values import Json, structure, to_text, values_equal
+from sopeval.domain.model import ServerConfig
+from sopeval.domain.tools.arguments import flat_schema
+from sopeval.domain.tools.environment import WithMedia
+from sopeval.domain.tools.isolation import BackgroundLoop, ToolCrash, ToolsDown, ToolTimeout
+from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Dataset, Tool
 
-T = TypeVar("T")
 _SECONDS_TO_START = 60
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Z_][A-Z0-9_]*)\b")
+
+_loop = BackgroundLoop("mcp tools")
+_shared: dict[tuple[str, Path], "_Connection"] = {}
+_open: set["_Connection"] = set()
+atexit.register(lambda: wait([connection.close() for connection in list(_open)]))
 
 
 def server_tools(
-    command: Sequence[str] = (), url: str = "", cwd: Path | None = None, timeout: float = DEFAULT_TIMEOUT
+    config: ServerConfig, cwd: Path | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> dict[str, Tool]:
-    """Return the tools of the server that `command` starts, or at `url`. A process connects only once."""
-    return _connection(tuple(command), url, cwd).tools(timeout)
+    """Return a server's tools. Unless it is `per_trial`, a process connects to it only once."""
+    expanded = {"env": _expanded(config.env, "env"), "headers": _expanded(config.headers, "headers")}
+    config, cwd = config.model_copy(update=expanded), cwd or Path.cwd()
+    first = _Connection(config, cwd)
+    if not config.per_trial:
+        first = _shared.setdefault((config.model_dump_json(), cwd), first)
+    listed = _loop.start(first.list_tools()).result()
+    if config.per_trial:
+        first.close().result()
+    for name in sorted(set(config.writes) - {one.name for one in listed}):
+        raise UsageError(f"{cwd}, `writes` under [mcp]: {unknown('tool', name, (t.name for t in listed))}")
+
+    def call(name: str, data: Dataset, arguments: Mapping[str, Json]) -> Json:
+        own = data.servers.setdefault(first, _Connection(config, cwd)) if config.per_trial else first
+        return _value(name, _loop.start(own.call(name, dict(arguments), timeout)).result())
+
+    # The connection times each call itself, so that a server's start does not count against it.
+    limit = timeout + _SECONDS_TO_START
+    return {
+        one.name: Tool(_spec(one, config), partial(call, one.name), limit, per_trial=config.per_trial)
+        for one in listed
+    }
 
 
-def _spec(listed: types.Tool) -> ToolSpec:
-    parameters = {"type": "object", "properties": {}} | flat_schema(listed.input_schema)
-    return ToolSpec(name=listed.name, description=(listed.description or "").strip(), parameters=parameters)
+def _expanded(values: Mapping[str, str], setting: str) -> dict[str, str]:
+    """Return the values with each `${NAME}` filled in, and have what may be a secret redacted from now on."""
+
+    def variable(key: str, match: re.Match[str]) -> str:
+        if not (value := os.environ.get(name := match[1] or match[2], "").strip()):
+            raise UsageError(
+                f"`{setting}` under [mcp] names the variable {name}, which is not set. Export it."
+            )
+        declare_secret(f"{key} {name}", value)
+        return value
+
+    filled = {key: _VARIABLE.sub(partial(variable, key), value) for key, value in values.items()}
+    for key, value in filled.items():
+        if key.casefold() == "authorization":
+            declare_secret("token", value.rpartition(" ")[2])
+        elif setting == "headers" or re.search("KEY|TOKEN|SECRET|PASSWORD", key.upper()):
+            declare_secret(key, value)
+    return filled
+
+
+def _spec(listed: types.Tool, config: ServerConfig) -> ToolSpec:
+    hints = listed.annotations.model_dump(by_alias=True, exclude_none=True) if listed.annotations else {}
+    is_marked = not hints.get("readOnlyHint", not hints.get("destructiveHint"))
+    empty: dict[str, Json] = {"type": "object", "properties": {}}
+    return ToolSpec(
+        name=listed.name,
+        description=(listed.description or "").strip(),
+        parameters=empty | listed.input_schema,
+        flat_parameters=empty | flat_schema(listed.input_schema),
+        writes=is_marked or listed.name in config.writes,
+        annotations=hints or None,
+    )
+
+
+def _value(name: str, result: types.CallToolResult) -> Json:
+    """Return all that a result holds. Structured content comes first, with any text that says more."""
+    texts = list(map(_text, result.content))
+    text, content = "\n".join(texts), result.structured_content
+    if result.is_error:
+        raise ToolError(text or (f"{name} failed." if content is None else to_text(content)))
+    # The SDK wraps a value that is not an object.
+    if isinstance(content, dict) and set(content) == {"result"}:
+        content = content["result"]
+    if content is None or content == text:
+        value = text if (decoded := structure(text)) is None else decoded
+    else:
+        parts = [content, *(content if isinstance(content, list) else ())]
+        more = [one for one in texts if one and not any(_spells(one, part) for part in parts)]
+        fields = content if isinstance(content, dict) and "content" not in content else {"result": content}
+        value = fields | {"content": "\n".join(more)} if more else content
+    media = tuple(block for block in result.content if not isinstance(block, types.TextContent))
+    return WithMedia(value, media) if media else value
+
+
+def _spells(text: str, value: Json) -> bool:
+    return text == to_text(value) or values_equal(structure(text) or text, value)
+
+
+def _text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.ResourceLink):
+        return block.model_dump_json(by_alias=True, exclude_none=True)
+    if not isinstance(block, types.EmbeddedResource):
+        return not_shown(f"an {block.type} block of type {block.mime_type}")
+    if isinstance(resource := block.resource, types.TextResourceContents):
+        return resource.text
+    return not_shown(f"the resource {resource.uri} of type {resource.mime_type or 'unknown'}")
 
 
 class _Connection:
-    """A connection to one server. It has its own event loop, since it outlives each run's loop."""
+    """A connection to one server, made when it is first needed, and again after it is lost."""
 
-    def __init__(self, command: tuple[str, ...], url: str, cwd: Path | None) -> None:
-        self._command, self._url, self._cwd = command, url, cwd
-        self._loop = asyncio.new_event_loop()
+    def __init__(self, config: ServerConfig, cwd: Path) -> None:
+        self._config, self._cwd = config, cwd
         self._connecting = asyncio.Lock()
         self._client: Client | None = None
         self._holder: asyncio.Task[None] | None = None
         self._tools: list[types.Tool] = []
-        threading.Thread(target=self._loop.run_forever, name="mcp tools", daemon=True).start()
-        atexit.register(lambda: self._start(self._disconnect()).result())
 
-    def tools(self, timeout: float) -> dict[str, Tool]:
-        self._start(self._connected()).result()
-        return {t.name: Tool(_spec(t), partial(self.call, t.name, timeout), timeout) for t in self._tools}
+    async def list_tools(self) -> list[types.Tool]:
+        await self._connected()
+        return self._tools
 
-    def call(self, name: str, timeout: float, _data: Dataset, arguments: Mapping[str, Json]) -> Json:
-        result = self._start(self._call(name, dict(arguments), timeout)).result()
-        text = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
-        if result.is_error:
-            raise ToolError(text or f"{name} failed.")
-        if (content := result.structured_content) is not None:
-            # The SDK wraps a value that is not an object.
-            if isinstance(content, dict) and set(content) == {"result"}:
-                content = content["result"]
-            if not isinstance(content, str):
-                return content
-        return text if (decoded := structure(text)) is None else decoded
-
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    async def _call(self, name: str, arguments: dict[str, Json], timeout: float) -> types.CallToolResult:
+    async def call(
+        self, name: str, arguments: dict[str, Json], timeout: float, may_repeat: bool = True
+    ) -> types.CallToolResult:
         client = await self._connected()
         try:
-            # A little longer than the caller waits: this only frees the request.
-            return await client.call_tool(name, arguments, read_timeout_seconds=timeout + 1)
+            async with asyncio.timeout(timeout):
+                return await client.call_tool(name, arguments)
+        except TimeoutError:
+            raise ToolTimeout(f"{name} gave no result within {timeout:g} seconds.") from None
         except MCPError as error:
-            if error.code != types.CONNECTION_CLOSED:
-                raise ToolCrash(f"{name} failed: {error.message}") from None
+            has_expired = isinstance(error, SessionNotFoundError)
+            if not has_expired and error.code != types.CONNECTION_CLOSED:
+                kind = BadCall if error.code == types.INVALID_PARAMS else ToolCrash
+                raise kind(f"{name} failed: {error.message}") from None
             if self._client is client:
                 self._client = None
+            if has_expired and may_repeat:  # the server did not run the call
+                return await self.call(name, arguments, timeout, may_repeat=False)
             # Other trials' calls die with the server, so none of them may count against the model.
             raise self._down(f"it went away during a call to {name}") from None
+
+    def close(self) -> Future[None]:
+        """Begin to end the connection, and its process if it has one."""
+        return _loop.start(self._disconnect())
 
     async def _connected(self) -> Client:
         async with self._connecting:
             if self._client is None or self._holder is None or self._holder.done():
                 await self._disconnect()
-                ready: asyncio.Future[Client] = self._loop.create_future()
+                ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
                 self._holder = asyncio.create_task(self._hold(ready))
+                _open.add(self)
                 try:
                     self._client = await asyncio.wait_for(ready, _SECONDS_TO_START)
                 except TimeoutError:
@@ -97,7 +189,8 @@ class _Connection:
     async def _hold(self, ready: asyncio.Future[Client]) -> None:
         """Keep the client open until cancelled. The SDK requires one task to both open and close it."""
         try:
-            async with Client(self._url or self._process()) as client:
+            async with AsyncExitStack() as stack:
+                client = await stack.enter_async_context(Client(await self._transport(stack)))
                 page = await client.list_tools()
                 tools = list(page.tools)
                 while page.next_cursor:
@@ -110,21 +203,30 @@ class _Connection:
             error = innermost(raised)
             if not ready.done():
                 ready.set_exception(self._down(str(error) or type(error).__name__))
+        finally:
+            if not ready.done():
+                ready.set_exception(self._down("it was stopped as it started"))
 
-    def _process(self) -> Any:
-        program, *arguments = self._command
-        launch = StdioServerParameters(command=program, args=arguments, cwd=self._cwd, env=dict(os.environ))
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        config = self._config
+        if config.url:
+            http = httpx2.AsyncClient(headers=config.headers, timeout=httpx2.Timeout(30, read=None))
+            return streamable_http_client(config.url, http_client=await stack.enter_async_context(http))
+        program, *arguments = config.command
+        env = dict(os.environ) | config.env
+        launch = StdioServerParameters(command=program, args=arguments, cwd=self._cwd, env=env)
         return stdio_client(launch, errlog=sys.__stderr__ or sys.stderr)
 
     async def _disconnect(self) -> None:
         self._client = None
-        if self._holder is not None:
-            self._holder.cancel()
-            await asyncio.wait([self._holder], timeout=10)
+        if (holder := self._holder) is not None:
+            if not holder.cancelling():  # a second cancellation would cut short its ending of the process
+                holder.cancel()
+            await asyncio.wait([holder], timeout=10)
+        _open.discard(self)
 
     def _down(self, cause: str) -> ToolsDown:
-        where = self._url.partition("?")[0].rpartition("@")[2] or shlex.join(self._command)  # no secrets
-        return ToolsDown(f"Cannot use the MCP server `{where}`: {cause}. Check that it runs by itself.")
-
-
-_connection = cache(_Connection)
+        url, command = self._config.url, self._config.command
+        where = url.partition("?")[0].rpartition("@")[2] or shlex.join(command)  # no secrets
+        message = f"Cannot use the MCP server `{where}`: {cause}. Check that it runs by itself."
+        return ToolsDown(Redactor().error(message))

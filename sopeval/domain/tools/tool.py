@@ -1,24 +1,21 @@
 """Make a tool from a typed function: a schema for the model, and a check of each call's arguments."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_type_hints, overload
 
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import Field
 
-from sopeval.core.errors import BadCall
 from sopeval.core.tools import ToolSpec, as_json
-from sopeval.core.values import Json, structure
+from sopeval.core.values import Json
+from sopeval.domain.tools.arguments import Arguments, flat_parameters
+from sopeval.domain.tools.isolation import run_on_shared_loop
 
 Row = Mapping[str, str]
 
-# Models write 2 for "2" and "2" for 2. SOP-Bench's tools take both, so strictness would move scores.
-_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_UNPORTABLE = ("$defs", "title", "anyOf", "pattern")
 DEFAULT_TIMEOUT = 30.0
 
 
@@ -55,6 +52,8 @@ class Dataset:
     current: Row | None = None
     _indexes: dict[str, dict[str, Row]] = field(default_factory=dict, repr=False, compare=False)
     state: State = field(default_factory=State, repr=False, compare=False)
+    servers: dict[object, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The connections to the MCP servers that this trial has started for itself."""
 
     def for_task(self, row: Row) -> "Dataset":
         return replace(self, current=row)
@@ -77,6 +76,7 @@ class Tool:
         run: Takes the dataset and a call's raw arguments. A ToolError that it raises goes to the model.
         timeout: Seconds for an isolated call of a user's tool. None for a built-in tool, run directly.
         has_state: True if it takes the trial's `State`.
+        per_trial: True if it is on an MCP server that each trial starts for itself.
 
     Example:
         get_risk.run(Dataset(rows), {"order_id": "A1"})
@@ -86,11 +86,17 @@ class Tool:
     run: Callable[[Dataset, Mapping[str, Json]], Json]
     timeout: float | None = None
     has_state: bool = False
+    per_trial: bool = False
+
+    @property
+    def is_confined(self) -> bool:
+        """True if what it changes ends with its trial."""
+        return self.has_state or self.per_trial
 
     @property
     def may_touch_the_world(self) -> bool:
         """True for a writing tool whose effects may outlast its trial. Only an agent may call one."""
-        return self.spec.writes and not self.has_state and self.timeout is not None
+        return self.spec.writes and not self.is_confined and self.timeout is not None
 
 
 @overload
@@ -122,14 +128,13 @@ def tool(
     def body(data: Dataset, arguments: dict[str, Json]) -> Json:
         given = {name: data.state if kind is State else data for name, kind in injected.items()}
         result = function(**given, **arguments)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return run_on_shared_loop(result) if inspect.isawaitable(result) else result
 
     types = {name: hints.get(name, str) for name in visible}
     defaults = {name: p.default for name, p in visible.items() if p.default is not p.empty}
-    made = make_tool(function.__name__, " ".join((function.__doc__ or "").split()), types, body, defaults)
-    return Tool(
-        made.spec.model_copy(update={"writes": writes}), made.run, has_state=State in injected.values()
-    )
+    description = " ".join((function.__doc__ or "").split())
+    made = make_tool(function.__name__, description, types, body, defaults, writes=writes)
+    return replace(made, has_state=State in injected.values())
 
 
 def make_tool(
@@ -138,6 +143,8 @@ def make_tool(
     types: Mapping[str, Any],
     body: Callable[[Dataset, dict[str, Json]], Json],
     defaults: Mapping[str, Json] | None = None,
+    *,
+    writes: bool = False,
 ) -> Tool:
     """Make a tool whose arguments are not known until run time.
 
@@ -145,69 +152,20 @@ def make_tool(
         name, description: What the model sees.
         types: The type of each argument.
         body: Gets the dataset and every argument, converted to its type. Returns the result.
-        defaults: The values of the optional arguments.
+        defaults: The value or `Field(...)` of each argument that has one.
+        writes: True if a call changes things.
 
     Example:
         make_tool("double", "Double a number.", {"n": int}, lambda data, given: 2 * given["n"])
     """
-    optional = dict(defaults or {})
-    adapters = {argument: _adapter(kind) for argument, kind in types.items()}
-    schemas = {argument: flat_schema(adapter.json_schema()) for argument, adapter in adapters.items()}
-    required = [argument for argument in types if argument not in optional]
-
-    def convert(argument: str, value: Json) -> Json:
-        if isinstance(value, str) and schemas[argument].get("type") in ("array", "object"):
-            decoded = structure(value)
-            value = value if decoded is None else decoded
-        try:
-            return adapters[argument].validate_python(value)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            place = ".".join(map(str, (argument, *problem["loc"])))
-            raise BadCall(f"Argument {place}: {problem['msg']}.") from None
-
-    def run(data: Dataset, arguments: Mapping[str, Json]) -> Json:
-        if extra := [argument for argument in arguments if argument not in types]:
-            raise BadCall(
-                f"{name} has no argument {extra[0]}. Its arguments are: {', '.join(types) or 'none'}."
-            )
-        given = {argument: value for argument, value in arguments.items() if value is not None}
-        if missing := [argument for argument in required if argument not in given]:
-            raise BadCall(f"{name} needs a value for: {', '.join(missing)}.")
-        checked = optional | {argument: convert(argument, value) for argument, value in given.items()}
-        return as_json(body(data, checked))
-
-    parameters = {"type": "object", "properties": schemas, "required": required}
-    return Tool(ToolSpec(name=name, description=description, parameters=parameters), run)
+    checked = Arguments(name, types, defaults or {})
+    flat = flat_parameters(types, defaults or {})
+    spec = ToolSpec(
+        name=name, description=description, parameters=checked.schema, flat_parameters=flat, writes=writes
+    )
+    return Tool(spec, lambda data, arguments: as_json(body(data, checked.check(arguments))))
 
 
 def suggesting(*labels: str) -> Any:
     """Return metadata that lists usual values but allows others: `Annotated[str, suggesting("a", "b")]`."""
     return Field(json_schema_extra={"enum": list(labels)})
-
-
-def _adapter(kind: Any) -> TypeAdapter[Json]:
-    try:
-        return TypeAdapter(kind, config=_LENIENT)
-    except PydanticUserError:  # a model or dataclass brings its own config
-        return TypeAdapter(kind)
-
-
-def flat_schema(schema: Json, definitions: Mapping[str, Json] | None = None) -> Json:
-    """Rewrite a JSON schema with no references, titles or nullable unions, which some providers refuse."""
-    if not isinstance(schema, dict):
-        return {}
-    definitions = schema.get("$defs", {}) if definitions is None else definitions
-    if "$ref" in schema:
-        target = schema["$ref"].rpartition("/")[2]
-        others = {name: value for name, value in definitions.items() if name != target}  # ends recursion
-        rest = {name: value for name, value in schema.items() if name != "$ref"}
-        return flat_schema(definitions.get(target, {"type": "object"}) | rest, others)
-    flat = {name: value for name, value in schema.items() if name not in _UNPORTABLE}
-    if choices := [choice for choice in schema.get("anyOf", []) if choice.get("type") != "null"]:
-        return flat_schema(choices[0] | flat, definitions)
-    if "items" in flat:
-        flat["items"] = flat_schema(flat["items"], definitions)
-    if "properties" in flat:
-        flat["properties"] = {key: flat_schema(item, definitions) for key, item in flat["properties"].items()}
-    return flat

@@ -73,9 +73,9 @@ class KnowingPlan(SopPlan):
         return KnowingReference([task_set.domain for task_set in self.task_sets]) if model.scripted else model
 
 
-def plan_knowing(settings: RunSettings) -> KnowingPlan:
+def plan_knowing(settings: RunSettings, dry_run: bool = False) -> KnowingPlan:
     """Return the plan of `sopeval knowing`."""
-    return _with_probes(make_plan(settings))
+    return _with_probes(make_plan(settings, dry_run))
 
 
 def _with_probes(plan: SopPlan) -> KnowingPlan:

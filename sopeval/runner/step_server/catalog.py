@@ -9,6 +9,7 @@ from sopeval.core.errors import UsageError, unknown
 from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.values import Json, to_text
 from sopeval.domain.loader import CONFIG_FILE, builtin_domains, load_domain
+from sopeval.domain.model import ServerConfig
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.domain.tools.environment import Environment, Setup
 from sopeval.domain.tools.mcp_client import server_tools
@@ -47,7 +48,7 @@ def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -
             raise UsageError(
                 f"{path} and {catalog[name].source} both hold an SOP named {name!r}. Rename one."
             )
-        catalog[name] = served if proxied is None else replace(served, tools=proxied)
+        catalog[name] = served if proxied is None else replace(served, tools=proxied, setup=None)
     return catalog
 
 
@@ -101,7 +102,7 @@ def _domain(folder: Path, data: Path | None, with_data: bool) -> Served:
 
 def _proxied(proxy: str) -> dict[str, Tool]:
     if proxy.startswith(("http://", "https://")):
-        tools = server_tools(url=proxy)
+        tools = server_tools(ServerConfig(url=proxy))
     else:
         try:
             command = shlex.split(proxy)
@@ -109,7 +110,7 @@ def _proxied(proxy: str) -> dict[str, Tool]:
             raise UsageError(f"--proxy: {error}. Quote the command as a shell would need it.") from None
         if not command:
             raise UsageError("--proxy is empty. Give the command that starts your MCP server, or its URL.")
-        tools = server_tools(command=command)
+        tools = server_tools(ServerConfig(command=command))
     if taken := sorted(HARNESS_TOOLS & tools.keys()):
         raise UsageError(f"--proxy: that server has a tool named {taken[0]}, as this one has. Rename it.")
     return tools

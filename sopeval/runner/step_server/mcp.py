@@ -4,16 +4,19 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
-from mcp import Client, types
+from mcp import Client, MCPError, types
 from mcp.server.lowlevel import Server
 
 from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
 from sopeval.core.values import Json
+from sopeval.sop.model import Sop
 from sopeval.version import __version__
 
 # Beside the result, where no model sees them.
 _FAULT, _REFUSED = "sopeval/fault", "sopeval/refused"
+_MARKDOWN = "text/markdown"
 
 
 @dataclass(frozen=True)
@@ -23,20 +26,32 @@ class Followed(ToolResult):
     then: str = ""
 
 
-def make_server(tools: Toolbox, instructions: str | None = None) -> Server[Any]:
+def make_server(tools: Toolbox, instructions: str | None = None, sops: Sequence[Sop] = ()) -> Server[Any]:
+    """Return a server of these tools. Any `sops` are resources, as in sop-mcp; a trial's server has none."""
+    by_uri = {f"sop://{quote(sop.name)}": sop for sop in sops}
+
     async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
-        return types.ListToolsResult(
-            tools=[
-                types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
-                for spec in tools.specs
-            ]
-        )
+        return types.ListToolsResult(tools=list(map(_listed, tools.specs)))
+
+    async def list_resources(_context: Any, _params: Any) -> types.ListResourcesResult:
+        found = [types.Resource(uri=uri, name=sop.name, mime_type=_MARKDOWN) for uri, sop in by_uri.items()]
+        return types.ListResourcesResult(resources=found)
+
+    async def read_resource(
+        _context: Any, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        if (uri := str(params.uri)) not in by_uri:
+            raise MCPError(
+                types.INVALID_PARAMS, f"There is no resource {uri!r}. Available: {', '.join(by_uri)}."
+            )
+        whole = types.TextResourceContents(uri=uri, text=by_uri[uri].text, mime_type=_MARKDOWN)
+        return types.ReadResourceResult(contents=[whole])
 
     async def call_tool(_context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         result = await tools.call(params.name, params.arguments or {})
         texts = [result.text, result.then] if isinstance(result, Followed) else [result.text]
         return types.CallToolResult(
-            content=[types.TextContent(text=text) for text in texts],
+            content=[*(types.TextContent(text=text) for text in texts), *result.media],
             is_error=not result.ok,
             _meta={n: v for n, v in ((_FAULT, result.fault), (_REFUSED, result.refused)) if v} or None,
         )
@@ -47,6 +62,18 @@ def make_server(tools: Toolbox, instructions: str | None = None) -> Server[Any]:
         instructions=instructions,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_resources=list_resources if sops else None,
+        on_read_resource=read_resource if sops else None,
+    )
+
+
+def _listed(spec: ToolSpec) -> types.Tool:
+    hints = (spec.annotations or {}) | ({"readOnlyHint": False} if spec.writes else {})
+    return types.Tool(
+        name=spec.name,
+        description=spec.description,
+        input_schema=spec.parameters,
+        annotations=types.ToolAnnotations.model_validate(hints) if hints else None,
     )
 
 

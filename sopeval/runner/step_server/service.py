@@ -14,6 +14,7 @@ from sopeval.core.errors import BadCall, ToolError, UsageError, notice
 from sopeval.core.records import FORMAT, HARNESS_TOOLS, RUN_SOP, SUBMIT_ANSWER, Status
 from sopeval.core.tools import ToolResult, ToolSpec
 from sopeval.core.values import Json, normalize_name, number, structure, to_text
+from sopeval.domain.tools.environment import Environment
 from sopeval.runner.step_server.audit_log import Trail
 from sopeval.runner.step_server.catalog import Served
 from sopeval.runner.step_server.mcp import Followed
@@ -31,7 +32,10 @@ _CALLS_RECORDED_AT_ONCE = 32
 
 
 class ClientRun:
-    def __init__(self, run: StepSession, mode: str, inputs: Mapping[str, Json], trail: Trail) -> None:
+    def __init__(
+        self, run: StepSession, tools: Environment, mode: str, inputs: Mapping[str, Json], trail: Trail
+    ) -> None:
+        self.tools = tools
         self.id = secrets.token_hex(10)
         self.run = run
         self.used_at = monotonic()
@@ -58,7 +62,9 @@ class ClientRun:
             run = self.run
             if name not in HARNESS_TOOLS and result.ok and run.can_close:
                 report = {"sop_name": run.sop.name, "current_step": run.due, "step_output": "{}"}
-                result = Followed(result.text, then=(await self._logged(RUN_SOP, report, "server")).text)
+                result = Followed(
+                    result.text, media=result.media, then=(await self._logged(RUN_SOP, report, "server")).text
+                )
             if self._calls >= MOST_CALLS or self._size > LARGEST_RUN:
                 run.failure = run.failure or f"It passed {MOST_CALLS:,} calls or {LARGEST_RUN >> 20} MB."
             is_due = (
@@ -66,6 +72,8 @@ class ClientRun:
             )
             if is_due and self._calls > self._recorded and run.steps:  # a refused start is no run
                 self.record()
+            if self.status:
+                self.tools.close()
             self.used_at = monotonic()
             return result
 
@@ -166,6 +174,7 @@ class Service:
         cutoff = monotonic() - self._idle_s
         for session in [s for s in self._sessions.values() if s.used_at < cutoff and not s.turn.locked()]:
             del self._sessions[session.id]
+            session.tools.close()
             if session.status is None:
                 session.record("timeout", f"No call came for {self._idle_s:g} seconds.")
 
@@ -183,17 +192,23 @@ class Service:
         inputs = structure(given) if isinstance(given, str) and given else given or {}
         if not isinstance(inputs, dict):
             raise BadCall(f"{_INPUTS} must be an object of the task's parameters, by name.")
-        session = ClientRun(self._new_run(self._catalog[name], inputs), self._mode, inputs, self._trail)
+        served = self._catalog[name]
+        try:
+            tools = served.tools_for(inputs)
+        except UsageError as failure:  # of the domain's `setup`; the details are for the operator
+            notice(str(failure))
+            raise ToolError(f"The run could not be set up. Check its {_INPUTS}.") from None
+        session = ClientRun(self._new_run(served, tools, inputs), tools, self._mode, inputs, self._trail)
         self._make_room()
         result = await session.call(RUN_SOP, arguments)
         if result.ok:
             self._sessions[session.id] = session
         return result
 
-    def _new_run(self, served: Served, inputs: dict[str, Json]) -> StepSession:
+    def _new_run(self, served: Served, tools: Environment, inputs: dict[str, Json]) -> StepSession:
         sop, policy = served.sop, POLICIES[self._mode]
         try:
-            run = StepSession(sop, served.tools_for(inputs), policy, inputs, served.id_name)
+            run = StepSession(sop, tools, policy, inputs, served.id_name)
         except CannotFollow as problem:
             raise BadCall(f"In this SOP, {problem}, and start again.") from None
         facts = run.monitor.progress.facts
@@ -239,7 +254,9 @@ class Service:
     def _with_run_id(self, spec: ToolSpec) -> ToolSpec:
         name = _OTHER_RUN_ID if spec.name in self._own_run_id else RUN_ID
         added = {name: {"type": "string", "description": f"The {RUN_ID} that {RUN_SOP} returned."}}
-        return _changed(spec, spec.arguments | added, [*spec.required, *([] if self._one_client else [name])])
+        return _changed(
+            spec, _properties(spec) | added, [*spec.required, *([] if self._one_client else [name])]
+        )
 
     def _run_sop_spec(self) -> ToolSpec:
         spec = RUN_SOP_TOOL.spec
@@ -251,7 +268,7 @@ class Service:
             },
             _INPUTS: {"type": "object", "description": "When starting: the task's parameters, by name."},
         }
-        return _changed(spec, spec.arguments | added, spec.required)
+        return _changed(spec, _properties(spec) | added, spec.required)
 
 
 def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
@@ -269,13 +286,27 @@ def _merged(twins: list[ToolSpec]) -> ToolSpec:
     """Return one spec for a name that SOPs share: what they agree on. Each run's tool checks the rest."""
     properties: dict[str, dict[str, Json]] = {}
     for spec in twins:
-        for name, schema in spec.arguments.items():
+        for name, schema in _properties(spec).items():
             so_far = properties.setdefault(name, schema)
-            properties[name] = {part: value for part, value in so_far.items() if schema.get(part) == value}
+            if so_far != schema:
+                parts = so_far.items() if isinstance(so_far, dict) and isinstance(schema, dict) else ()
+                properties[name] = {part: value for part, value in parts if schema.get(part) == value}
     required = (name for name in twins[0].required if all(name in spec.required for spec in twins))
-    return _changed(twins[0], properties, required)
+    definitions = {name: one for spec in twins for name, one in spec.parameters.get("$defs", {}).items()}
+    first = twins[0].model_copy(update={"parameters": twins[0].parameters | {"$defs": definitions}})
+    return _changed(first if definitions else twins[0], properties, required)
+
+
+def _properties(spec: ToolSpec) -> dict[str, Json]:
+    return dict(spec.parameters.get("properties", {}))
 
 
 def _changed(spec: ToolSpec, properties: dict[str, Json], required: Iterable[str]) -> ToolSpec:
     parameters = spec.parameters | {"properties": properties, "required": list(required)}
-    return ToolSpec(name=spec.name, description=spec.description, parameters=parameters)
+    return ToolSpec(
+        name=spec.name,
+        description=spec.description,
+        parameters=parameters,
+        writes=spec.writes,
+        annotations=spec.annotations,
+    )

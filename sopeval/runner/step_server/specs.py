@@ -1,6 +1,7 @@
 """The tools that deliver an SOP and take its outputs, as a model is told of them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
 from sopeval.core.tools import ToolSpec
@@ -19,7 +20,7 @@ NEXT_STEP = Output("next_step", "number", (), None, (), False, "", 0)
 """What a report under `mcp-fresh` gives besides the step's outputs."""
 
 # Only checks and converts the arguments: the state that acts on them is in StepSession.
-RUN_SOP_TOOL = make_tool(
+_RUN_SOP_TOOL = make_tool(
     RUN_SOP,
     "Get the next step of an SOP. Start with current_step 0. After each step, call again with that "
     "step's number as current_step and its results as step_output.",
@@ -27,6 +28,7 @@ RUN_SOP_TOOL = make_tool(
     lambda _, arguments: arguments,
     defaults={"current_step": 0, "step_output": ""},
 )
+RUN_SOP_TOOL = replace(_RUN_SOP_TOOL, spec=_RUN_SOP_TOOL.spec.flat)
 
 
 def submit_spec(sop: Sop, working: Iterable[Output] = ()) -> ToolSpec:
