@@ -1,5 +1,6 @@
 """Find and load domain folders. A built-in domain is loaded exactly as a user's is."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -93,6 +94,7 @@ def load_domain(folder: Path) -> Domain:
         task_file=_task_file(folder, config),
         spec_file=spec_file,
         setup=setup,
+        twin_hook=hook if inspect.isfunction(hook := getattr(generator_file, "twins", None)) else None,
     )
 
 

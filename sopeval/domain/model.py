@@ -1,7 +1,7 @@
 """A loaded domain, and one of its tasks."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,8 @@ EXPECTED_TOOLS = "expected_tools"
 
 # Yields rows for ever, with the columns of an official task table. Cells are stored as `str(cell)`.
 Generator = Callable[[Random], Iterator[dict[str, object]]]
+# Yields changes to a task's facts, any of which may make its twin.
+TwinHook = Callable[[dict[str, str], Random], Iterable[Mapping[str, object]]]
 
 
 class LookupConfig(BaseModel, frozen=True, extra="forbid"):
@@ -88,6 +90,21 @@ class DomainConfig(BaseModel, frozen=True, extra="forbid"):
     """Files or patterns in the folder that the tools write, so that a change in one stops no resume."""
     distractors: list[str] = []
     """Tools that are on offer but deliberately in no step."""
+    twin_facts: list[str | list[str]] = []
+    """The facts that a twin may change alone, and lists of those that change together."""
+
+    @model_validator(mode="after")
+    def _twin_facts_are_hidden(self) -> Self:
+        for group in self.twin_facts:
+            for name in [group] if isinstance(group, str) else group:
+                if name not in self.hidden:
+                    raise ValueError(f"`twin_facts` names `{name}`. Choose from: {', '.join(self.hidden)}")
+        return self
+
+    @property
+    def hidden(self) -> list[str]:
+        """The columns that tools may read and the model is not shown, apart from the id."""
+        return [name for name in self.visible if name != self.id_column and name not in self.inputs]
 
     @property
     def looked_up(self) -> list[str]:
@@ -126,6 +143,7 @@ class Domain:
     """The folder's own task table."""
     spec_file: SpecFile | None = None
     setup: Setup | None = None
+    twin_hook: TwinHook | None = None
     is_stubbed: bool = False
     """True if stand-ins have taken the place of the user's code, for `--dry-run`."""
     loaded_at: float = field(default_factory=time.time, compare=False)
@@ -156,6 +174,8 @@ class Task(BaseModel, frozen=True):
     path_turns: int = 0
     """The calls and reports of a faithful executor, as far as its path is known."""
     expected_state: dict[str, Json] | None = None
+    twin_of: str | None = None
+    """For a twin, the id of the task whose inputs it shares."""
 
     @property
     def expected_calls(self) -> list[ToolCall]:

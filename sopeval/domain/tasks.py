@@ -22,7 +22,7 @@ from sopeval.domain.loader import builtin_domains
 from sopeval.domain.model import ROW_NUMBER, Domain, Generator, Task
 from sopeval.domain.python_file import code_failure
 from sopeval.domain.reference_path import ReferencePath, reference_path
-from sopeval.domain.tools.environment import Environment
+from sopeval.domain.tools.environment import Environment, with_row_replaced
 from sopeval.domain.tools.isolation import stdout_to_stderr
 from sopeval.domain.tools.tool import Dataset, Row
 from sopeval.domain.walk import Walk
@@ -66,11 +66,22 @@ class TaskSet:
     file: Path | None = None
     """The table that the tasks were read from."""
     walk: Walk | None = None
+    twins: Mapping[str, Task] | None = None
+    """By the id of each one's original. None if they were not asked for."""
+
+    @property
+    def tasks_and_twins(self) -> list[Task]:
+        """Return the tasks, each followed by its twin if it has one."""
+        twins = self.twins or {}
+        return [each for task in self.tasks for each in (task, twins.get(task.id)) if each]
 
     def tools_for(self, task: Task) -> Environment:
         """Return a fresh environment for the task. Close it, as it may start a server."""
         results = self.walk.results.setdefault(task.id, {}) if self.walk else None
-        return Environment(self.domain.tools, self.data.for_task(task.row), self.domain.setup, results)
+        data = self.data.for_task(task.row)
+        if task.twin_of is not None:
+            data = with_row_replaced(self.data, self.domain.config.id_column, task.row)
+        return Environment(self.domain.tools, data, self.domain.setup, results)
 
 
 def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
@@ -82,7 +93,7 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
     with stdout_to_stderr():  # a user's generator and rules run here
         if path is None:
             limit: int | None = selection.limit or selection.generated
-            rows = drawn = list(islice(filter(in_split, _generated_rows(domain, selection)), limit))
+            rows = drawn = list(islice(filter(in_split, generated_rows(domain, selection)), limit))
         else:
             limit = selection.limit
             rows = [row.cells for row in read_tasks(domain, path, selection.keep_duplicate_ids)]
@@ -180,7 +191,7 @@ def _walked(domain: Domain, row: Row, tools: Environment, timeouts: Counter[str]
     )
 
 
-def _generated_rows(domain: Domain, selection: Selection) -> Iterator[Row]:
+def generated_rows(domain: Domain, selection: Selection) -> Iterator[Row]:
     if domain.generator is None and domain.task_file:
         raise UsageError(f"{domain.name} has no generator.py to make tasks. Leave out --tasks generated.")
     if domain.generator is None:

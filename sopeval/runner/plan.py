@@ -19,6 +19,7 @@ from sopeval.domain.official import data_folder
 from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.domain.tools.loader import tools_hash
 from sopeval.domain.tools.sources import source_hashes
+from sopeval.domain.twins import add_twins, describe_twins
 from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.runner.floors import add_floors
@@ -157,7 +158,8 @@ class SopPlan(Plan):
 
     @cached_property
     def _tasks(self) -> dict[tuple[str, str], tuple[TaskSet, Task]]:
-        return {(each.domain.name, task.id): (each, task) for each in self.task_sets for task in each.tasks}
+        sets = self.task_sets
+        return {(each.domain.name, task.id): (each, task) for each in sets for task in each.tasks_and_twins}
 
 
 def make_plan(settings: RunSettings, dry_run: bool = False) -> SopPlan:
@@ -197,7 +199,8 @@ def _load(settings: RunSettings) -> SopPlan:
 def _task_sets(settings: RunSettings, domains: Sequence[Domain]) -> list[TaskSet]:
     for variable in filter(None, (model.api_key_env for model in settings.models)):
         declare_secret("key", os.environ.get(variable, ""))  # a tool's error may quote it
-    return [load_tasks(domain, settings.selection) for domain in domains]
+    loaded = [load_tasks(domain, settings.selection) for domain in domains]
+    return [add_twins(each, settings.seed) for each in loaded] if settings.twins else loaded
 
 
 def _describe(task_set: TaskSet) -> Iterator[str]:
@@ -207,6 +210,7 @@ def _describe(task_set: TaskSet) -> Iterator[str]:
     else:
         tools = "upstream" if task_set.data.upstream else "repaired"
         yield f"{name}: {count} {task_set.source} tasks, {tools} tools"
+    yield from describe_twins(task_set)
     if task_set.domain.is_stubbed:
         yield f"{name}: none of its tools or rules was run, so the size of their results is a guess."
     elif unknown := sum(task.expected_tools is None for task in task_set.tasks):
@@ -220,9 +224,13 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     domain = task_set.domain
     hashes = {
         task.id: digest([task.inputs, task.row, task.expected, task.expected_tools])
-        for task in task_set.tasks
+        for task in task_set.tasks_and_twins
         if not domain.is_stubbed  # its expected tools are unknown
     }
+    twins: dict[str, str | None] = {}
+    if task_set.twins is not None and not domain.is_stubbed:
+        twins = dict.fromkeys(task.id for task in task_set.tasks)
+        twins |= {original: hashes.pop(twin.id) for original, twin in task_set.twins.items()}
     path = task_set.informal_sop if informal else None
     return DomainEntry(
         source=task_set.source,
@@ -233,4 +241,5 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
         tool_files={} if domain.folder in builtin_domains().values() else source_hashes(domain),
         tasks_hash=digest(hashes),
         task_hashes=hashes,
+        twin_hashes=twins,
     )

@@ -36,6 +36,7 @@ class RunSettings(BatchOptions, frozen=True):
     tools: Literal["repaired", "upstream"] = "repaired"
     split: Literal["dev", "test", "all"] = "all"
     winnable: bool = False
+    twins: bool = False
     limit: int | None = Field(default=None, gt=0)
     repeats: int = Field(default=1, gt=0, le=1000)
     seed: int = 0

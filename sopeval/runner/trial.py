@@ -46,7 +46,8 @@ def open_episode(
     domain, environment = task_set.domain, task_set.tools_for(task)
     tools: Toolbox = environment
     if settings.faults:
-        tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{task.id}")
+        original = task.twin_of or task.id  # a twin meets the same faults
+        tools = FaultyTools(tools, settings.faults, f"{settings.seed}/{domain.name}/{original}")
     episode = Episode(
         model=model.for_domain(domain.name),
         domain=domain,
@@ -119,6 +120,7 @@ def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> 
         latency_s=None,
         error=trajectory.error,
         decided_by=trajectory.decided_by,
+        twin_of=task.twin_of,
         split=task.split,
         winnable=task.winnable,
         added_rules=task.added_rules,

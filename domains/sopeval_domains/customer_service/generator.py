@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from random import Random
 from string import ascii_uppercase
 
-from sopeval.authoring import deck, serials
+from sopeval.authoring import Row, deck, nested, serials
 
 REFUSALS = [
     "malformed id", "login and recovery failed", "login failed", "terminated", "terminated over payment",
@@ -61,6 +61,30 @@ def generate(rng: Random) -> Iterator[dict[str, object]]:
             "escalation_reason": rng.choice(["site_visit_needed", "fault_beyond_remote_repair"]),
             "final_resolution_status": label,
         }
+
+
+def twins(row: Row, rng: Random) -> Iterator[dict[str, object]]:
+    """Yield a failed login, another outcome of troubleshooting, and an admitted customer's outage."""
+    history = nested(row["authentication_history"]) or {}
+    yield {
+        "authentication_history": json.dumps(
+            history | {"login_status": "FAILURE", "account_recovery_status": ""}
+        )
+    }
+    after = nested(row["service_metrics_post_troubleshooting"])
+    if after:
+        for latency, jitter in (rng.choice(FIXED), rng.choice(NOT_FIXED)):
+            yield {"service_metrics_post_troubleshooting": after | {"latency": latency, "jitter": jitter}}
+    logged_in: dict[str, object] = {
+        "authentication_history": json.dumps(history | {"login_status": "SUCCESS"})
+    }
+    active: dict[str, object] = dict.fromkeys(
+        ["reason_for_account_status", "overdue_payment_status", "account_suspension_status"]
+    )
+    active["account_status"] = "ACTIVE"
+    # An official task that ends early has no diagnostics, so only an outage can end its twin.
+    outage = {} if after or row["outage_detected"] == "True" else _outage(rng, True)
+    yield from (logged_in | outage, active | outage, logged_in | active | outage)
 
 
 def _account(rng: Random, case: str, serial: str, start: datetime) -> dict[str, object]:

@@ -3,11 +3,12 @@
 An email that asks for what the listing already has reads like one that needs a change: only the tool tells.
 """
 
+import re
 from collections.abc import Iterator
 from random import Random
 from string import ascii_uppercase
 
-from sopeval.authoring import deck, serials
+from sopeval.authoring import Row, deck, serials
 
 PRICING = "concern about incorrect pricing"
 DESCRIPTION = "concern about incorrect description"
@@ -120,6 +121,16 @@ def generate(rng: Random) -> Iterator[dict[str, object]]:
             "seller_intent": intent,
             "action": action,
         }
+
+
+def twins(row: Row, rng: Random) -> Iterator[dict[str, object]]:
+    """Yield listings that already have what the email quotes, and listings that no longer do."""
+    for price in re.findall(r"\$([0-9]+(?:\.[0-9]+)?)", row["email_body"]):
+        yield {"listing_price": float(price)}
+        yield {"listing_price": round(float(price) + rng.choice([0.01, 5, 10]), 2)}
+    for text in re.findall(r'"([^"]+)"', row["email_body"]):
+        yield {"product_description": text}
+        yield {"product_description": f"{text}, boxed"}
 
 
 def _dollars(cents: int) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from random import Random
 
-from sopeval.authoring import deck, serials
+from sopeval.authoring import Row, deck, serials
+from sopeval_mock_tools import order_fulfillment as catalogue
 
 # Stock on hand and reorder level, given the quantity ordered.
 STOCK: dict[str, Callable[[int], tuple[int | None, int | None]]] = {
@@ -82,3 +83,23 @@ def generate(rng: Random) -> Iterator[dict[str, object]]:
             "account_state": state,
             "expected_output": label,
         }
+
+
+def twins(row: Row, rng: Random) -> Iterator[dict[str, object]]:
+    """Yield other stock levels and customer standings. An official task starts from the catalogue's."""
+    product, customer = catalogue.PRODUCTS.get(row["product_id"]), catalogue.CUSTOMERS.get(row["customer_id"])
+    name = row.get("product_name") or (product.name if product else rng.choice(PRODUCTS))
+    for levels in STOCK.values():
+        stock, reorder_level = levels(int(row["quantity_requested"]))
+        yield {"product_name": name, "stock": stock, "reorder_level": reorder_level}
+        if row.get("stock") and stock is not None:
+            yield {"stock": stock}
+    name = row.get("customer_name") or (customer.name if customer else rng.choice(NAMES))
+    who = {
+        "customer_name": name,
+        "customer_tier": row.get("customer_tier") or (customer.tier if customer else "bronze"),
+    }
+    for orders, fraud_score, state, _ in CUSTOMERS.values():
+        yield who | {"total_orders": orders, "fraud_score": fraud_score, "account_state": state}
+        if row.get("account_state") and state:
+            yield from ({"fraud_score": fraud_score}, {"account_state": state})

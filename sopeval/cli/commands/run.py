@@ -23,6 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_dry_run(parser)
     add = options.add_trial_flags(parser, "; may be repeated (default: prompt, mcp)")
     add(
+        "--twins",
+        action="store_true",
+        default=None,
+        help="also run each task with other facts behind the tools, and so another answer",
+    )
+    add(
         "--fault",
         action="append",
         type=_fault,

@@ -28,6 +28,8 @@ class DomainEntry(BaseModel):
     informal_sop_hash: str | None = None
     sop: str | None = None
     """The step SOP as the model saw it, for `diagnose`."""
+    twin_hashes: dict[str, str | None] = {}
+    """For each task run with `--twins`, its twin's hash, or None if it has no twin."""
 
 
 class Manifest(BaseModel):
@@ -63,6 +65,8 @@ class Manifest(BaseModel):
                 yield f"the tools or rules of {name} have changed, in {files[0]}"
             elif edited := [t for t, h in now.task_hashes.items() if was.task_hashes.get(t, h) != h]:
                 yield f"task {edited[0]} of {name} has changed"
+            elif edited := [t for t, h in now.twin_hashes.items() if was.twin_hashes.get(t) not in (h, None)]:
+                yield f"the twin of task {edited[0]} of {name} has changed"
 
     def extended_by(self, new: "Manifest") -> "Manifest":
         """Return the manifest of this run once `new` has resumed it."""
@@ -73,6 +77,7 @@ class Manifest(BaseModel):
             domains[name] = domains[name].model_copy(
                 update={"task_hashes": hashes, "tasks_hash": digest(hashes), "informal_sop_hash": informal}
             )
+            domains[name].twin_hashes = self.domains[name].twin_hashes | new.domains[name].twin_hashes
         kept = {
             "created": self.created,
             "conditions": self.conditions | new.conditions,

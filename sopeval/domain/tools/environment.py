@@ -50,6 +50,41 @@ class _PrivateDataset(Dataset):
         return None if row is None else self.rows.own(row)
 
 
+@dataclass(frozen=True)
+class _ReplacedRows(Sequence[Row]):
+    shared: Dataset
+    id_column: str
+    new: Row
+
+    def __len__(self) -> int:
+        return len(self.shared.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        row = self.shared.rows[index]
+        return self.new if row[self.id_column] == self.new[self.id_column] else row
+
+
+@dataclass(frozen=True)
+class _ReplacedDataset(Dataset):
+    rows: _ReplacedRows
+
+    def find(self, column: str, value: str) -> Row | None:
+        rows = self.rows
+        if rows.new.get(column) == value:
+            return rows.new
+        found = rows.shared.find(column, value)
+        if found is None or found[rows.id_column] != rows.new[rows.id_column]:
+            return found
+        return next((row for row in rows if row.get(column) == value), None)
+
+
+def with_row_replaced(data: Dataset, id_column: str, row: Row) -> Dataset:
+    """Return the data of a twin, whose row takes the place of the one with its id. No row is copied."""
+    return _ReplacedDataset(_ReplacedRows(data, id_column, row), data.upstream, row)
+
+
 Setup = Callable[[Row], Json]
 Results = dict[str, str | None]
 """The hash of each call's first result on one task, or None for a failure, by all that it may depend on."""
