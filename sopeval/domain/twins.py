@@ -83,7 +83,7 @@ def _donors(task_set: TaskSet, seed: int) -> Sequence[Row]:
 
 
 def _groups(domain: Domain, donors: Sequence[Row]) -> list[list[str]]:
-    """Return the sets of facts that change together. By default that is all, but those that name their row."""
+    """Return the sets of facts that change together: by default, all that do not name their row."""
     config = domain.config
     if config.twin_facts:
         return [[group] if isinstance(group, str) else group for group in config.twin_facts]
@@ -128,7 +128,7 @@ class _Search:
             raise UsageError(f"{domain.name}, the twin of task {self._task.id}: {error}.") from None
 
     def borrowed(self, donors: Sequence[Row], groups: list[list[str]]) -> Change | None:
-        """Return one group of a donor's facts that gives another answer, or else as few groups as it takes."""
+        """Return one group of a donor's facts that gives another answer, or else the groups it takes."""
         donors = self._rng.sample(donors, min(len(donors), _DONORS))
         single = (change for group in groups for change in self._offers(donors, group, _TRIES_PER_GROUP))
         whole = self._offers(donors, [name for group in groups for name in group], _TRIES)

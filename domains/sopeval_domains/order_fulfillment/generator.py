@@ -102,4 +102,5 @@ def twins(row: Row, rng: Random) -> Iterator[dict[str, object]]:
     for orders, fraud_score, state, _ in CUSTOMERS.values():
         yield who | {"total_orders": orders, "fraud_score": fraud_score, "account_state": state}
         if row.get("account_state") and state:
-            yield from ({"fraud_score": fraud_score}, {"account_state": state})
+            yield {"fraud_score": fraud_score}
+            yield {"account_state": state}
