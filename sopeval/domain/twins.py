@@ -35,6 +35,8 @@ def add_twins(task_set: TaskSet, seed: int) -> TaskSet:
     domain = task_set.domain
     if obstacle(domain):
         return replace(task_set, twins={})
+    if domain.is_stubbed:  # a dry run cannot search, so it allows for a twin of every task
+        return replace(task_set, twins={task.id: _as_twin(task) for task in task_set.tasks})
     twins: dict[str, Task] = {}
     timeouts: Counter[str] = Counter()
     with stdout_to_stderr():  # a user's generator and rules run here
@@ -70,9 +72,14 @@ def describe_twins(task_set: TaskSet) -> Iterator[str]:
     domain, found, total = task_set.domain, len(task_set.twins), len(task_set.tasks)
     reason = obstacle(domain) or "no change of facts was found that leads the SOP to another answer"
     rest = f"; {total - found} have none, as {reason}" if found < total else ""
-    yield f"{domain.name}: {found} of {total} tasks have a twin{rest}"
+    most = "up to " if domain.is_stubbed and found else ""
+    yield f"{domain.name}: {most}{found} of {total} tasks have a twin{rest}"
     if found and (names := [name for name, tool in domain.tools.items() if tool.may_touch_the_world]):
         yield f"{domain.name}: in a twin's trial, the model may call {', '.join(names)} on made-up facts"
+
+
+def _as_twin(task: Task) -> Task:
+    return task.model_copy(update={"id": task.id + _SUFFIX, "twin_of": task.id})
 
 
 def _donors(task_set: TaskSet, seed: int) -> Sequence[Row]:
@@ -152,9 +159,7 @@ class _Search:
         made = make_task(domain, labels | row, data, self._timeouts)
         if made.winnable is False:
             return None
-        return made.model_copy(
-            update={"id": twin_id, "twin_of": task.id, "expected": expected, "winnable": True}
-        )
+        return _as_twin(made).model_copy(update={"expected": expected, "winnable": True})
 
     def _new(self, cells: Change) -> Change:
         return {name: cell for name, cell in cells.items() if self._task.row.get(name) != cell}

@@ -61,7 +61,8 @@ async def add_floors(
     }
     for task_set, mode in cells:
         name = task_set.domain.name
-        if all((name, task.id, mode, script) in stored for task in task_set.tasks for script in SCRIPTS):
+        tasks = task_set.tasks_and_twins
+        if all((name, task.id, mode, script) in stored for task in tasks for script in SCRIPTS):
             continue
         try:
             floors = await run_floors(task_set, mode, modes[mode], settings)
@@ -124,7 +125,7 @@ class _Play:
         expected = with_alternatives(self.cell.sop, Expectation(task.expected_tools, None), calls)
         share = coverage(expected.tools, (call.name for call in calls))
         is_adherent = share is None or share >= DEFAULT_THRESHOLD
-        return is_adherent and self.trajectory.status == "ok" and _twin_of(task) is None
+        return is_adherent and self.trajectory.status == "ok" and task.twin_of is None
 
     @cached_property
     def graded(self) -> Trial:
@@ -148,7 +149,7 @@ class _Score:
                 **trial.model_dump(include={"domain", "task_id", "mode", "pa_coverage", "compliant"}),
                 script=script,
                 correct=None if trial.correct is None else is_right,
-                twin_of=_twin_of(play.task),
+                twin_of=play.task.twin_of,
             )
 
 
@@ -158,14 +159,14 @@ class _Cell:
     def __init__(self, task_set: TaskSet, name: str, mode: Mode, settings: RunSettings) -> None:
         self.task_set, self.name, self.sop = task_set, name, task_set.domain.sop
         self._mode, self._settings = mode, settings.model_copy(update={"timeout": None})
-        self._commonest = _commonest([task.expected for task in task_set.tasks if _twin_of(task) is None])
+        self._commonest = _commonest([task.expected for task in task_set.tasks])
 
     async def score(
         self, choices: Mapping[str, int], known: _Score | None = None, *, is_blind: bool = False
     ) -> _Score:
         """Play every task with these choices. A known play stands if it met none that has changed."""
         plays = []
-        for place, task in enumerate(self.task_set.tasks):
+        for place, task in enumerate(self.task_set.tasks_and_twins):
             play = known and known.plays[place]
             if not play or any(play.choices.get(name, 0) != choices.get(name, 0) for name in play.met):
                 play = await self._play(task, choices, is_blind)
@@ -183,7 +184,7 @@ class _Cell:
             tests = (test for step in steps for branch in step.branches for test in branch.tests)
             open_choices += [*(normalize_name(test.name) for test in tests), SWEEP, HASTE]
         choices: dict[str, int] = {}
-        most = sum(_twin_of(task) is None for task in self.task_set.tasks) if self.sop.answer_fields else 0
+        most = len(self.task_set.tasks) if self.sop.answer_fields else 0
         for name in dict.fromkeys(open_choices):
             for option in range(1, max(play.met.get(name, 0) for play in best.plays)):
                 if best.wins >= most:
@@ -221,7 +222,3 @@ class _Cell:
 def _commonest(answers: Sequence[Answer]) -> Answer:
     forms = [canonical(answer) for answer in answers]
     return answers[forms.index(Counter(forms).most_common(1)[0][0])]
-
-
-def _twin_of(task: Task) -> str | None:
-    return getattr(task, "twin_of", None)

@@ -4,9 +4,11 @@ import re
 
 from rich.console import Console
 from rich.rule import Rule
+from rich.table import Table
 from rich.text import Text
 
 from sopeval.analysis.report.trace import Event, facts, trace
+from sopeval.analysis.report.twin_view import differences, highlights
 from sopeval.core.errors import printable
 from sopeval.core.records import Message, Trial
 
@@ -31,6 +33,18 @@ def print_trace(trial: Trial, conversations: list[list[Message]], *, full: bool)
         console.print(Rule(_text(section.title, "bold"), align="left", style="dim"))
         for event in section.events:
             _print_event(console, event, full)
+
+
+def print_pair(*pair: tuple[Trial, list[list[Message]]]) -> None:
+    """Print what differs between the trials of a task and its twin, each given with its conversations."""
+    console, table = Console(highlight=False), Table(box=None, pad_edge=False)
+    for heading in ("", *(trial.task_id for trial, _ in pair)):
+        table.add_column(_text(heading), overflow="fold")
+    for row in differences(*(highlights(trial, trace(trial, talks)) for trial, talks in pair)):
+        table.add_row(*(Text("\n").join(map(_text, _split(cell))) for cell in row))
+    console.print()
+    console.print(Rule(_text("The task beside its twin", "bold"), align="left", style="dim"))
+    console.print(table)
 
 
 def _outcome(trial: Trial) -> str:

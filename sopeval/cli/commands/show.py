@@ -5,11 +5,13 @@ examples:
   sopeval show runs/demo --domain order_fulfillment    # lists the trials to choose from
 
 + is as expected, x is wrong, ? is neither, and > is a tool's result.
+A task that has a twin ends with what differs between the two.
 """
 
 import argparse
 import shlex
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from sopeval.core.errors import UsageError, notice
@@ -41,9 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.foreign import read_trials
-    from sopeval.analysis.report.trace_text import print_trace
+    from sopeval.analysis.report.trace_text import print_pair, print_trace
     from sopeval.analysis.schema import served_trial
-    from sopeval.core.records import Trial
+    from sopeval.core.records import Message, Trial
     from sopeval.core.store.reader import TRIALS_FILE, find_transcript, read_lines
     from sopeval.runner.step_server.audit_log import CALLS_FILE
 
@@ -55,14 +57,23 @@ def execute(args: argparse.Namespace) -> int:
         return read_trials(path)
 
     lines: dict[Key, int] = {}  # where a key stands twice, the last line counts
+    pairs: dict[Key, tuple[Key, Key]] = {}  # for a task and for its twin, the keys of both
     for number, trial in read():
-        lines[tuple(map(str, trial.key))] = number
+        lines[key := tuple(map(str, trial.key))] = number
+        if trial.twin_of is not None:
+            original = tuple(map(str, trial.key._replace(task_id=trial.twin_of)))
+            pairs[original] = pairs[key] = (original, key)
     if not lines:
         raise UsageError(f"{path} holds no trial yet. Name a finished run.")
-    chosen = lines[_choose(sorted(lines), args)]
-    trial = next(trial for number, trial in read() if number == chosen)
-    transcript = find_transcript(trial, path.parent)
-    print_trace(trial, transcript.conversations if transcript else [], full=args.full)
+    chosen = _choose(sorted(lines), args)
+    wanted = {lines[key]: key for key in pairs.get(chosen, [chosen]) if key in lines}
+    found: dict[Key, tuple[Trial, list[list[Message]]]] = {}
+    for number, trial in islice((each for each in read() if each[0] in wanted), len(wanted)):
+        transcript = find_transcript(trial, path.parent)
+        found[wanted[number]] = trial, transcript.conversations if transcript else []
+    print_trace(*found[chosen], full=args.full)
+    if len(found) > 1:
+        print_pair(*(found[key] for key in pairs[chosen]))
     return 0
 
 

@@ -20,12 +20,13 @@ from sopeval.analysis.report.build import Report, build_tables
 from sopeval.analysis.report.cells import interval, show, trials_link
 from sopeval.analysis.report.figures.base import render, styled
 from sopeval.analysis.report.figures.registry import drawings
-from sopeval.analysis.report.trace import facts, trace
+from sopeval.analysis.report.trace import Section, facts, trace
+from sopeval.analysis.report.twin_view import Highlights, differences, highlights
 from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
 from sopeval.analysis.trials import Trials
 from sopeval.core.errors import printable
-from sopeval.core.records import Trial
+from sopeval.core.records import Trial, TrialKey
 from sopeval.core.store.reader import find_transcript
 from sopeval.core.values import Json
 from sopeval.sop.conformance import MISSES
@@ -100,6 +101,7 @@ _LISTED = [
     "path",
     "cause",
     "strict_miss",
+    "twin_of",
 ]
 
 
@@ -116,19 +118,22 @@ class _Block:
     texts: dict[str, int] = field(default_factory=dict)
     characters: int = 0
 
-    def add(self, label: int, trial: Trial, folder: Path) -> None:
+    def add(self, label: int, trial: Trial, folder: Path) -> list[Section]:
+        """Store a trial's trace, and return it."""
         transcript = find_transcript(trial, folder)
         conversations = transcript.conversations if transcript else []
+        traced = trace(trial, conversations)
         sections = [
             [
                 section.step,
                 section.title,
                 [self._refer(e.kind, e.title, e.body, e.result, e.mark, e.note) for e in section.events],
             ]
-            for section in trace(trial, conversations)
+            for section in traced
         ]
         self.labels.append(label)
         self.traces.append([self._refer(*facts(trial)), bool(conversations), sections])
+        return traced
 
     @property
     def full(self) -> bool:
@@ -144,7 +149,10 @@ class _Block:
 
 def pack(trials: Trials, threshold: float) -> Packed:
     """Return the list of trials and their traces, in blocks that the page unpacks only when one is opened."""
-    frame = trials.frame
+    frame = pd.concat([trials.frame, trials.twins], ignore_index=True) if len(trials.twins) else trials.frame
+    originals = _originals(frame)
+    paired = {*originals, *originals.values()}
+    compared: dict[int, Highlights] = {}
     domains, sources = frame["domain"].to_dict(), frame["source"].to_dict()
     filling: defaultdict[str, _Block] = defaultdict(_Block)
     blocks: list[str] = []
@@ -155,7 +163,9 @@ def pack(trials: Trials, threshold: float) -> Packed:
         blocks.append(_encoded({"texts": list(block.texts), "traces": block.traces}))
 
     for label, trial in trials.typed(frame):
-        filling[domains[label]].add(label, trial, Path(sources[label]).parent)
+        sections = filling[domains[label]].add(label, trial, Path(sources[label]).parent)
+        if label in paired:
+            compared[label] = highlights(trial, sections)
         if filling[domains[label]].full:
             close(filling.pop(domains[label]))
     for block in filling.values():
@@ -163,7 +173,20 @@ def pack(trials: Trials, threshold: float) -> Packed:
     columns = {name: [_known(value) for value in frame[name].tolist()] for name in _LISTED}
     columns["outcome"] = _outcomes(frame, threshold)
     columns["place"] = [places[label] for label in frame.index]
+    columns["original"] = [originals.get(label) for label in frame.index]
+    rows = {twin: differences(compared[task], compared[twin]) for twin, task in originals.items()}
+    columns["differences"] = [rows.get(label) for label in frame.index]
     return Packed(_encoded(columns), blocks)
+
+
+def _originals(frame: pd.DataFrame) -> dict[int, int]:
+    """Return the label of the original's trial, by that of each twin's."""
+    labelled = frame[[*TrialKey._fields, "twin_of"]].assign(label=frame.index)
+    twins = labelled.dropna(subset="twin_of")
+    if twins.empty:
+        return {}
+    pairs = twins.assign(task_id=twins["twin_of"]).merge(labelled, on=list(TrialKey._fields))
+    return dict(zip(pairs["label_x"].tolist(), pairs["label_y"].tolist(), strict=True))
 
 
 def _outcomes(frame: pd.DataFrame, threshold: float) -> list[str]:

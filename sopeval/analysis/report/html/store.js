@@ -13,11 +13,12 @@ async function unpack(id) {
 let listing;
 
 // Every trial. Each has its `id`, and `task`: all trials of its task, under any model and mode.
+// The trials of a task and its twin are each other's `partner`.
 function loadTrials() {
   listing ??= unpack("listing").then((columns) => {
     const names = Object.keys(columns);
     const tasks = new Map();
-    return columns.model.map((_, id) => {
+    const trials = columns.model.map((_, id) => {
       const trial = { id };
       for (const name of names) trial[name] = columns[name][id];
       const key = JSON.stringify([trial.domain, trial.task_id]);
@@ -26,6 +27,11 @@ function loadTrials() {
       trial.task.push(trial);
       return trial;
     });
+    for (const twin of trials.filter((trial) => trial.original !== null)) {
+      twin.partner = trials[twin.original];
+      twin.partner.partner = twin;
+    }
+    return trials;
   });
   return listing;
 }

@@ -1,4 +1,4 @@
-// One trial beside another of the same task, with a row for each step of the SOP.
+// One trial beside another of the same task, or its twin, with a row for each step of the SOP.
 
 const SIGNS = { good: "\u2713", odd: "?", bad: "\u2717" };
 const FOLDED = new Set(["system", "instruction"]);
@@ -21,7 +21,7 @@ function eventCard(event) {
 
 function trialName(trial, from) {
   const repeated = trial.task.some((other) => other.repeat > 0);
-  return [trial.model !== from.model && trial.model, trial.mode, repeated && `repeat ${trial.repeat}`].filter(Boolean).join(", ");
+  return [trial.twin_of !== null && "twin", trial.model !== from.model && trial.model, trial.mode, repeated && `repeat ${trial.repeat}`].filter(Boolean).join(", ");
 }
 
 function sideHead(trial, trace, from) {
@@ -52,14 +52,15 @@ function stepRows(sides, traces) {
   const titles = new Map(traces.toReversed().flatMap((trace) => trace.sections.map((section) => [section.step, section.title])));
   return [...titles.keys()].sort((a, b) => a - b).map((step) => {
     const events = traces.map((trace) => trace.sections.find((section) => section.step === step)?.events ?? []);
+    const isPair = sides[0].task_id !== sides.at(-1).task_id;
     const cells = events.map((own, side) => {
-      const cards = own.filter((event) => event.kind !== "outputs").map(eventCard);
+      const cards = own.filter((event) => isPair || event.kind !== "outputs").map(eventCard);
       const cell = el("div", { className: "side" }, cards.length ? cards : el("p", { className: "note" }, "Nothing at this step."));
       cell.dataset.name = trialName(sides[side], sides[0]);
       return cell;
     });
     // These belong to the task, so they stand once.
-    const outputs = events.flat().find((event) => event.kind === "outputs");
+    const outputs = !isPair && events.flat().find((event) => event.kind === "outputs");
     return el(
       "section",
       { className: "step", id: `step-${step}` },
@@ -70,12 +71,22 @@ function stepRows(sides, traces) {
   });
 }
 
+// What differs between a trial and its partner, with the trial on the left.
+function twinTable(trial) {
+  const isTwin = trial.twin_of !== null;
+  const rows = (isTwin ? trial : trial.partner).differences.map(([name, ...texts]) =>
+    el("tr", {}, el("th", { className: "name" }, name), (isTwin ? texts.toReversed() : texts).map((text) => el("td", { className: "name" }, el("pre", {}, text)))),
+  );
+  const head = el("tr", {}, ["What differs", trial.task_id, trial.partner.task_id].map((text) => el("th", { className: "name" }, text)));
+  return el("div", { className: "scroll", id: "differences" }, el("table", {}, el("thead", {}, head), el("tbody", {}, rows)));
+}
+
 async function traceView(query) {
   const trials = await loadTrials();
   const { trial: id, beside, ...filters } = query;
   const trial = trials[Number.parseInt(id)];
   if (!trial) return [el("h1", {}, "No such trial"), button("All trials", "#trials")];
-  const siblings = trial.task.filter((other) => other !== trial);
+  const siblings = [...trial.task, trial.partner].filter((other) => other && other !== trial);
   const other = beside === ALONE ? null : (siblings.find((one) => String(one.id) === beside) ?? defaultOther(trial, query));
   const sides = other ? [trial, other] : [trial];
   const traces = await Promise.all(sides.map(loadTrace));
@@ -101,9 +112,13 @@ async function traceView(query) {
       place >= 0 && `${count(place + 1)} of ${count(found.length)}`,
       move("Next", place + 1),
       unfold,
+      trial.partner && other !== trial.partner
+        ? button(`Beside its ${trial.twin_of === null ? "twin" : "original"}`, address("trace", { ...query, beside: trial.partner.id }))
+        : null,
       siblings.length > 0 &&
         choice("beside", "Beside", [[ALONE, "nothing"], ...options], other ? String(other.id) : ALONE, (value) => go("trace", { ...query, beside: value })),
     ),
+    other && other === trial.partner && twinTable(trial),
     el("div", { className: "sides names" }, sides.map((one) => el("h2", {}, trialName(one, trial), " ", badge(one)))),
     el("div", { className: "sides heads" }, sides.map((one, side) => sideHead(one, traces[side], trial))),
     ...stepRows(sides, traces),

@@ -20,6 +20,7 @@ function matching(trials, query, except) {
   const wanted = query.against && except !== "change" && query.change;
   return trials.filter(
     (trial) =>
+      trial.twin_of === null &&
       facets.every((name) => trial[name] === query[name]) &&
       trial.mode !== query.against &&
       (!wanted || change(trial, query.against) === wanted) &&
@@ -79,6 +80,7 @@ function trialTable(shown, query, repeated) {
     query.against && [query.against, (trial) => badge(counterpart(trial, query.against))],
     ...["model", "domain", "mode"].map((name) => !query[name] && [FACETS[name], (trial) => trial[name]]),
     repeated && ["Repeat", (trial) => String(trial.repeat), "count"],
+    shown.some((trial) => trial.partner) && ["Twin", (trial) => (trial.partner ? badge(trial.partner) : "")],
     ["Coverage", (trial) => percent(trial.coverage), "rate"],
     ["Calls", (trial) => count(trial.path.length), "count"],
     ["Cause of failure", (trial) => causeWords(trial.cause ?? "")],
@@ -98,7 +100,7 @@ function trialTable(shown, query, repeated) {
 }
 
 async function trialsView(query) {
-  const trials = await loadTrials();
+  const trials = (await loadTrials()).filter((trial) => trial.twin_of === null);
   if (query.against === query.mode) delete query.against;
   const found = listed(trials, query);
   const pages = Math.max(1, Math.ceil(found.length / PAGE));
