@@ -195,3 +195,28 @@ def test_a_thin_run_gives_a_reason_in_place_of_a_figure(open_report, records, re
     page.get_by_role("link", name="Trials", exact=True).click()
     found(page, len(records), len(records))
     assert not re.search(r"\b(nan|NaN|None|null|undefined)\b", page.locator("main").text_content())
+
+
+def test_a_task_is_set_beside_its_twin(run, open_report):
+    run(
+        script(say("<final_answer>Hazard Class A</final_answer>")),
+        "--model",
+        "m",
+        "--twins",
+        "--mode",
+        "prompt",
+        "--limit",
+        "1",
+    )
+    task, twin = sorted(trials(), key=lambda record: record["task_id"])
+    page = open_report("run")
+    page.get_by_role("link", name="Trials", exact=True).click()
+    expect(page.locator("#found")).to_have_text("1 of 1 trials")
+    page.get_by_role("link", name=task["task_id"]).click()
+    page.get_by_role("link", name="Beside its twin").click()
+    expected = page.locator("#differences tr", has_text="Expected answer").locator("td")
+    expect(expected).to_have_text(
+        [f"hazard_class: {each['expected']['hazard_class']}" for each in (task, twin)]
+    )
+    expect(page.locator("#differences")).to_contain_text("_score")
+    expect(page.locator(".names h2").last).to_contain_text("twin, prompt")
