@@ -75,7 +75,7 @@ function stepRows(sides, traces) {
 function twinTable(trial) {
   const isTwin = trial.twin_of !== null;
   const rows = (isTwin ? trial : trial.partner).differences.map(([name, ...texts]) =>
-    el("tr", {}, el("th", { className: "name" }, name), (isTwin ? texts.toReversed() : texts).map((text) => el("td", { className: "name" }, el("pre", {}, text)))),
+    el("tr", {}, el("td", { className: "name" }, name), (isTwin ? texts.toReversed() : texts).map((text) => el("td", { className: "name" }, el("pre", {}, text)))),
   );
   const head = el("tr", {}, ["What differs", trial.task_id, trial.partner.task_id].map((text) => el("th", { className: "name" }, text)));
   return el("div", { className: "scroll", id: "differences" }, el("table", {}, el("thead", {}, head), el("tbody", {}, rows)));
