@@ -140,7 +140,7 @@ def test_a_domain_runs_on_its_own_mcp_server_which_may_fail_hang_and_die(cli):
     assert cli("run --domain refunds --model reference --out run").status == 0
     assert {(trial["correct"], trial["pa_coverage"]) for trial in trials()} == {(True, 1.0)}
     tools = tools_with(timeout=30)
-    assert not misbehave(tools, "raise").ok
+    assert not misbehave(tools, "raise").ok and tools.troubles == {"misbehave": "crashed"}
     with pytest.raises(ToolsDown, match="went away"):
         misbehave(tools, "die")
     assert misbehave(tools, "fine").text == "done"

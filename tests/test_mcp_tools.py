@@ -4,10 +4,10 @@ import asyncio
 import json
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import psutil
 import pytest
 from mcp import Client, MCPError
 
@@ -17,8 +17,10 @@ from sopeval.runner.step_server.audit_log import Trail
 from sopeval.runner.step_server.catalog import load_catalog
 from sopeval.runner.step_server.mcp import make_server
 from sopeval.runner.step_server.service import Service
-from tests.support.folders import append, starter, task_set
+from tests.support.folders import append, edit, starter, task_set
 from tests.support.runs import trials
+
+psutil = pytest.importorskip("psutil")
 
 RUN = "run --domain refunds --model reference --mode prompt --out run"
 # It speaks the protocol by hand, since the SDK takes seconds to import and these tests start it many times.
@@ -110,17 +112,49 @@ def test_a_shared_servers_write_is_left_to_the_agent(cli):
     assert not Path("refunds/calls.txt").exists()
 
 
+@pytest.mark.slow
 def test_each_trial_has_a_server_of_its_own_which_ends_with_it(cli):
     served(COMMAND, 'writes = ["get_risk"]', "per_trial = true")
     assert cli(RUN, "--limit", 4).status == 0
     made = [call for trial in trials() for call in trial["tool_calls"] if call["name"] == "get_risk"]
     processes = list(map(int, Path("refunds/calls.txt").read_text().split()))
-    assert len(set(processes)) == 2 * len(made) > 2 and not any(map(psutil.pid_exists, processes))
+    assert len(set(processes)) == len(processes) >= 2 * len(made) > 2 and not any(
+        map(psutil.pid_exists, processes)
+    )
     assert len({call["result_hash"] for call in made}) == 1
     assert all(trial["compliant"] and not trial["tool_troubles"] for trial in trials())
     assert cli(RUN, "--limit", 4).status == 0
     append("refunds/server.py", "# edited")
     assert "have changed, in server.py" in cli(RUN).err
+
+
+def test_a_served_run_has_a_server_of_its_own_until_it_is_over():
+    served(COMMAND, "per_trial = true")
+
+    async def use(service):
+        for _ in range(2):
+            await service.call("run_sop", {"sop_name": "refunds"})
+            assert (await service.call("get_risk", {"customer_id": "C"})).text == '{"risk": 1}'
+            await service.call("submit_answer", {"decision": "refund"})
+
+    with Trail(Path("audit")) as trail:
+        asyncio.run(use(Service(load_catalog(["refunds"], None, None), "mcp", trail, 60, one_client=True)))
+    deadline, processes = time.monotonic() + 10, Path("refunds/calls.txt").read_text().split()
+    while any(psutil.pid_exists(int(process)) for process in processes):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_an_outage_behind_a_server_is_an_error_and_not_the_models_failure(cli):
+    served(COMMAND)
+    outage = '{"content": [text("503")], "isError": True} if calls > 8 else RESULTS.get('
+    edit("refunds/server.py", "RESULTS.get(", outage)
+    edit("refunds/server.py", '{"risk": calls}', '{"risk": 10}')
+    walked = sum("get_risk" in task.expected_tools for task in task_set(limit=4).tasks)
+    edit("refunds/server.py", "calls > 8", f"calls > {walked}")
+    append("refunds/domain.toml", 'env = {FRESH = "1"}\n')  # so that it is started anew
+    assert "get_risk of refunds crashed" in " ".join(cli(RUN, "--limit", 4).out.split())
+    assert [trial["error"] for trial in trials() if trial["status"] == "error"] == ["503"] * walked
 
 
 def test_env_names_variables_whose_values_are_redacted(monkeypatch):

@@ -45,6 +45,7 @@ def together(tools, *names):
     return [result.text for result in asyncio.run(calls())]
 
 
+@pytest.mark.slow
 def test_async_tools_share_a_loop_that_outlives_an_exit_and_an_endless_call():
     source = """
 import asyncio, sys
@@ -122,6 +123,7 @@ def test_a_crash_on_one_task_is_named_without_the_key_that_it_quotes(cli, monkey
     risk_first('assert customer_id != "C-905", os.environ["OPENAI_API_KEY"] + os.fsdecode(b"\\xe9")')
     result = cli(RUN)
     assert "get_risk crashes in 1 of" in result.err and "[redacted]" in result.err
+    assert "get_risk of refunds crashed, hung or was down in 1 of" in " ".join(result.out.split())
     assert [t["tool_troubles"] for t in trials() if t["tool_troubles"]] == [{"get_risk": "crashed"}]
     assert not any(b"made-up" in path.read_bytes() for path in Path("run").iterdir())
 
@@ -136,13 +138,13 @@ def test_a_passing_crash_in_a_trial_is_an_error_that_resume_runs_again(cli):
     (lost,) = [trial for trial in trials() if trial["status"] == "error"]
     assert "get_risk failed" in lost["error"] and lost["tool_troubles"] == {"get_risk": "crashed"}
     Path("mended").touch()
-    assert "1 trials to run" in cli(RUN).err and trials()[-1]["correct"]
+    result = cli(RUN)
+    assert "1 trials to run" in result.err and trials()[-1]["correct"] and "get_risk" not in result.out
 
 
 def test_state_in_a_module_is_named_but_not_the_trials_own(cli):
     risk_first("SEEN.append(customer_id)", 'return {"risk": 40 * SEEN.count(customer_id)}', top="SEEN = []")
-    cli(RUN)
-    assert {"get_risk": "unsteady"} in [trial["tool_troubles"] for trial in trials()]
+    assert "get_risk of refunds gave a call another result" in " ".join(cli(RUN).out.split())
     tasks = task_set(write(RETAIL))
     one, other = (tasks.tools_for(tasks.tasks[0]) for _ in range(2))
     order = {"order_id": tasks.tasks[0].inputs["order_id"]}
@@ -230,18 +232,19 @@ def test_resume_names_an_edited_helper(cli):
     assert "have changed, in helpers.py" in cli(RUN).err
 
 
+RELEASED_TOOLS = """
+from typing import Annotated
+from pydantic import Field
+def get_risk(customer_id: Annotated[str, Field(pattern="C")], n: int | None = 3, kind: str = Field("all")):
+    return {"risk": 10}
+"""
+
+
 def test_a_released_run_resumes_though_its_schemas_are_now_whole(cli):
-    starter()
-    edit(
-        TOOLS,
-        "data: Dataset",
-        'data: Dataset, days: int | None = 30, kind: str = Field("all", description="d")',
-    )
-    edit(TOOLS, "@tool", "from pydantic import Field\n@tool")
+    (starter() / "tools.py").write_text(RELEASED_TOOLS)
     assert cli(RUN, "--limit", 2).status == 0
     manifest = json.loads(Path("run/run.json").read_text())
+    assert manifest["domains"]["refunds"]["tools_hash"] == "23949299e2237c93"  # as 0.2.0 wrote it
     del manifest["domains"]["refunds"]["tool_files"]
     Path("run/run.json").write_text(json.dumps(manifest))
     assert "2 already done" in cli(RUN).err
-    flat = load_domains(["refunds"])[0].specs["get_risk"].flat.parameters
-    assert list(flat["properties"].values()) == [{"type": "string"}, {"type": "integer"}, {"type": "string"}]

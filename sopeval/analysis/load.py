@@ -1,7 +1,7 @@
 """Load run folders and files of trials as one DataFrame, with a row for each trial."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,7 @@ from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
 from sopeval.analysis.tables.registry import Derive, table_kinds
 from sopeval.analysis.trials import Record, Trials
 from sopeval.core.errors import UsageError, unknown
-from sopeval.core.records import Trial, TrialKey, coverage
+from sopeval.core.records import ToolTrouble, Trial, TrialKey, coverage
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.values import normalize_name
@@ -27,6 +27,10 @@ from sopeval.core.values import normalize_name
 Source = str | os.PathLike[str]
 Values = tuple[object, ...]
 _STATUS = COLUMNS.index("status")
+_TROUBLES = {
+    "crashed": ("crashed, hung or was down", "Read its error with `sopeval show`."),
+    "unsteady": ("gave a call another result than before", "Keep what it changes in `State`."),
+}
 
 
 def load_trials(
@@ -62,7 +66,7 @@ def load_trials(
     read = _Reading(derived)
     for path in files:
         read.add(path, rescorer(path) if rescorer else None)
-    warnings = read.warnings
+    warnings = [*read.warnings, *_about_tools(read.troubles)]
     if prose_answers:
         warnings.append("Answers that were only stated in words count here (--prose-answers).")
     manifests = _manifests(files, warnings)
@@ -110,6 +114,7 @@ class _Reading:
     rows: list[Values] = field(default_factory=list)
     experiments: list[Values] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    troubles: dict[tuple[Path, TrialKey], Mapping[str, ToolTrouble]] = field(default_factory=dict)
 
     def add(self, path: Path, rescorer: Rescorer | None) -> None:
         """Read one file. Where a trial's key stands twice in it, the last line counts."""
@@ -119,6 +124,8 @@ class _Reading:
         source, replaced = str(path), 0
         for line, trial in read_trials(path, self.warnings.append):
             key = trial.key
+            if trial.tool_troubles or (path, key) in self.troubles:
+                self.troubles[path, key] = trial.tool_troubles
             if is_experiment(trial):
                 name = trial.experiment
                 experiments[name, *key] = (*row_of(trial), source, line, name, trial.measures)
@@ -175,6 +182,21 @@ def _disagreements(frame: pd.DataFrame) -> list[str]:
     odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
     tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
     return [f"Trials of one task differ in their expected tools: {_some(tasks)}."] if tasks else []
+
+
+def _about_tools(troubles: Mapping[tuple[Path, TrialKey], Mapping[str, ToolTrouble]]) -> Iterator[str]:
+    """Yield a warning for each tool that crashed or was unsteady, with its trials under each mode."""
+    modes: defaultdict[tuple[str, str, ToolTrouble], Counter[str]] = defaultdict(Counter)
+    for (_, key), tools in troubles.items():
+        for tool, trouble in tools.items():
+            modes[key.domain, tool, trouble][key.mode] += 1
+    for (domain, tool, trouble), counts in sorted(modes.items()):
+        what, remedy = _TROUBLES[trouble]
+        each = ", ".join(f"{count:,} under {mode}" for mode, count in sorted(counts.items()))
+        yield (
+            f"The tool {tool} of {domain} {what} in {counts.total():,} of the trials ({each}). That is no "
+            f"fault of the model's, and could explain its scores and any lift. {remedy}"
+        )
 
 
 def _near_duplicates(frame: pd.DataFrame) -> Iterator[str]:

@@ -121,7 +121,8 @@ def _plain(value: Any) -> Json:
     if " at 0x" not in (text := str(value)):
         return text
     fields = {name: item for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"}
-    return fields or not_shown(f"a value of type {type(value).__name__}")
+    is_binary = hasattr(value, "tobytes") or hasattr(value, "read")  # an image, or an open file
+    return fields if fields and not is_binary else not_shown(f"a value of type {type(value).__name__}")
 
 
 def _is_numbered(table: Any) -> bool:

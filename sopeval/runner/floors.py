@@ -7,7 +7,7 @@ given is scored on that play. It is credited with the best: no other label could
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -196,9 +196,10 @@ class _Cell:
     async def _play(self, task: Task, choices: Mapping[str, int], is_blind: bool) -> _Play:
         await asyncio.sleep(0)  # nothing else here waits, and an interrupt must get through
         episode, environment = open_episode(self.task_set, task, self._settings, Model())
-        script = FloorScript(self.sop, self._commonest, choices, episode.max_turns, is_blind=is_blind)
-        episode.model, episode.skips_transport = script, True
-        outcome = await self._mode(episode)
+        async with aclosing(environment):
+            script = FloorScript(self.sop, self._commonest, choices, episode.max_turns, is_blind=is_blind)
+            episode.model, episode.skips_transport = script, True
+            outcome = await self._mode(episode)
         trajectory = Trajectory.model_construct(
             inputs=task.inputs, calls=episode.tool_calls, status=outcome.status, state=environment.snapshot()
         )

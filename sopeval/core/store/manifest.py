@@ -62,7 +62,12 @@ class Manifest(BaseModel):
             elif was.tools_hash != now.tools_hash:
                 yield f"the tools of {name} have changed"
             elif files := [f for f, h in now.tool_files.items() if was.tool_files.get(f, h) != h]:
-                yield f"the tools or rules of {name} have changed, in {files[0]}"
+                hint = (
+                    ""
+                    if files[0].endswith((".py", "schema"))
+                    else " (if a tool writes it, see `tool_outputs`)"
+                )
+                yield f"the tools or rules of {name} have changed, in {files[0]}{hint}"
             elif edited := [t for t, h in now.task_hashes.items() if was.task_hashes.get(t, h) != h]:
                 yield f"task {edited[0]} of {name} has changed"
             elif edited := [t for t, h in now.twin_hashes.items() if was.twin_hashes.get(t) not in (h, None)]:

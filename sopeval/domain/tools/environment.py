@@ -16,7 +16,14 @@ from sopeval.core.secrets import Redactor
 from sopeval.core.store.manifest import digest
 from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, as_json, encodable, result_text, result_value
 from sopeval.core.values import Json, structure, to_text
-from sopeval.domain.tools.isolation import ToolCrash, ToolsDown, ToolTimeout, await_isolated, run_isolated
+from sopeval.domain.tools.isolation import (
+    ServerError,
+    ToolCrash,
+    ToolsDown,
+    ToolTimeout,
+    await_isolated,
+    run_isolated,
+)
 from sopeval.domain.tools.tool import Dataset, Row, State, Tool
 
 
@@ -196,7 +203,8 @@ class Environment:
             kind = next(
                 k for k in (ToolsDown, ToolTimeout, ToolCrash, BadCall, ToolError) if isinstance(error, k)
             )
-            if issubclass(kind, ToolCrash | ToolsDown):
+            is_down = isinstance(error, ServerError) and (error.is_crash or self.results.get(key))
+            if is_down or issubclass(kind, ToolCrash | ToolsDown):
                 self.troubles[name] = "crashed"
                 if self.results.get(key):
                     self._accidents[call] = message

@@ -28,6 +28,15 @@ class ToolTimeout(ToolCrash):
     """A user's tool ran out of time."""
 
 
+class ServerError(ToolError):
+    """An MCP tool's error result. The protocol does not say whether the tool refused or crashed."""
+
+    @property
+    def is_crash(self) -> bool:
+        """True for what the Python SDK says of an exception that the tool did not mean to raise."""
+        return str(self).rpartition(" ")[0] == "Error executing tool"
+
+
 class ToolsDown(UsageError):
     """The tools cannot be reached at all. That is no outcome of the model's, so the trial is an `error`."""
 

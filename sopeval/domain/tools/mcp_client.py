@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import base64
 import os
 import re
 import shlex
@@ -18,14 +19,14 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import SessionNotFoundError
 
-from sopeval.core.errors import BadCall, ToolError, UsageError, innermost, unknown
+from sopeval.core.errors import BadCall, UsageError, innermost, unknown
 from sopeval.core.secrets import Redactor, declare_secret
-from sopeval.core.tools import ToolSpec, not_shown
+from sopeval.core.tools import ToolSpec, as_json, not_shown
 from sopeval.core.values import Json, structure, to_text, values_equal
 from sopeval.domain.model import ServerConfig
 from sopeval.domain.tools.arguments import flat_schema
 from sopeval.domain.tools.environment import WithMedia
-from sopeval.domain.tools.isolation import BackgroundLoop, ToolCrash, ToolsDown, ToolTimeout
+from sopeval.domain.tools.isolation import BackgroundLoop, ServerError, ToolCrash, ToolsDown, ToolTimeout
 from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Dataset, Tool
 
 _SECONDS_TO_START = 60
@@ -42,7 +43,7 @@ def server_tools(
 ) -> dict[str, Tool]:
     """Return a server's tools. Unless it is `per_trial`, a process connects to it only once."""
     expanded = {"env": _expanded(config.env, "env"), "headers": _expanded(config.headers, "headers")}
-    config, cwd = config.model_copy(update=expanded), cwd or Path.cwd()
+    config, cwd = config.model_copy(update=expanded), (cwd or Path()).resolve()
     first = _Connection(config, cwd)
     if not config.per_trial:
         first = _shared.setdefault((config.model_dump_json(), cwd), first)
@@ -103,7 +104,7 @@ def _value(name: str, result: types.CallToolResult) -> Json:
     texts = list(map(_text, result.content))
     text, content = "\n".join(texts), result.structured_content
     if result.is_error:
-        raise ToolError(text or (f"{name} failed." if content is None else to_text(content)))
+        raise ServerError(text or (f"{name} failed." if content is None else to_text(content)))
     # The SDK wraps a value that is not an object.
     if isinstance(content, dict) and set(content) == {"result"}:
         content = content["result"]
@@ -131,6 +132,8 @@ def _text(block: types.ContentBlock) -> str:
         return not_shown(f"an {block.type} block of type {block.mime_type}")
     if isinstance(resource := block.resource, types.TextResourceContents):
         return resource.text
+    if re.match(r"text/|.*\b(json|xml|yaml)\b", resource.mime_type or ""):
+        return str(as_json(base64.b64decode(resource.blob)))
     return not_shown(f"the resource {resource.uri} of type {resource.mime_type or 'unknown'}")
 
 

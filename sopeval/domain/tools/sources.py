@@ -42,8 +42,8 @@ def source_hashes(domain: Domain) -> dict[str, str]:
     modules = {name.partition(".")[0] for name in names if not os.path.lexists(folder / name)}
     waiting, hashes = list(_named(names, modules, [folder])), {}
     while waiting:
-        if (path := waiting.pop().resolve()) in skipped:
-            continue
+        if (path := waiting.pop().resolve()) in skipped or path.name.startswith(".env"):
+            continue  # a new key changes no result
         skipped.add(path)
         try:
             if path.suffix in _CODE:
@@ -77,9 +77,10 @@ def _named(names: set[str], modules: set[str], homes: list[Path]) -> Iterator[Pa
     names = {name.partition("{")[0].rstrip("/") for name in names if "\0" not in name} - {""}
     # A folder elsewhere may be large, so only what is named in it counts.
     others = [home / name for home in homes for name in names if ".." in name or Path(name).is_absolute()]
-    others += [home.parent / name for home in homes for name in names if name.isidentifier()]
+    others += [home.parent / name for home in homes for name in names & _entries(home.parent)]
     for home in dict.fromkeys([*homes, *filter(os.path.isdir, others)]):
-        for name in names:
+        entries = _entries(home) | {"", ".", ".."}
+        for name in (name for name in names if name.partition("/")[0] in entries or "*" in name):
             if os.path.isdir(path := home / name):  # noqa: PTH112 (Path's would raise for a long text)
                 is_inside = home in homes and home.resolve() in path.resolve().parents
                 yield from islice(_files_in(path), _MOST_FILES if is_inside else 0)
@@ -94,6 +95,11 @@ def _named(names: set[str], modules: set[str], homes: list[Path]) -> Iterator[Pa
             yield from filter(os.path.isfile, [home / f"{name}.py"])
             if home in homes or (home / name / "__init__.py").is_file():
                 yield from (path for path in _files_in(home / name) if path.suffix == ".py")
+
+
+def _entries(folder: Path) -> set[str]:
+    """Return the names in a folder, with and without their suffixes."""
+    return {name for path in folder.glob("*") for name in (path.name, path.stem)}
 
 
 def _files_in(folder: Path) -> Iterable[Path]:
