@@ -36,7 +36,6 @@ _DUMMIES: dict[str, list[Json]] = {
     "boolean": [True, False],
     "integer": [1, 0],
     "number": [1, 0],
-    "array": [["x"]],
     "object": [{"x": "x"}],
 }
 _UNCOUNTED = Usage()
@@ -118,11 +117,16 @@ class FloorScript(Model):
         steps = self._steps_in(f"{system}\n{rest}")
         if not self._offered:  # asked for a plan, it gives the steps as they are written
             yield "\n\n".join(step.text for step in steps) or "Call every tool."
-        elif RUN_SOP in self._offered:
-            yield from self._fetch_steps()
+            return
+        can_hurry = SUBMIT_ANSWER in self._offered and not self._offered.keys() <= HARNESS_TOOLS
+        if is_hasty := can_hurry and (self._is_blind or self._choose(HASTE, [False, True])):
+            yield from self._sweep()
+            yield from self._answer()
+        if RUN_SOP in self._offered:
+            yield from self._fetch_steps(is_hasty=is_hasty)
         elif system.startswith(prompts.scoped_role(self._sop)):
             yield from self._do_only(steps, rest)
-        elif not self._is_blind:
+        else:
             yield from self._do_all(steps, more=prompts.STEPS_AS_MESSAGES in system)
         yield from self._sweep()
         yield from self._answer()
@@ -149,12 +153,8 @@ class FloorScript(Model):
                 report = outputs | {"step_output": "done", NEXT_STEP.name: step.number + 1}
                 yield [(REPORT_STEP, pick_fields(report, list(self._offered[REPORT_STEP].arguments)))]
 
-    def _fetch_steps(self) -> Turns[None]:
-        """Fetch, do and report each step that the server releases."""
-        is_hasty = self._is_blind or self._choose(HASTE, [False, True])
-        if is_hasty:
-            yield from self._sweep()
-            yield from self._answer()
+    def _fetch_steps(self, *, is_hasty: bool) -> Turns[None]:
+        """Fetch, do and report each step that the server releases. In haste, answer wherever it may end."""
         done, report, furthest_jump = 0, {}, 0
         while not self._is_late:
             given = {"sop_name": self._sop.name, "current_step": done, "step_output": to_text(report)}
@@ -206,16 +206,20 @@ class FloorScript(Model):
         for attempt in range(1, _TRIES + 1):
             results = yield from self._send(calls)
             again = []
-            for (name, given), result in zip(calls, results, strict=True) if not self._is_blind else ():
+            for (name, given), result in zip(calls, results, strict=True):
                 if (error := _error(result)) is None:
-                    self._results[name] = result
-                    self._known |= {normalize_name(n): value for n, value in _named(result)} | self._inputs
+                    self._read(name, result)
                 elif _INVITES_RETRY.search(error):
                     again.append((name, given))
                 elif (other := self._arguments(name, attempt)) != given and self._choose(RETRY, [0, 1]):
                     again.append((name, other))
             if not (calls := again) or self._is_late:
                 return
+
+    def _read(self, tool: str, result: Json) -> None:
+        if not self._is_blind:
+            self._results[tool] = result
+            self._known |= {normalize_name(name): value for name, value in _named(result)} | self._inputs
 
     def _send(self, calls: list[Call]) -> Turns[list[Json]]:
         yield calls
@@ -235,7 +239,11 @@ class FloorScript(Model):
             key = normalize_name(name)
             value = self._known.get(key)
             if value is not None and not (attempt and self._guesses.get(key) == value):
-                arguments[name] = typed(value, schema)
+                value = typed(value, schema)
+                is_lone_item = schema.get("type") == "array" and not isinstance(value, list)
+                arguments[name] = [value] if is_lone_item and attempt else value
+            elif name in required and key in self._known and not attempt:
+                arguments[name] = None  # a server lets a call fail for want of a value that the task lacks
             elif name in required:
                 arguments[name] = self._choose(key, _options(schema), attempt)
         return arguments
@@ -289,6 +297,9 @@ class FloorScript(Model):
 
 
 def _options(schema: Mapping[str, Json]) -> list[Json]:
+    """Return the values to guess from: a schema's labels, or else dummies of its type."""
+    if schema.get("type") == "array":
+        return [[], *([item] for item in _options(schema.get("items", {})))]
     return list(schema.get("enum") or _DUMMIES.get(str(schema.get("type")), ["x"]))
 
 

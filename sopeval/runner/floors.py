@@ -179,10 +179,10 @@ class _Cell:
         steps, tools = self.sop.steps, self.task_set.domain.specs
         answering = (step for step in steps if any(output.is_answer for output in step.outputs))
         used = (tools[name] for step in answering for name in step.named_tools if name in tools)
-        open_choices = [RETRY, *(normalize_name(name) for spec in used for name in spec.arguments)]
+        open_choices = [HASTE, RETRY, *(normalize_name(name) for spec in used for name in spec.arguments)]
         if best.plays[0].verified:  # elsewhere every tool can be called, and any answer is taken
             tests = (test for step in steps for branch in step.branches for test in branch.tests)
-            open_choices += [*(normalize_name(test.name) for test in tests), SWEEP, HASTE]
+            open_choices += [*(normalize_name(test.name) for test in tests), SWEEP]
         choices: dict[str, int] = {}
         most = len(self.task_set.tasks) if self.sop.answer_fields else 0
         for name in dict.fromkeys(open_choices):
