@@ -4,7 +4,7 @@ Every finding comes from running and counting.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from textwrap import shorten
@@ -62,6 +62,10 @@ class Audit(BaseModel, frozen=True):
     tools: str
     tasks: int
     ceiling: float | None
+    floor: float | None = None
+    """The best grounded TSR, under `prompt`, of a script that applies no rule."""
+    solved_by_copying: bool | None = None
+    """True if the floor reaches the ceiling, and one answer for all would not."""
     majority_baseline: float
     unwinnable: list[str]
     added_rules: dict[str, list[str]] = {}
@@ -69,7 +73,10 @@ class Audit(BaseModel, frozen=True):
     findings: list[AuditFinding]
 
 
-def audit(domain: Domain, selection: Selection) -> Audit:
+def audit(
+    domain: Domain, selection: Selection, find_floor: Callable[[TaskSet], float | None] | None = None
+) -> Audit:
+    """Audit a domain. Its floor comes from `find_floor`, since only the runner can play a script."""
     task_set = load_tasks(domain, replace(selection, keep_duplicate_ids=True, generated=_GENERATED))
     tasks = task_set.tasks
     findings = [*_lost_tasks(task_set)]
@@ -77,13 +84,17 @@ def audit(domain: Domain, selection: Selection) -> Audit:
         findings += _lost_to_tools(task_set)
     findings += [*_duplicate_ids(tasks), *_leaks(tasks), *_tool_faults(task_set)]
     findings += [*_unused_branches(domain.sop, tasks), *_unused_labels(domain.sop, tasks)]
+    floor, top = find_floor(task_set) if find_floor else None, ceiling(tasks)
+    majority = max(Counter(canonical(task.expected) for task in tasks).values()) / len(tasks)
     return Audit(
         domain=domain.name,
         source=task_set.source,
         tools="upstream" if task_set.data.upstream else "repaired",
         tasks=len(tasks),
-        ceiling=ceiling(tasks),
-        majority_baseline=max(Counter(canonical(task.expected) for task in tasks).values()) / len(tasks),
+        ceiling=top,
+        floor=floor,
+        solved_by_copying=None if floor is None else majority < floor >= (1 if top is None else top),
+        majority_baseline=majority,
         unwinnable=[task.id for task in tasks if task.winnable is False],
         added_rules={
             rule: [task.id for task in tasks if rule in (task.added_rules or ())]

@@ -31,6 +31,7 @@ from sopeval.sop.compliance import Expectation, with_alternatives
 
 SCRIPTS = ("blind", "copier", "guesser")
 
+_SAMPLE = 32  # tasks on which a choice is tried, before it is tried on all
 _WAYS_TO_COPY: list[Callable[[Sightings], Answer]] = [
     lambda seen: {},
     lambda seen: seen.by_name,
@@ -83,6 +84,12 @@ async def run_floors(task_set: TaskSet, name: str, mode: Mode, settings: RunSett
     blind, copier = await cell.score({}, is_blind=True), await cell.score({})
     scores = (blind, copier, await cell.best_guesses(copier))
     return [floor for script, score in zip(SCRIPTS, scores, strict=True) for floor in score.records(script)]
+
+
+def whole_prompt_floor(task_set: TaskSet) -> float | None:
+    """Return a domain's floor under `prompt`, or under `plain` if it has only an informal SOP."""
+    mode = "prompt" if task_set.domain.sop.steps else "plain"
+    return floor_tsr(asyncio.run(run_floors(task_set, mode, MODES[mode], RunSettings())))
 
 
 def floor_tsr(floors: Sequence[FloorTrial]) -> float | None:
@@ -162,15 +169,14 @@ class _Cell:
         self._commonest = _commonest([task.expected for task in task_set.tasks])
 
     async def score(
-        self, choices: Mapping[str, int], known: _Score | None = None, *, is_blind: bool = False
+        self, choices: Mapping[str, int], known: Sequence[_Play] = (), *, is_blind: bool = False
     ) -> _Score:
-        """Play every task with these choices. A known play stands if it met none that has changed."""
-        plays = []
-        for place, task in enumerate(self.task_set.tasks_and_twins):
-            play = known and known.plays[place]
-            if not play or any(play.choices.get(name, 0) != choices.get(name, 0) for name in play.met):
-                play = await self._play(task, choices, is_blind)
-            plays.append(play)
+        """Play every task, or those of `known`. A known play stands if it met no choice that has changed."""
+        tasks = () if known else self.task_set.tasks_and_twins
+        plays = [await self._play(task, choices, is_blind) for task in tasks]
+        for play in known:
+            is_changed = any(play.choices.get(name, 0) != choices.get(name, 0) for name in play.met)
+            plays.append(await self._play(play.task, choices, is_blind) if is_changed else play)
         ways = _WAYS_TO_COPY[:1] if is_blind else _WAYS_TO_COPY
         return max((self._answered(plays, way) for way in ways), key=lambda score: score.wins)
 
@@ -189,9 +195,21 @@ class _Cell:
             for option in range(1, max(play.met.get(name, 0) for play in best.plays)):
                 if best.wins >= most:
                     return best
-                if (other := await self.score(choices | {name: option}, best)).wins > best.wins:
+                sample = [p for p in best.plays if name in p.met and p.task.twin_of is None][:_SAMPLE]
+                if not await self._may_gain(choices, choices | {name: option}, sample):
+                    continue
+                if (other := await self.score(choices | {name: option}, best.plays)).wins > best.wins:
                     best, choices = other, choices | {name: option}
         return best
+
+    async def _may_gain(self, old: Mapping[str, int], new: Mapping[str, int], sample: list[_Play]) -> bool:
+        """True unless new choices make no difference on a full sample, or lose more than chance would."""
+        if len(sample) < _SAMPLE:
+            return bool(sample)
+        before, after = await self.score(old, sample), await self.score(new, sample)
+        pairs = zip(before.plays, after.plays, strict=True)
+        differs = any((one.counts, one.seen) != (other.counts, other.seen) for one, other in pairs)
+        return differs and after.wins > before.wins - _SAMPLE // 8
 
     async def _play(self, task: Task, choices: Mapping[str, int], is_blind: bool) -> _Play:
         await asyncio.sleep(0)  # nothing else here waits, and an interrupt must get through

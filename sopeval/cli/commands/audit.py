@@ -20,18 +20,29 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_format(parser.add_argument)
+    parser.add_argument(
+        "--floors",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="run scripts that apply no rule; they call every tool on every task (default: on)",
+    )
     options.add_task_flags(parser, "all", generated=500)
 
 
 def execute(args: argparse.Namespace) -> int:
     from sopeval.domain.audit import audit
     from sopeval.domain.loader import load_domains
+    from sopeval.runner.floors import whole_prompt_floor
 
-    audits = [audit(domain, options.selection(args)) for domain in load_domains(args.domains or ["all"])]
+    selection, find_floor = options.selection(args), whole_prompt_floor if args.floors else None
+    audits = [audit(domain, selection, find_floor) for domain in load_domains(args.domains or ["all"])]
     if args.format == "json":
         print(json.dumps([one.model_dump() for one in audits], indent=2))
     else:
         print("\n\n".join(map(_as_text, audits)))
+        if solved := [one.domain for one in audits if one.solved_by_copying]:
+            print(f"\nCopying alone solves {', '.join(solved)}:")
+            print("a script that applies no rule of the SOP reaches the ceiling.")
     return 0
 
 
@@ -41,10 +52,10 @@ def _as_text(audit: "Audit") -> str:
     def wrapped(text: str, lead: str) -> str:
         return "\n".join(wrap(text, shutil.get_terminal_size((100, 24)).columns, lead, " " * len(lead)))
 
-    ceiling = "unknown" if audit.ceiling is None else f"{audit.ceiling:.1%}"
+    floor, ceiling = ("unknown" if rate is None else f"{rate:.1%}" for rate in (audit.floor, audit.ceiling))
     lines = [
         wrapped(f"{audit.domain}: {audit.tasks} {audit.source} tasks, {audit.tools} tools", ""),
-        f"  ceiling {ceiling}, majority baseline {audit.majority_baseline:.1%}",
+        f"  floor {floor}, ceiling {ceiling}, majority baseline {audit.majority_baseline:.1%}",
     ]
     if marked := {task for tasks in audit.added_rules.values() for task in tasks}:
         counts = ", ".join(f"{rule} ({len(tasks)})" for rule, tasks in audit.added_rules.items())
