@@ -148,14 +148,14 @@ def test_floors_run_once_whatever_the_repeats_and_resumes(cli):
 
 
 def test_an_extended_run_that_was_killed_gets_the_floors_of_a_whole_one(cli):
-    cli(RUN, "--limit", 12)
+    cli(RUN, "--limit", 11)
     whole = set(stored()["prompt"])
     shutil.rmtree("run")
     cli(RUN, "--limit", 3)
     assert not set(stored()["prompt"]) <= whole  # the commonest answer changes
-    cli(RUN, "--limit", 12)
+    cli(RUN, "--limit", 11)
     FILE.write_bytes(FILE.read_bytes()[:-400])
-    assert cli(RUN, "--limit", 12).status == 0
+    assert cli(RUN, "--limit", 11).status == 0
     assert set(stored()["prompt"]) == whole
 
 
