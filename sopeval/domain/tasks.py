@@ -66,6 +66,8 @@ class TaskSet:
     file: Path | None = None
     """The table that the tasks were read from."""
     walk: Walk | None = None
+    ids_in_file: frozenset[str] | None = None
+    """The ids of all its rows, chosen or not."""
     twins: Mapping[str, Task] | None = None
     """By the id of each one's original. None if they were not asked for."""
 
@@ -119,7 +121,8 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
             f"{domain.name} has no {selection.split} task. Add tasks, or use `run` with --split all."
         )
     informal_sop = official.informal_sop(domain.folder, None if source == "own" else selection.data)
-    return TaskSet(domain, source, chosen, dataset, informal_sop, path, walk)
+    ids = frozenset(row[domain.config.id_column] for row in rows) if path else None
+    return TaskSet(domain, source, chosen, dataset, informal_sop, path, walk, ids)
 
 
 def _winnable(domain: Domain, tasks: Iterator[Task]) -> Iterator[Task]:

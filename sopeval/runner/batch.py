@@ -2,25 +2,22 @@
 
 import asyncio
 import importlib.util
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
 
 from sopeval.core.errors import UsageError
-from sopeval.core.records import Trial, TrialKey
-from sopeval.core.store.spend import Spend
+from sopeval.core.records import TrialKey
 from sopeval.core.store.writer import RunWriter
 from sopeval.models.base import ModelUnusable
 from sopeval.runner.backends import Backend, models_by_label, start_local
+from sopeval.runner.limits import Budget, Decision, ErrorStreaks
 from sopeval.runner.plan import Plan
 from sopeval.runner.progress import ModelQueue, ProgressView, RunState
 from sopeval.runner.settings import BatchOptions
 
 PREFLIGHT_FROM = 100  # trials of one model
-_COST_MARGIN = 2  # a trial in progress may cost more than any so far
 _OPEN_FILES = 10_240
 _SECONDS_BETWEEN_SYNCS = 1.0
 # Trials that start together stay in step, and the endpoint then idles while we read all their replies.
@@ -32,10 +29,11 @@ async def run_batch(
 ) -> RunState:
     """Run the trials that `folder` lacks. Raises UsageError if the run cannot start, or a write fails."""
     progress = progress or ProgressView()
-    models_by_label(plan)
+    manifest = plan.manifest()
+    manifest.endpoints = {label: m.base_url for label, m in models_by_label(plan).items() if m.base_url}
     _allow_many_connections()
     async with AsyncExitStack() as stack:
-        writer = stack.enter_context(RunWriter(folder, plan.manifest()))
+        writer = stack.enter_context(RunWriter(folder, manifest))
         state = RunState(_queues(plan, writer), writer.spend)
         needed = {*state.unfinished, *(helper.label for helper in plan.helpers if state.left)}
         backend = await stack.enter_async_context(_start_backend(plan, needed, writer, options))
@@ -71,7 +69,7 @@ def _allow_many_connections() -> None:
 def _queues(plan: Plan, writer: RunWriter) -> dict[str, ModelQueue]:
     queues = {}
     for model in plan.models:
-        queue = queues[model.label] = ModelQueue(max_trial_cost=writer.max_trial_cost.get(model.label))
+        queue = queues[model.label] = ModelQueue()
         for key in plan.keys(model.label):
             queue.total += 1
             if key in writer.finished:
@@ -92,70 +90,6 @@ def _start_backend(
     from sopeval.runner.dask import start_cluster
 
     return start_cluster(plan, labels, writer.note, options)
-
-
-class Decision(Enum):
-    START = auto()
-    WAIT = auto()
-    """Ask again when a trial in progress has ended."""
-    SPENT = auto()
-    UNPRICED = auto()
-
-
-class Budget:
-    """Reserves money for each trial before it starts, going by its model's costliest trial so far.
-
-    A trial that has started always finishes, as cutting it short would waste what it has cost.
-    """
-
-    def __init__(self, limit: float | None, state: RunState, paid: Mapping[str, Sequence[str]]) -> None:
-        """`paid` maps each queue's label to the labels of the models that its trials pay for."""
-        self._limit = limit
-        self._state = state
-        self._paid = paid
-        self._ended: Counter[str] = Counter()
-        self._replies_before = {label: spend.replies for label, spend in state.spend_by_model.items()}
-
-    def ask(self, label: str) -> Decision:
-        if self._limit is None or not self._paid[label]:
-            return Decision.START
-        queues, queue = self._state.queues, self._state.queues[label]
-        # Concurrency doubles with each round, so that the estimate has seen more trials than it stands for.
-        if queue.running > self._ended[label] or (queue.running and queue.max_trial_cost is None):
-            return Decision.WAIT
-        if self._ended[label] and self.unpriced(label):
-            return Decision.UNPRICED
-        spent = sum(_mean_reply_cost(spend) * spend.replies for spend in self._state.spend_by_model.values())
-        running = [each for name, each in queues.items() if each.running and self._paid.get(name)]
-        set_aside = _COST_MARGIN * sum(each.running * (each.max_trial_cost or 0) for each in running)
-        if spent < self._limit and spent + set_aside + (queue.max_trial_cost or 0) <= self._limit:
-            return Decision.START
-        return Decision.WAIT if running else Decision.SPENT
-
-    def unpriced(self, label: str) -> list[str]:
-        """Return the queue's models that have replied under this command, but never with a price."""
-        spends = {name: self._spend(name) for name in self._paid[label]}
-        return [n for n, s in spends.items() if not s.priced and s.replies > self._replies_before.get(n, 0)]
-
-    def count(self, trial: Trial) -> None:
-        self._ended[trial.model] += 1
-        if self._limit is None or trial.status == "error":
-            return
-        cost = trial.cost_usd
-        if cost is None:
-            means = [_mean_reply_cost(self._spend(name)) for name in self._paid[trial.model]]
-            cost = trial.turns * max(means, default=0)
-        if cost or trial.cost_usd is not None:
-            queue = self._state.queues[trial.model]
-            queue.max_trial_cost = max(queue.max_trial_cost or 0.0, cost)
-
-    def _spend(self, label: str) -> Spend:
-        return self._state.spend_by_model.get(label, Spend())
-
-
-def _mean_reply_cost(spend: Spend) -> float:
-    """Return the mean cost of a priced reply, which stands in for the replies with no token counts."""
-    return spend.known_usd / spend.priced if spend.priced else 0.0
 
 
 @dataclass
@@ -179,7 +113,15 @@ class _Batch:
             self._concurrency[label] = min(wanted, info[label].max_concurrency or wanted)
             if options.max_cost and not paid[label]:
                 self._progress.say(f"--max-cost does not limit {label}, which runs here and has no price.")
-        self._budget = Budget(options.max_cost, state, paid)
+        self._budget = Budget(options.max_cost, state, paid, self._writer.trial_costs)
+        self._streaks = {label: ErrorStreaks() for label in state.unfinished}
+        self._confirmed_streaks: set[str] = set()
+        self._keys = {label: self._outstanding(label) for label in state.unfinished}
+
+    def _outstanding(self, label: str) -> list[TrialKey]:
+        """Return a model's trials to run. Earlier errors go last, so that their streak stops nothing new."""
+        keys = (key for key in self._plan.keys(label) if key not in self._writer.finished)
+        return self._budget.with_pilots_first(sorted(keys, key=self._writer.failed.__contains__))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -191,19 +133,28 @@ class _Batch:
                     await asyncio.to_thread(self._writer.sync)
 
     async def _run_queue(self, label: str) -> None:
-        queue = self._state.queues[label]
+        queue, keys, streaks = self._state.queues[label], self._keys[label], self._streaks[label]
         is_new_and_large = self._plan.calls_tools and not queue.done and queue.left >= PREFLIGHT_FROM
-        if is_new_and_large and await self._may_start(label):
+        if is_new_and_large and await self._may_start(keys[0]):
             await self._preflight(label)
+        skipped_for: str | None = None
         async with asyncio.TaskGroup() as group:
-            keys = (key for key in self._plan.keys(label) if key not in self._writer.finished)
-            for started, key in enumerate(keys):
-                if 0 < started < self._concurrency[label]:
+            for place, key in enumerate(keys):
+                if 0 < place < self._concurrency[label]:
                     await asyncio.sleep(_SECONDS_BETWEEN_FIRST_STARTS)
-                if not await self._may_start(label):
-                    return
-                queue.running += 1
-                group.create_task(self._run_trial(queue, key))
+                if await self._may_start(key):
+                    queue.running += 1
+                    self._budget.started(key)
+                    group.create_task(self._run_trial(queue, key, place))
+                elif streak := streaks.against(key):
+                    skipped_for = streak
+                    self._budget.release(label)
+                else:
+                    break
+            self._budget.release(label)
+            self._trial_ended.set()
+        if skipped_for:
+            self._stop(queue, skipped_for)
 
     async def _preflight(self, label: str) -> None:
         try:
@@ -212,11 +163,21 @@ class _Batch:
         except ModelUnusable as problem:
             self._stop(self._state.queues[label], str(problem))
 
-    async def _may_start(self, label: str) -> bool:
-        queue = self._state.queues[label]
+    def _decide(self, key: TrialKey) -> Decision:
+        running = self._state.queues[key.model].running
+        if streak := self._streaks[key.model].against(key):
+            if running and streak not in self._confirmed_streaks:
+                return Decision.WAIT  # a trial in progress may yet break it
+            self._confirmed_streaks.add(streak)
+            return Decision.FAILING
+        return self._budget.ask(key) if running < self._concurrency[key.model] else Decision.WAIT
+
+    async def _may_start(self, key: TrialKey) -> bool:
+        label, queue = key.model, self._state.queues[key.model]
         while not (queue.stopped or self._writer.failure):
-            has_room = queue.running < self._concurrency[label]
-            match self._budget.ask(label) if has_room else Decision.WAIT:
+            match self._decide(key):
+                case Decision.FAILING:
+                    break
                 case Decision.START:
                     return True
                 case Decision.WAIT:
@@ -233,16 +194,18 @@ class _Batch:
                     )
         return False
 
-    async def _run_trial(self, queue: ModelQueue, key: TrialKey) -> None:
+    async def _run_trial(self, queue: ModelQueue, key: TrialKey, place: int) -> None:
+        trial = None
         try:
             trial, transcript = await self._backend.run(key)
             self._writer.append(trial, transcript)
             queue.count(trial)
-            self._budget.count(trial)
+            self._streaks[key.model].count(place, trial)
         except ModelUnusable as problem:
             self._stop(queue, str(problem))
         finally:
             queue.running -= 1
+            self._budget.ended(key, trial)
             self._trial_ended.set()
 
     def _stop(self, queue: ModelQueue, reason: str) -> None:

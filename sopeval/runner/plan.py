@@ -242,4 +242,5 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
         tasks_hash=digest(hashes),
         task_hashes=hashes,
         twin_hashes=twins,
+        ids_in_file=task_set.ids_in_file,
     )

@@ -42,7 +42,6 @@ class ModelQueue:
     first_error: str | None = None
     anomalies: Counter[str] = field(default_factory=Counter)
     """How many of this command's trials had each."""
-    max_trial_cost: float | None = None
     stopped: str | None = None
     """Why the model could not go on."""
 

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.core.records import ToolCall
 from sopeval.core.store import writer
+from sopeval.core.store.jsonl import to_line
 from sopeval.core.store.reader import read_transcript
 from sopeval.core.store.spend import read_spend
 from sopeval.models.local import LocalModel
-from tests.support.endpoint import RESET, STALL, Http, error, faithful
+from tests.support.endpoint import RESET, STALL, Http, call, error, faithful, script
 from tests.support.runs import assert_refused, trials
 
 VARYING = ("latency_s", "transcript_at")
@@ -170,9 +172,68 @@ def test_additions_a_new_port_and_other_limits_are_no_change(cli, endpoint):
         f"run --model m --base-url {server.url} --limit 1 --mode prompt {more} --price 1,2 --out run"
     )
     assert (result.status, len(trials())) == (0, 8)
+    assert "the port of m has changed, from http://127.0.0.1:" in result.err
     assert "7 trials to run, 1 already done" in result.err
     assert read_spend(Path("run"))["e"].replies == sum(r["model"] == "e" for r in server.requests) > 0
     assert json.loads(Path("run/run.json").read_text())["prices"]["e"]["output"] == 2
+
+
+def test_a_changed_port_is_named_after_a_command_for_another_model(cli, endpoint):
+    first, second = endpoint(faithful).url, endpoint(faithful).url
+    lines = [("m", first), ("n", second), ("m", first), ("m", second), ("m", second)]
+    said = [cli(f"run --model {name} --base-url {url} --limit 1 --out run").err for name, url in lines]
+    assert ["the port of" in err for err in said] == [False, False, False, True, True]
+
+
+def test_tasks_gone_from_the_file_are_named_and_respelt_ids_are_refused(cli):
+    cli("init own")
+    path, line = Path("own/tasks.csv"), "run --model reference --domain own --mode prompt --out run"
+    head, *rows = path.read_text().splitlines()
+
+    def save(form, start=0):
+        path.write_text(
+            "\n".join([f"id,{head}", *[f"{n:{form}},{row}" for n, row in enumerate(rows)][start:]])
+        )
+
+    save("04")
+    cli(line)
+    assert "no longer" not in cli(f"{line} --limit 2").err
+    save("")
+    assert_refused(cli(line), "task 0000 of own is now called 0")
+    save("04", start=2)
+    result = cli(line)
+    assert (result.status, len(trials())) == (0, len(rows))
+    assert "2 tasks of own that its file no longer does, such as 0000, 0001" in result.err
+
+
+@pytest.mark.parametrize(
+    "value",
+    [*("[" * n + "]" * n for n in (150, 195, 198, 5000)), '"\\ud83d"', "NaN", "1e999", "9" * 400, "9" * 5000],
+    ids=lambda value: f"{value[:6]}-{len(value)}",
+)
+def test_whatever_a_model_sends_can_be_read_back(cli, endpoint, value):
+    cli("init own")
+    replies = [
+        call("get_order", f'{{"order_id": {value}}}'),
+        call("submit_answer", f'{{"decision": {value}}}'),
+    ]
+    server = endpoint(script(*replies))
+    line = f"run --model m --base-url {server.url} --domain own --limit 1 --max-turns 3 --out run"
+    assert cli(line).status == 0
+    assert "0 trials to run, 2 already done" in cli(line).err
+    assert [cli(command).status for command in ("report run --format html", "diagnose run")] == [0, 0]
+    for text in Path("run/trials.jsonl").read_text().splitlines():
+        record = json.loads(text, parse_constant=pytest.fail)
+        assert read_transcript(Path("run"), record["transcript_at"]).mode == record["mode"]
+
+
+@pytest.mark.parametrize("odd", ["\udc80", float("nan"), 10**5000, "deep", object()], ids=type)
+def test_a_record_is_stored_whatever_it_holds(odd):
+    if odd == "deep":
+        for _ in range(3000):
+            odd = [odd]
+    record = ToolCall(name="f", arguments={"odd": odd, "kept": [1, "é"]})
+    assert ToolCall.model_validate_json(to_line(record)).arguments["kept"] == [1, "é"]
 
 
 def test_a_finished_run_loads_no_model(cli, monkeypatch):

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -15,6 +17,7 @@ from sopeval.core.values import Json
 from sopeval.version import __version__
 
 MANIFEST_FILE = "run.json"
+_MOST_NAMED = 3
 
 
 class DomainEntry(BaseModel):
@@ -30,6 +33,8 @@ class DomainEntry(BaseModel):
     """The step SOP as the model saw it, for `diagnose`."""
     twin_hashes: dict[str, str | None] = {}
     """For each task run with `--twins`, its twin's hash, or None if it has no twin."""
+    ids_in_file: frozenset[str] | None = Field(default=None, exclude=True)
+    """The id of every task in the domain's file, chosen or not. None for generated tasks."""
 
 
 class Manifest(BaseModel):
@@ -43,6 +48,8 @@ class Manifest(BaseModel):
     models: dict[str, dict[str, Json]]
     prices: dict[str, dict[str, Json]] = {}
     """Those that the latest command went by, for each model that has any."""
+    endpoints: dict[str, str] = {}
+    """The first `base_url` of each model that has one."""
     modes: list[str]
     domains: dict[str, DomainEntry]
 
@@ -73,6 +80,40 @@ class Manifest(BaseModel):
             elif edited := [t for t, h in now.twin_hashes.items() if was.twin_hashes.get(t) not in (h, None)]:
                 yield f"the twin of task {edited[0]} of {name} has changed"
 
+    def moved_endpoints(self, new: "Manifest") -> Iterator[str]:
+        """Yield a warning for each changed port or path. It is no condition: a restarted server may move."""
+        for label, url in self._first_endpoints().items():
+            was, now = urlsplit(url), urlsplit(new.endpoints.get(label, url))
+            if was.port != now.port or was.path.rstrip("/") != now.path.rstrip("/"):
+                yield (
+                    f"Warning: the {'port' if was.port != now.port else 'path'} of {label} has changed, from "
+                    f"{url} to {now.geturl()}. If another model answers there, use another --out or `alias`."
+                )
+
+    def _first_endpoints(self) -> dict[str, str]:
+        asked = self.settings.get("models") or []  # 0.2.0 has the addresses only here
+        latest = {m.get("alias") or m["name"]: m["base_url"] for m in asked if m.get("base_url")}
+        return latest | self.endpoints
+
+    def missing_tasks(self, held: Mapping[str, set[str]], folder: Path) -> Iterator[str]:
+        """Yield a warning for each domain whose file lacks tasks that the folder holds.
+
+        Raises UsageError where an id is only spelt anew, as by a spreadsheet: that task would count twice.
+        """
+        for name, entry in self.domains.items():
+            if entry.ids_in_file is None or not (gone := sorted(held.get(name, set()) - entry.ids_in_file)):
+                continue
+            added = {_bare(task): task for task in entry.task_hashes.keys() - held[name]}
+            if task := next((task for task in gone if _bare(task) in added), None):
+                raise UsageError(
+                    f"Cannot resume {folder}: task {task} of {name} is now called {added[_bare(task)]}, and "
+                    "would be paid for and counted twice. Restore the ids, or use another --out."
+                )
+            yield (
+                f"Warning: {folder} holds {len(gone)} tasks of {name} that its file no longer does, such as "
+                f"{', '.join(gone[:_MOST_NAMED])}. Reports still count them; another --out leaves them out."
+            )
+
     def extended_by(self, new: "Manifest") -> "Manifest":
         """Return the manifest of this run once `new` has resumed it."""
         domains = self.domains | new.domains
@@ -88,6 +129,7 @@ class Manifest(BaseModel):
             "conditions": self.conditions | new.conditions,
             "models": self.models | new.models,
             "prices": self.prices,
+            "endpoints": new.endpoints | self._first_endpoints(),
             "modes": list(dict.fromkeys([*self.modes, *new.modes])),
             "domains": domains,
         }
@@ -109,6 +151,11 @@ def read_manifest(folder: Path) -> Manifest | None:
     if manifest.format > FORMAT:
         raise UsageError(f"{path} has format {manifest.format}, from a later sopeval. Upgrade to read it.")
     return manifest
+
+
+def _bare(task_id: str) -> str:
+    """Return an id without its case, its leading zeros or a final `.0`."""
+    return re.sub(r"(?<!\d)0+(?=\d)", "", task_id.casefold().removesuffix(".0"))
 
 
 def _changed(owner: str, was: Mapping[str, Json], now: Mapping[str, Json]) -> Iterator[str]:

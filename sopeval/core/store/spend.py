@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import NamedTuple
 
 from sopeval.core.errors import UsageError
+from sopeval.core.records import TrialKey
 from sopeval.core.store.reader import read_lines
 from sopeval.core.values import Json
 
@@ -59,6 +61,32 @@ class Spend:
     def total(cls, parts: Iterable["Spend"]) -> "Spend":
         parts = list(parts)
         return cls(*(sum(getattr(part, field.name) for part in parts) for field in fields(cls)))
+
+
+class Cell(NamedTuple):
+    """The trials that cost about the same."""
+
+    model: str
+    domain: str
+    mode: str
+
+
+def cell_of(key: TrialKey) -> Cell:
+    return Cell(key.model, key.domain, key.mode)
+
+
+@dataclass
+class TrialCosts:
+    """What a cell's trials have cost."""
+
+    highest: float = 0.0
+    trials: int = 0
+    """How many had a cost and an outcome. One that ended in `error` may have stopped early."""
+
+    def add(self, cost_usd: float | None, status: str) -> None:
+        if cost_usd is not None:
+            self.highest = max(self.highest, cost_usd)
+            self.trials += status != "error"
 
 
 def read_spend(folder: Path) -> defaultdict[str, Spend]:

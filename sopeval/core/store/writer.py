@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from sopeval.core.errors import UsageError
 from sopeval.core.records import DEFAULT_THRESHOLD, Transcript, Trial, TrialKey
+from sopeval.core.store.jsonl import to_line
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import FLOORS_FILE, TRANSCRIPTS_FILE, TRIALS_FILE, read_lines
-from sopeval.core.store.spend import SPEND_FILE, Event, Spend, read_spend
+from sopeval.core.store.spend import SPEND_FILE, Cell, Event, Spend, TrialCosts, cell_of, read_spend
 from sopeval.core.values import Json
 
 _BLOCK = 1 << 16
@@ -32,8 +33,9 @@ class RunWriter(ExitStack):
         super().__init__()
         self.finished: dict[TrialKey, bool | None] = {}
         """Each trial that needs no further try, and whether it was a grounded success."""
-        self.max_trial_cost: dict[str, float] = {}
-        """The highest cost of a trial, by model."""
+        self.failed: set[TrialKey] = set()
+        """Each trial that has ended in `error` before."""
+        self.trial_costs: defaultdict[Cell, TrialCosts] = defaultdict(TrialCosts)
         self.spend: defaultdict[str, Spend] = defaultdict(Spend)
         self.failure: OSError | None = None
         """Why the folder can take no more. Trials in progress may still end, but no other should start."""
@@ -76,12 +78,12 @@ class RunWriter(ExitStack):
     def append(self, trial: Trial, transcript: Transcript) -> None:
         # The transcript goes first, so that a trial's line never points at nothing.
         if self.failure is None:
-            trial.transcript_at = self._write(self._transcripts, to_json(transcript))
-        self._write(self._trials, to_json(trial))
+            trial.transcript_at = self._write(self._transcripts, to_line(transcript))
+        self._write(self._trials, to_line(trial))
 
     def note(self, event: Event) -> None:
         self.spend[event["model"]].add(event)
-        self._write(self._spend, to_json(event))
+        self._write(self._spend, to_line(event))
 
     def sync(self) -> None:
         """Flush to the disk, against a power cut. A crash of this process alone loses nothing."""
@@ -137,7 +139,7 @@ class RunWriter(ExitStack):
             )
         if old.version != self._manifest.version:
             self.remarks.append(f"Earlier trials ran under sopeval {old.version}, whose prompts may differ.")
-        self._manifest = old.extended_by(self._manifest)
+        tasks: defaultdict[str, set[str]] = defaultdict(set)
         for number, record in read_lines(path):
             try:
                 model, domain, task, mode = (sys.intern(record[name]) for name in TrialKey._fields[:4])
@@ -145,11 +147,15 @@ class RunWriter(ExitStack):
                 self.finished[key] = is_grounded(record["correct"], record.get("pa_coverage"))
                 if record["status"] == "error":
                     del self.finished[key]
-                elif record.get("cost_usd") is not None:
-                    self.max_trial_cost[model] = max(self.max_trial_cost.get(model, 0.0), record["cost_usd"])
+                    self.failed.add(key)
+                elif not record.get("twin_of"):
+                    tasks[domain].add(task)
+                self.trial_costs[cell_of(key)].add(record.get("cost_usd"), record["status"])
             except (KeyError, TypeError) as error:
                 problem = f"{error} is missing" if isinstance(error, KeyError) else "not a trial"
                 raise UsageError(f"{path}, line {number}: {problem}. Mend or remove that line.") from None
+        self.remarks += [*old.moved_endpoints(self._manifest), *self._manifest.missing_tasks(tasks, folder)]
+        self._manifest = old.extended_by(self._manifest)
 
 
 def is_grounded(correct: bool | None, coverage: float | None) -> bool | None:
