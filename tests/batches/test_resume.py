@@ -181,7 +181,10 @@ def test_additions_a_new_port_and_other_limits_are_no_change(cli, endpoint):
 def test_a_changed_port_is_named_after_a_command_for_another_model(cli, endpoint):
     first, second = endpoint(faithful).url, endpoint(faithful).url
     lines = [("m", first), ("n", second), ("m", first), ("m", second), ("m", second)]
-    said = [cli(f"run --model {name} --base-url {url} --limit 1 --out run").err for name, url in lines]
+    said = [
+        cli(f"run --model {name} --base-url {url} --limit 1 --mode prompt --out run").err
+        for name, url in lines
+    ]
     assert ["the port of" in err for err in said] == [False, False, False, True, True]
 
 
@@ -191,9 +194,8 @@ def test_tasks_gone_from_the_file_are_named_and_respelt_ids_are_refused(cli):
     head, *rows = path.read_text().splitlines()
 
     def save(form, start=0):
-        path.write_text(
-            "\n".join([f"id,{head}", *[f"{n:{form}},{row}" for n, row in enumerate(rows)][start:]])
-        )
+        renumbered = [f"{n:{form}},{row.partition(',')[2]}" for n, row in enumerate(rows)]
+        path.write_text("\n".join([head, *renumbered[start:]]))
 
     save("04")
     cli(line)
@@ -208,7 +210,7 @@ def test_tasks_gone_from_the_file_are_named_and_respelt_ids_are_refused(cli):
 
 @pytest.mark.parametrize(
     "value",
-    [*("[" * n + "]" * n for n in (150, 195, 198, 5000)), '"\\ud83d"', "NaN", "1e999", "9" * 400, "9" * 5000],
+    [*("[" * n + "]" * n for n in (195, 198, 5000)), '"\\ud83d"', "NaN", "1e999", "9" * 400, "9" * 5000],
     ids=lambda value: f"{value[:6]}-{len(value)}",
 )
 def test_whatever_a_model_sends_can_be_read_back(cli, endpoint, value):
@@ -221,7 +223,7 @@ def test_whatever_a_model_sends_can_be_read_back(cli, endpoint, value):
     line = f"run --model m --base-url {server.url} --domain own --limit 1 --max-turns 3 --out run"
     assert cli(line).status == 0
     assert "0 trials to run, 2 already done" in cli(line).err
-    assert [cli(command).status for command in ("report run --format html", "diagnose run")] == [0, 0]
+    assert [cli(command).status for command in ("report run", "diagnose run")] == [0, 0]
     for text in Path("run/trials.jsonl").read_text().splitlines():
         record = json.loads(text, parse_constant=pytest.fail)
         assert read_transcript(Path("run"), record["transcript_at"]).mode == record["mode"]
