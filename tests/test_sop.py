@@ -99,7 +99,7 @@ def test_a_file_without_front_matter_is_named_after_itself():
         ("; answer)", "; anwser)", "line 29: cannot read 'anwser'"),
         ("### 2.", "### 5.", "line 23: step 2 is numbered 5"),
         ("{name", "{[name", "line 2: the front matter is not valid YAML"),
-        ("### ", "#### ", "no steps found"),
+        ("### ", "", "no steps found"),
         ("step\n```", "step", "line 24: this code fence or comment is never closed"),
         ("### 2.", "<!--\n### 2.", "line 23: this code fence or comment is never closed"),
         ("## Steps", "<<<<<<< HEAD", "line 7: a merge-conflict marker"),
@@ -128,8 +128,7 @@ def test_steps_may_be_headed_as_people_write_them_elsewhere(heading):
 
 
 def test_a_first_step_that_is_headed_unlike_the_rest_is_not_taken_for_preamble():
-    with pytest.raises(UsageError, match="line 8: this step's heading"):
-        parse(SOP.replace("### 1.", "## Step 1:"))
+    assert parse(SOP.replace("### 1.", "## Step 1:")) == parse(SOP)
 
 
 def test_a_comment_holds_no_markup_but_a_tag_or_an_indent_hides_nothing():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from sopeval.analysis.trials import Record
@@ -19,7 +20,7 @@ from sopeval.core.records import SUBMIT_ANSWER, Message, Trial
 from sopeval.core.store.manifest import read_manifest
 from sopeval.core.store.reader import TRANSCRIPTS_FILE, read_transcript
 from sopeval.core.values import structure
-from sopeval.sop.model import Output
+from sopeval.sop.model import Output, Sop
 from sopeval.sop.parser import parse_sop
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
 
@@ -33,7 +34,7 @@ def stated_answer(reply: str, fields: Sequence[Output]) -> Answer | None:
     for name in (field.name, *GENERIC_NAMES):
         named = replace(field, name=name)
         # Any reply would pass for the bare value of a field that has no type to fit.
-        sole = None if field.kind in ("text", "list") else named
+        sole = None if field.kind in ("text", "list", "set") else named
         if found := _whole(read_report(text, [named], sole), [named]):
             return {field.name: found[name]}
     return None
@@ -57,9 +58,12 @@ class Rescorer:
         self._folder = source.parent
         self._flag = "--prose-answers" if prose else "--rescore"
         self._prose = prose
-        manifest = read_manifest(self._folder) if prose else None
-        self._declared = {
-            name: parse_sop(entry.sop, self._folder).answer_fields
+
+    @cached_property
+    def _sops(self) -> dict[str, Sop]:
+        manifest = read_manifest(self._folder)
+        return {
+            name: parse_sop(entry.sop, self._folder, recorded=True)
             for name, entry in (manifest.domains if manifest else {}).items()
             if entry.sop
         }
@@ -80,11 +84,14 @@ class Rescorer:
         elif self._prose and answer is None and trial.transcript_at is None:
             raise self._lacking(trial)
         status = trial.status if answer is None else "ok"
-        return {"answer": answer, "correct": is_correct(answer, expected), "status": status}
+        types = trial.answer_types
+        if types is None and trial.domain in self._sops:  # 0.2.0 recorded none
+            types = self._sops[trial.domain].answer_types
+        return {"answer": answer, "correct": is_correct(answer, expected, types), "status": status}
 
     def _stated(self, domain: str, names: list[str], replies: list[str]) -> Answer | None:
         """Return the last whole answer stated in words, found by its types and never by the expected one."""
-        declared = self._declared.get(domain, {})
+        declared = self._sops[domain].answer_fields if domain in self._sops else {}
         fields = [declared.get(name) or Output(name, "text", (), None, (), True, "", 0) for name in names]
         return next(filter(None, (stated_answer(reply, fields) for reply in reversed(replies))), None)
 

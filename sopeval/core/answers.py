@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
 
-from sopeval.core.values import Json, as_object, canonical, normalize_name, structure, values_equal
+from sopeval.core.values import Json, as_object, canonical, normalize_name, number, structure, values_equal
 
 Answer = dict[str, Json]
 
@@ -18,6 +20,16 @@ _THINK_START = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
 _FENCE = re.compile(r"^```(?:[a-zA-Z]*\n)?|```$")
 _PAIR = re.compile(r"""(?:^|[{,\n<])[ \t*-]{0,16}["'`]?([A-Za-z][\w -]{0,63}?)["'`*]{0,3}[ ]?:""")
 _PLACEHOLDERS = ("", "...", "\N{HORIZONTAL ELLIPSIS}")
+_QUOTES = "\"'`* \t\r\n"
+_MATH = re.compile(r"\$(.+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|\\(?:boxed|text|textbf|texttt|mathrm)\{(.+)\}")
+_WRAPPED = re.compile(rf"{_MATH.pattern}|\((.+)\)|\[(.+)\]|\{{(.+)\}}|<(.+)>|«(.+)»|_(.+)_|(.*[^!])!+")
+_DEEPEST_WRAPPING = 6
+# In threes, or in twos and a three as in India. With points, only where they cannot be decimal points.
+_GROUPED = re.compile(
+    r"[-+\u2212]?(?:[1-9][0-9]{0,2}(?:[,'\u2019\s][0-9]{3})+|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3})(?:\.[0-9]+)?"
+)
+_GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:(?:\.[0-9]{3})+,[0-9]+|(?:\.[0-9]{3}){2,})")
+_LIST_MARK = re.compile(r"^\s*(?:[-*•]|[0-9]+[.)])\s+")
 
 
 def read_answer(message: str, fields: Sequence[str]) -> Answer | None:
@@ -42,11 +54,76 @@ def pick_fields(given: Mapping[str, Json], fields: Sequence[str]) -> Answer:
     return {field: by_key[normalize_name(field)] for field in fields if normalize_name(field) in by_key}
 
 
-def is_correct(answer: Mapping[str, Json] | None, expected: Mapping[str, Json]) -> bool:
-    """True if the answer has the expected whole value in every field."""
+def is_correct(
+    answer: Mapping[str, Json] | None, expected: Mapping[str, Json], types: Mapping[str, str] | None = None
+) -> bool:
+    """True if the answer has the expected whole value in every field. `types` is `Sop.answer_types`."""
     if answer is None:
         return False
-    return all(field in answer and values_equal(answer[field], value) for field, value in expected.items())
+    return all(
+        field in answer and matches(answer[field], value, (types or {}).get(field, "text"))
+        for field, value in expected.items()
+    )
+
+
+def matches(given: Json, expected: Json, kind: str) -> bool:
+    """True if a model's value is the expected one, as a reader of a field of this type would see it."""
+    if values_equal(given, expected):
+        return True
+    if kind in ("list", "set"):
+        arrange = Counter if kind == "set" else list
+        wanted = [arrange(map(canonical, items)) for items in _lists(expected)]
+        return any(arrange(map(canonical, items)) in wanted for items in _lists(given, in_words=True))
+    if kind == "number":
+        exact = _grouped_number(expected)
+        return exact is not None and exact == _grouped_number(_peeled(given, _MATH))
+    # Round a figure, brackets or a `!` may change its meaning.
+    is_word = isinstance(expected, bool) or (isinstance(expected, str) and expected.strip()[:1].isalpha())
+    return kind != "verbatim" and is_word and values_equal(unwrapped(given), expected)
+
+
+def unwrapped(value: Json) -> Json:
+    """Return a label without the brackets, TeX or exclamation marks round it."""
+    return _peeled(value, _WRAPPED)
+
+
+def _peeled(value: Json, wrapper: re.Pattern[str]) -> Json:
+    for _ in range(_DEEPEST_WRAPPING):
+        if not (
+            isinstance(value, str) and (match := wrapper.fullmatch(value.strip(_QUOTES).removesuffix(".")))
+        ):
+            break
+        value = match[match.lastindex or 0].replace("\\_", "_").replace("{,}", ",")
+    return value
+
+
+def _grouped_number(value: Json) -> Decimal | None:
+    """Return the number that a value spells, with or without thousands marks."""
+    text = value.strip(_QUOTES).removesuffix(".") if isinstance(value, str) else ""
+    if _GROUPED.fullmatch(text):
+        return number(re.sub(r"[,'\u2019\s]", "", text))
+    if _GROUPED_BY_POINTS.fullmatch(text):
+        return number(text.replace(".", "").replace(",", "."))
+    return number(text or value)
+
+
+def _lists(value: Json, in_words: bool = False) -> list[list[Json]]:
+    """Return the lists that a value may spell. Text with a comma may be one item or several."""
+    listed = structure(value) if isinstance(value, str) else value
+    if isinstance(listed, list):
+        return [listed]
+    if values_equal(value, None):
+        return [[]]
+    if not isinstance(value, str):
+        return [[value]]
+    text = value.strip()
+    text = text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text
+    separator = next((each for each in ("\n", ";", "|", ", ") if each in text), ",")
+    items = [_LIST_MARK.sub("", item).strip(" ,;") for item in text.split(separator) if item.strip()]
+    readings = [items, [text]]
+    if in_words and items and (last := re.fullmatch(r"(?:(.+) )?and (.+)", items[-1])):
+        readings.append([*items[:-1], *filter(None, last.groups())])
+    return readings
 
 
 def without_thinking(message: str) -> str:

@@ -192,6 +192,8 @@ class Trial(BaseModel):
     state_diff: list[StateChange] | None = None
     tool_troubles: dict[str, ToolTrouble] = {}
     """Each of a user's tools that crashed, or gave a call another result than it did before on this task."""
+    answer_types: dict[str, str] | None = None
+    """How each answer field is compared."""
     transcript_at: int | None = None
     inputs: dict[str, Json] | None = Field(default=None, exclude=True)
     """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""

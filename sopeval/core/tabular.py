@@ -25,6 +25,7 @@ _COMMA_NUMBER = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 _ZIP = b"PK\x03\x04"
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
 _PADDED = re.compile(r"(0+)(?:\.(0+))?")
 
 NumberedCells = tuple[int, list[str]]
@@ -91,7 +92,7 @@ def _filled(lines: Iterable[NumberedCells]) -> Iterator[NumberedCells]:
 
 
 def _only_sheet(path: Path, wanted: Names) -> Iterator[NumberedCells]:
-    sheets = _read_sheets(path, LARGEST_TABLE)
+    sheets = _read_sheets(path, LARGEST_TABLE, wanted)
     missing = {name: len(_find_header(_filled(lines), wanted)[1]) for name, lines in sheets.items()}
     if len(fitting := [name for name in sheets if not missing[name]]) > 1:
         raise UsageError(f"{path}: the sheets {fitting[0]!r} and {fitting[1]!r} both hold a table. Keep one.")
@@ -103,6 +104,9 @@ def _read_decimal_commas(rows: list[TableRow], numbers: set[str], path: Path) ->
     for name in rows[0].cells:
         filled = [row.cells[name] for row in rows if row.cells[name]]
         proof = next((cell for cell in filled if "," in cell and not _THOUSANDS.fullmatch(cell)), None)
+        unclear = None if proof else next((cell for cell in filled if "," in cell), None)
+        if unclear and normalize_name(name) in numbers:
+            notice(f"{path}: {unclear} in {name} is not read as a decimal. If it is one, write a point.")
         if not proof or not all(map(_COMMA_NUMBER.fullmatch, filled)):
             continue
         if normalize_name(name) in numbers:
@@ -194,7 +198,7 @@ def is_workbook(path: Path) -> bool:
     return start == _ZIP
 
 
-def _read_sheets(path: Path, limit: int) -> dict[str, list[NumberedCells]]:
+def _read_sheets(path: Path, limit: int, wanted: Names) -> dict[str, list[NumberedCells]]:
     """Return the numbered rows of each visible sheet. `limit` bounds the unpacked size in bytes."""
     from openpyxl import load_workbook
 
@@ -211,7 +215,7 @@ def _read_sheets(path: Path, limit: int) -> dict[str, list[NumberedCells]]:
                 load_workbook(io.BytesIO(data), read_only=True, data_only=only) for only in (True, False)
             )
             return {
-                sheet.title: list(_sheet_rows(sheet, formulas[sheet.title], path))
+                sheet.title: _unmerged(list(_sheet_rows(sheet, formulas[sheet.title], path)), sheet, wanted)
                 for sheet in values.worksheets
                 if sheet.sheet_state == "visible"
             }
@@ -233,6 +237,26 @@ def _sheet_rows(values: Any, formulas: Any, path: Path) -> Iterator[NumberedCell
                     "Open the file in a spreadsheet program and save it."
                 )
         yield line, [_text(cell.value, cell.number_format or "") for cell in cells]
+
+
+def _unmerged(rows: list[NumberedCells], sheet: Any, wanted: Names) -> list[NumberedCells]:
+    """Give a merged cell's value to each cell that it covers. A title or a column's name stays one cell."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:  # openpyxl lists merged cells only if it holds every cell in memory
+        ranges = _MERGED.findall(source.read())
+    own = [sum(map(bool, cells)) for _, cells in rows]
+    width = max((len(cells) for _, cells in rows), default=0)
+    for left, top, right, bottom in (map(int, map(str, range_boundaries(each.decode()))) for each in ranges):
+        first = rows[top - 1][1] if top <= len(rows) else []
+        value = first[left - 1] if left <= len(first) else ""
+        is_label = value and (own[top - 1] == 1 or any(normalize_name(cell) in wanted for cell in first))
+        end = left if is_label else min(right, width)
+        for line, cells in rows[top - 1 : bottom] if value else ():
+            if own[line - 1]:  # a row with nothing of its own only makes the one above taller
+                cells += [""] * (end - len(cells))
+                cells[left - 1 : end] = [value] * (end - left + 1)
+    return rows
 
 
 def _text(value: object, number_format: str) -> str:

@@ -139,7 +139,7 @@ def _lost_to_tools(task_set: TaskSet) -> Iterator[AuditFinding]:
         tools = {name: tool if name == broken else _repaired(tool) for name, tool in domain.tools.items()}
         toolbox = Environment(tools, task_set.data.for_task(task.row))
         faithful = reference_path(domain.sop, domain.rules, task.inputs, toolbox, task.row, Counter())
-        return is_correct(faithful.answer, task.expected)
+        return is_correct(faithful.answer, task.expected, domain.sop.answer_types)
 
     mendable = [task for task in task_set.tasks if task.winnable is False and wins(task, None)]
     for name in domain.tools:

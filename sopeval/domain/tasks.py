@@ -190,7 +190,9 @@ def _walked(domain: Domain, row: Row, tools: Environment, timeouts: Counter[str]
         path_turns=faithful.turns,
         added_rules=faithful.added_rules,
         expected_steps=None if overruled else faithful.steps,
-        winnable=None if answer is None else is_correct(pick_fields(answer, list(expected)), expected),
+        winnable=None
+        if answer is None
+        else is_correct(pick_fields(answer, list(expected)), expected, domain.sop.answer_types),
     )
 
 

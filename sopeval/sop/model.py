@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from sopeval.core.answers import unwrapped
 from sopeval.core.values import Json, as_object, normalize_name
 from sopeval.sop.conditions import Comparison, Conditions, comparisons
 
@@ -15,6 +16,7 @@ class Line(NamedTuple):
     number: int
     text: str
     quoted: bool = False  # inside a code fence, where nothing is markup
+    uncommented: str | None = None  # what is left without its comment, if it has one
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,14 @@ class Sop:
         """The answer's schema. A field that several steps yield counts by its last declaration."""
         outputs = (*self.informal_answers, *(output for step in self.steps for output in step.outputs))
         return {output.name: output for output in outputs if output.is_answer}
+
+    @cached_property
+    def answer_types(self) -> dict[str, str]:
+        """How each answer field is compared: by its type, or `verbatim` if a label has its own brackets."""
+        return {
+            name: "verbatim" if any(unwrapped(label) != label for label in output.labels) else output.kind
+            for name, output in self.answer_fields.items()
+        }
 
     def answer_name(self, name: str) -> str:
         """Return an answer field's name as it is declared, however `name` spells it."""

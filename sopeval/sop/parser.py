@@ -1,10 +1,10 @@
 """Parse an SOP file into its front matter, preamble and steps."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import yaml
@@ -15,24 +15,34 @@ from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_rule, read_tools
+from sopeval.sop.headings import STANDARD, Heading, standard_headings, step_headings
 from sopeval.sop.model import Line, Loop, Sop, Step
 
 LARGEST_SOP = 2 * MEGABYTE
-_STEP_HEADING = re.compile(r"###\s+(?:step\s+)?([0-9]{1,6})\s*[:.)](?![0-9])(.*)", re.IGNORECASE)
-# As people write it elsewhere: at any level, in bold or bare. Read only in a file with none of the above.
-_LOOSE_HEADING = re.compile(
-    r"(?:#{1,6}\s+)?(?:\*\*)?step\s+([0-9]{1,6})\s*(?:[:.)\u2013\u2014-](?![0-9])|$)(?:\*\*)?(.*?)(?:\*\*)?$",
+LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
+# Markdown's bullets, then those that a word processor leaves in pasted text.
+BULLET = re.compile(
+    r"\s*(?:(?:[-*+]|[0-9]+[.)])\s|[•◦▪▫‣⁃·○●■□➢➤►\uf0a7\uf0b7\uf0d8]"  # noqa: RUF001
+    r"|[o§\u2013\u2014]\t|[\u2013\u2014] (?=`|\*\*|If |Otherwise))\s*(.*)"
+)
+_COMMENT = re.compile(r"(`[^`\n]*`)|<!--.*?-->", re.DOTALL)
+_OPEN_COMMENT = re.compile(r"(`[^`]*`)|<!--.*?(?:-->|$)")
+_HEADING = re.compile(r"#{1,6}\s")
+_RULES_HEADING = re.compile(
+    r"(?:#{1,2}\s+\**[0-9]+[.)]? |#{1,6}\s+\**)(?:(?:the|general|global|hard|tool) )?rules:?\**:?\s*#*",
     re.IGNORECASE,
 )
-LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
-_BULLET = re.compile(r"\s*(?:[-*+]|[0-9]+[.)])\s+(.*)")
-_HEADING = re.compile(r"#{1,6}\s")
-_RULES_HEADING = re.compile(r"#{1,6}\s+\**rules:?\**:?\s*#*", re.IGNORECASE)
 # A label that is misspelt, lacks its bold or holds the whole line.
-_LOOSE_LOOP = re.compile(
+LOOSE_LOOP = re.compile(
     r"\**for[ -]?(?:each|every)(?:\**:|\*\*)\**(.*)|\*\*for[ -]?(?:each|every) (.*)", re.IGNORECASE
 )
-_LOOP_LABELS = ("for each", "foreach", "for every")
+LOOP_LABELS = ("for each", "foreach", "for every")
+# Other ways to write a label, which language 2 accepts.
+LABEL_WORDINGS = {
+    **dict.fromkeys(("tool", "tools used", "required tools"), "tools"),
+    **dict.fromkeys(("expected outputs", "output", "outputs"), "expected output"),
+    **dict.fromkeys(("next step", "next steps"), "next"),
+}
 
 
 class UnreadableSop(UsageError):
@@ -48,27 +58,29 @@ def read_sop(path: Path) -> Sop:
     return parse_sop(read_text(path, LARGEST_SOP), path)
 
 
-def parse_sop(text: str, path: Path) -> Sop:
-    """Parse a whole SOP. `path` is for messages, and names an SOP that has no front matter."""
+def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
+    """Parse a whole SOP. `path` is for messages, and names an SOP that has no front matter.
+
+    A `recorded` text is a run folder's copy, whose steps are those that the run had, however it read them.
+    """
     try:
-        front, lines = _front_matter(text.split("\n"))
+        front, raw, start = _front_matter(text.split("\n"))
         language = _language(front.get("language", "1"))
-        lines, section = _rules_first(lines) if language > 1 else (lines, [])
-        preamble, written = _split(lines, _STEP_HEADING, language)
-        if not written:
-            preamble, written = _split(lines, _LOOSE_HEADING, language)
-        elif written[0].number > 1:
-            _refuse_stray_heading(lines, written[0])
+        lines = markdown_lines(raw, start, recorded=recorded)
         _refuse_unclosed_quote(lines)
+        headings = standard_headings(lines) if recorded else step_headings(lines)
+        section: list[Line] = []
+        if language > 1:
+            lines = _without_comments(lines)
+            section = rules_section(lines, {heading.line for heading in headings})
+            lines = _rules_first(lines, section, headings[0].line) if section and headings else lines
+        preamble, written = _split(lines, headings, language)
         outputs = {normalize_name(output.name) for step in written for output in step.outputs}
-        bullets = (
-            item for _, item in _items("", [line for line in section if not _HEADING.match(line.text)])
-        )
-        rules = tuple(filter(None, (read_rule(item, outputs) for item in bullets)))
+        rules = tuple(filter(None, (read_rule(item, outputs) for item in bullets(section))))
         if not written and not rules:
             hint = (
                 ", or put `language: 2` in the front matter of a file of Rules"
-                if _rules_first(lines)[1] and language == 1
+                if rules_section(lines) and language == 1
                 else ""
             )
             raise SopSyntaxError(
@@ -92,15 +104,32 @@ def parse_sop(text: str, path: Path) -> Sop:
 
 def steps_in(text: str, language: int = 1) -> list[Step]:
     """Return the steps that any text quotes, numbered as their headings are."""
-    return _split(markdown_lines(text.split("\n")), _STEP_HEADING, language)[1]
+    lines = markdown_lines(text.split("\n"))
+    return _split(lines, standard_headings(lines), language)[1]
 
 
-def markdown_lines(raw: Sequence[str], start: int = 1) -> list[Line]:
+def markdown_lines(raw: Sequence[str], start: int = 1, *, recorded: bool = False) -> list[Line]:
     """Number the lines, and mark as quoted those in a code fence or an HTML comment."""
     tokens = _markdown().parse("\n".join(text.replace("\r", " ") for text in raw))
-    spans = (token.map for token in tokens if token.map and token.type in ("fence", "html_block"))
-    quoted = {index for span in spans for index in range(*span)}
-    return [Line(start + index, text.rstrip(), index in quoted) for index, text in enumerate(raw)]
+    spans = [
+        (token.type, token.map) for token in tokens if token.map and token.type in ("fence", "html_block")
+    ]
+    quoted = {index for _, span in spans for index in range(*span)}
+    fenced = {index for kind, span in spans if kind == "fence" for index in range(*span)}
+    # Markdown knows only comments that start a line, but a writer may open one anywhere.
+    text = "\n".join("" if index in fenced else each for index, each in enumerate(raw))
+    end = 0 if recorded else text.rfind("-->") + len("-->")
+    marked = _COMMENT.sub(lambda found: found[1] or "\0" + "\n\0" * found[0].count("\n"), text[:end])
+    shown = (marked + text[end:]).split("\n")
+    return [
+        Line(
+            start + index,
+            each.rstrip(),
+            index in quoted or shown[index].startswith("\0"),
+            shown[index].replace("\0", "").rstrip() if "\0" in shown[index] else None,
+        )
+        for index, each in enumerate(raw)
+    ]
 
 
 @cache
@@ -129,10 +158,11 @@ def split_blocks(body: Sequence[Line]) -> list[tuple[str, list[Line]]]:
     return blocks
 
 
-def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[Line]]:
+def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[str], int]:
+    """Return the front matter's fields, the lines after it, and the number of the first of those."""
     first = next((i for i, text in enumerate(raw) if text.strip()), 0)
     if raw[first].strip() != "---":
-        return {}, markdown_lines(raw)
+        return {}, raw, 1
     end = next((i for i in range(first + 1, len(raw)) if raw[i].strip() == "---"), None)
     if end is None:
         raise SopSyntaxError(first + 1, "the front matter is not closed. End it with a line of `---`")
@@ -143,7 +173,7 @@ def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[Line]]:
     if not isinstance(front, dict):
         raise SopSyntaxError(first + 2, "the front matter is not valid YAML. Write `name: value` lines")
     fields = {name: value for name, value in front.items() if isinstance(value, str)}
-    return fields, markdown_lines(raw[end + 1 :], start=end + 2)
+    return fields, raw[end + 1 :], end + 2
 
 
 def _version(written: str) -> int:
@@ -158,38 +188,47 @@ def _language(written: str) -> int:
     return int(written)
 
 
-def _rules_first(lines: list[Line]) -> tuple[list[Line], list[Line]]:
-    """Return the lines with any Rules moved before the steps, where every mode shows them, and the Rules."""
-    rest: list[Line] = []
-    section: list[Line] = []
-    level, first_step, is_late = 0, None, False
+def rules_section(lines: Sequence[Line], steps: Container[int] = ()) -> list[Line]:
+    """Return the lines under each Rules heading, with the heading. `steps` has the lines that head steps."""
+    section, level = [], 0
     for line in lines:
-        is_step = not line.quoted and bool(_STEP_HEADING.match(line.text) or _LOOSE_HEADING.match(line.text))
         depth = len(line.text.split()[0]) if not line.quoted and _HEADING.match(line.text) else 0
-        if depth and _RULES_HEADING.fullmatch(line.text):
-            level, is_late = depth, is_late or first_step is not None
-        elif is_step or 0 < depth <= level:
+        if line.number in steps:
             level = 0
-        if is_step and first_step is None:
-            above = [index for index, earlier in enumerate(rest) if earlier.text][-1:]  # as in `## Steps`
-            first_step = above[0] if above and _HEADING.match(rest[above[0]].text) else len(rest)
-        (section if level else rest).append(line)
-    if not is_late:
-        return lines, section
-    return [*rest[:first_step], *section, Line(section[-1].number, ""), *rest[first_step:]], section
+        elif depth and _RULES_HEADING.fullmatch(line.text):
+            level = depth
+        elif 0 < depth <= level:
+            level = 0
+        if level:
+            section.append(line)
+    return section
 
 
-def _split(lines: list[Line], heading: re.Pattern[str], language: int) -> tuple[str, list[Step]]:
+def _without_comments(lines: list[Line]) -> list[Line]:
+    """Return the lines as a model is to see them, so that it cannot follow what is commented out."""
+    kept = (line for line in lines if line.uncommented != "")
+    return [line if line.uncommented is None else Line(line.number, line.uncommented) for line in kept]
+
+
+def _rules_first(lines: list[Line], section: list[Line], first_step: int) -> list[Line]:
+    """Return the lines with the Rules moved before the step on this line, where every mode shows them."""
+    if section[-1].number < first_step:
+        return lines
+    moved = {line.number for line in section}
+    rest = [line for line in lines if line.number not in moved]
+    place = next(index for index, line in enumerate(rest) if line.number == first_step)
+    above = [index for index in range(place) if rest[index].text][-1:]  # as in `## Steps`
+    place = above[0] if above and _HEADING.match(rest[above[0]].text) else place
+    return [*rest[:place], *section, Line(section[-1].number, ""), *rest[place:]]
+
+
+def _split(lines: list[Line], headings: list[Heading], language: int) -> tuple[str, list[Step]]:
     """Return the text before the first step, and the steps as they are numbered there."""
-    headings = [
-        (index, match)
-        for index, line in enumerate(lines)
-        if not line.quoted and (match := heading.match(line.text))
-    ]
-    bounds = [index for index, _ in headings] + [len(lines)]
+    places = {line.number: index for index, line in enumerate(lines)}
+    bounds = [places[heading.line] for heading in headings] + [len(lines)]
     parsed = [
-        _step(int(match[1]), match[2].strip(), lines[index].number, lines[index + 1 : end], language)
-        for (index, match), end in zip(headings, bounds[1:], strict=True)
+        _step(heading.number or 0, heading.title, heading.line, lines[index + 1 : end], language)
+        for heading, (index, end) in zip(headings, pairwise(bounds), strict=True)
     ]
     # A Next line is read last, since a word in it may name any step's output.
     outputs = {normalize_name(output.name) for step, _ in parsed for output in step.outputs}
@@ -200,17 +239,10 @@ def _split(lines: list[Line], heading: re.Pattern[str], language: int) -> tuple[
     return "\n".join(line.text for line in lines[: bounds[0]]).strip(), steps
 
 
-def _refuse_stray_heading(lines: list[Line], first: Step) -> None:
-    """Refuse a step headed unlike the rest: it would pass for preamble, with no tools expected."""
-    for line in lines:
-        if line.number < first.line and not line.quoted and _LOOSE_HEADING.match(line.text):
-            raise SopSyntaxError(line.number, "this step's heading is unlike the others. Start it with `###`")
-
-
 def _refuse_unclosed_quote(lines: list[Line]) -> None:
     """Refuse a fence or comment that runs to the end of the file and so hides steps or blocks."""
     tail = list(takewhile(lambda line: line.quoted, (line for line in reversed(lines) if line.text)))
-    hides = any(_STEP_HEADING.match(line.text) or LABEL.match(line.text) for line in tail)
+    hides = any(STANDARD.match(line.text) or LABEL.match(line.text) for line in tail)
     if hides and markdown_lines([*(line.text for line in reversed(tail)), "end"])[-1].quoted:
         raise SopSyntaxError(tail[-1].number, "this code fence or comment is never closed. Close it")
 
@@ -274,14 +306,14 @@ def _step(
     position: int, title: str, heading_line: int, lines: list[Line], language: int
 ) -> tuple[Step, list[Line]]:
     """Return a step without its branches, and its Next lines."""
-    items = [item for label, block in split_blocks(lines) for item in _items(label, block)]
+    items = step_items(lines, language)
 
     def under(*labels: str) -> list[Line]:
         return [item for name, item in items if name in labels]
 
-    loose = {item: m for _, item in items if (m := _LOOSE_LOOP.fullmatch(item.text))}
+    loose = {item: m for _, item in items if (m := LOOSE_LOOP.fullmatch(item.text))}
     loops = [
-        *under(*_LOOP_LABELS)[:1],
+        *under(*LOOP_LABELS)[:1],
         *(Line(i.number, (m[1] or m[2] or "").strip(" *:")) for i, m in loose.items()),
     ]
     if language > 1 and len(loops) > 1:
@@ -301,6 +333,18 @@ def _step(
     return step, under("next")
 
 
+def step_items(body: Sequence[Line], language: int) -> list[tuple[str, Line]]:
+    """Return a step's bullets and paragraphs, each on one line and with the label that it stands under."""
+    wordings = LABEL_WORDINGS if language > 1 else {}
+    return [item for label, block in split_blocks(body) for item in _items(wordings.get(label, label), block)]
+
+
+def bullets(section: Sequence[Line]) -> list[Line]:
+    """Return the bullets and paragraphs of a section that is no step, each on one line."""
+    blanked = [Line(line.number, "") if _HEADING.match(line.text) else line for line in section]
+    return [item for _, item in _items("", blanked)]
+
+
 def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
     """Return a block's bullets and paragraphs, each on one line and with its label."""
     items: list[tuple[str, Line]] = []
@@ -311,7 +355,7 @@ def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
         elif match := LABEL.match(line.text):
             if continues := bool(match[2].strip()):
                 items.append((label, Line(line.number, match[2])))
-        elif match := _BULLET.match(line.text):
+        elif match := BULLET.match(line.text):
             items.append((label, Line(line.number, match[1])))
             continues = True
         elif continues:
@@ -322,4 +366,6 @@ def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
                 label = ""  # a paragraph after a block ends it
             items.append((label, line))
             continues = True
-    return ((name, Line(item.number, " ".join(item.text.split()))) for name, item in items)
+    for name, item in items:
+        text = _OPEN_COMMENT.sub(r"\1", item.text) if "<!--" in item.text else item.text
+        yield name, Line(item.number, " ".join(text.split()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pydantic_core import from_json
 
+from sopeval.core.answers import unwrapped
 from sopeval.core.values import Json, normalize_name, number, structure, values_equal
 from sopeval.sop.model import Output
 
@@ -118,7 +119,8 @@ def _fitted(output: Output, written: str) -> Json:
     written = _JOINING.sub("", written.strip(_DECORATION + "\n")).rstrip(_DECORATION + ",;.")
     if output.labels and not is_of_type(output, written):
         before = _REMARK.split(written, maxsplit=1)[0]  # "paid or unpaid" has no such break, and is no label
-        return before if is_of_type(output, before) else written
+        readings = (before, unwrapped(written), unwrapped(before))
+        return next((each for each in readings if is_of_type(output, each)), written)
     if output.kind in ("number", "yes/no") and (word := _FIRST_WORD.match(written)):
         first = word[0].strip(_DECORATION + "$%").rstrip(".")
         grouped = re.match(r"\$?-?[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?", written)

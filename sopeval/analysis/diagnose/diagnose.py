@@ -71,7 +71,7 @@ class Diagnosis:
 def recorded_sops(trials: Trials) -> dict[str, Sop]:
     """Return each domain's SOP as the runs' manifests hold it."""
     return {
-        name: parse_sop(entry.sop, folder)
+        name: parse_sop(entry.sop, folder, recorded=True)
         for folder, manifest in trials.manifests.items()
         for name, entry in manifest.domains.items()
         if entry.sop

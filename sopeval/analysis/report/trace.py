@@ -11,7 +11,7 @@ from typing import Literal
 
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.tables.base import Unit
-from sopeval.core.answers import pick_fields
+from sopeval.core.answers import is_correct, pick_fields
 from sopeval.core.records import (
     HARNESS_TOOLS,
     REPORT_STEP,
@@ -155,7 +155,7 @@ def _ending(trial: Trial) -> Iterator[Event]:
         note = ""
         if name in expected:
             # The record's score stands, since another harness may match answers in its own way.
-            right = trial.correct or (name in answer and values_equal(answer[name], expected[name]))
+            right = trial.correct or is_correct(answer, {name: expected[name]}, trial.answer_types)
             mark = "good" if right else "bad"
             note = "correct" if right else f"expected {to_text(expected[name])}"
         yield Event("answer", name, given if name in answer else "(no answer)", "", mark, note, ENDING)

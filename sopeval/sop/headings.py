@@ -1,0 +1,198 @@
+"""Find an SOP's step headings. A line that looks like one is a step, clearly no step, or refused."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sopeval.sop.grammar import SopSyntaxError
+from sopeval.sop.model import Line
+
+STANDARD = re.compile(r"###\s+(?:step\s+)?([0-9]{1,6})\s*[:.)](?![0-9])(.*)", re.IGNORECASE)
+# At any level, in bold or bare. In a file with no standard heading, each of these is a step.
+_WORDED = re.compile(
+    r"(?:#{1,6}\s+)?(?:\*\*)?step\s+([0-9]{1,6})\s*(?:[:.)\u2013\u2014-](?![0-9])|$)(?:\*\*)?(.*?)(?:\*\*)?$",
+    re.IGNORECASE,
+)
+_WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
+_ROMAN = ("i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix", "x", "xi", "xii")
+_SPELLED = {word: number for words in (_WORDS, _ROMAN) for number, word in enumerate(words, 1)}
+_MARKED = re.compile(r"[\s>\ufeff\u200b]*(?:[-*] )?(?:(#{1,6})(?!#)|<h([1-6])[^>]*>)(.*)", re.IGNORECASE)
+_NUMBERED = re.compile(
+    r"[\W_]{0,12}?(?P<word>step[\s#*_.-]{0,4}(?:no\.? ?)?)?"
+    rf"(?P<number>[0-9]{{1,6}}(?![0-9])|(?:{'|'.join(_SPELLED)})\b)(?P<part>(?:\.[0-9]+)+|[a-z]\b)?(?![^\W_])"
+    r"(?: of [0-9]+)?[\s*_]*(?P<mark>\\?[:.)\]|\u2013\u2014\uff0e\uff1a\u20e3\ufe0f-]+)?(?P<title>.*)",
+    re.IGNORECASE,
+)
+_STRUCK = re.compile(r"\s*(?:<!--|\[//\]: # \()\s*(#.*)(?:-->|\))|(#+\s*)(?:~~|<!--)(.*)(?:~~|-->)")
+_UNDERLINE = re.compile(r"={3,}|-{3,}")
+_MARKUP = re.compile(r"\s*\*\*(tools|expected output|next)(?::\*\*|\*\*:)", re.IGNORECASE)
+_PHASE = re.compile(r"\b(?:phase|part|stage|section)\b", re.IGNORECASE)
+_NO_STEPS = re.compile(r"examples?|troubleshooting|faq|appendix.*|overview|parameters", re.IGNORECASE)
+_LONGEST_HEADING = 500
+
+
+@dataclass
+class Heading:
+    """A heading, or a line that is dressed as one."""
+
+    index: int
+    line: int
+    level: int
+    """0 for a line that is bold or bare."""
+    title: str
+    number: int | None = None
+    says_step: bool = False
+    is_punctuated: bool = False
+    is_part: bool = False
+    """True for a number such as 2.1 or 2a."""
+    is_struck: bool = False
+    labels: set[str] = field(default_factory=set)
+    """The markup between it and the next heading."""
+
+
+def standard_headings(lines: Sequence[Line]) -> list[Heading]:
+    """Return the headings that are written as `Step.text` writes them."""
+    return _matching(lines, STANDARD)
+
+
+def step_headings(lines: Sequence[Line]) -> list[Heading]:
+    """Return the headings that start steps. Raises SopSyntaxError at one that may or may not."""
+    plain = {each.index: each for each in standard_headings(lines) or _matching(lines, _WORDED)}
+    headings: list[Heading] = []
+    for index, line in enumerate(lines):
+        if heading := plain.get(index) or _read(lines, index):
+            headings.append(heading)
+        elif headings and not line.quoted and (markup := _MARKUP.match(line.text)):
+            headings[-1].labels.add(markup[1].casefold())
+    sure = list(plain.values()) or _likeliest(headings)
+    steps = _with_strays(headings, sure) if sure else []
+    _refuse_second_sop(headings, steps)
+    return steps
+
+
+def _matching(lines: Sequence[Line], pattern: re.Pattern[str]) -> list[Heading]:
+    matches = ((index, line, pattern.match(line.text)) for index, line in enumerate(lines) if not line.quoted)
+    return [
+        Heading(index, line.number, len(line.text) - len(line.text.lstrip("#")), m[2].strip(), int(m[1]))
+        for index, line, m in matches
+        if m
+    ]
+
+
+def _read(lines: Sequence[Line], index: int) -> Heading | None:
+    line = lines[index]
+    if not line.text or len(line.text) > _LONGEST_HEADING:
+        return None
+    struck = _STRUCK.fullmatch(line.text)
+    if line.quoted and not (struck and struck[1]):
+        return None
+    text, level = "".join(filter(None, struck.groups())) if struck else line.text, 0
+    is_apart = index == 0 or not lines[index - 1].text
+    if marked := _MARKED.match(text):
+        text, level = re.sub(r"</h[1-6]>$|\s#+$", "", marked[3]), len(marked[1] or "") or int(marked[2])
+    elif is_apart and index + 1 < len(lines) and _UNDERLINE.fullmatch(lines[index + 1].text):
+        level = 1 if lines[index + 1].text[0] == "=" else 2
+    found = _NUMBERED.match(text := text.strip())
+    if found and not (found["number"].isdigit() or found["word"] or found["mark"] in (".", ")")):
+        found = None
+    if found is None:
+        return Heading(index, line.number, level, text.strip("*_: ")) if level and not struck else None
+    is_bold = bool(re.fullmatch(r"(\*\*|__)[^*]+\1:?", text))
+    is_worded = (
+        found["word"] and found["mark"] and re.match(r"\*\*|__" + "|s" * is_apart, text, re.IGNORECASE)
+    )
+    if not (level or is_bold or is_worded):
+        return None
+    number = int(found["number"]) if found["number"].isdigit() else _SPELLED[found["number"].casefold()]
+    title = found["title"].replace("**", "").strip(" \t_*")
+    traits = (found["word"], found["mark"], found["part"], struck)
+    return Heading(index, line.number, level, title, number, *map(bool, traits))
+
+
+def _likeliest(headings: list[Heading]) -> list[Heading]:
+    """Return the numbered headings of the level that has most markup, where none is written plainly."""
+    numbered = [each for each in headings if each.number is not None and not (each.is_part or each.is_struck)]
+    votes = Counter(each.level for each in numbered if each.labels)
+    votes = votes or Counter(each.level for each in numbered if each.says_step or each.level == 3)
+    return [each for each in numbered if votes and each.level == votes.most_common(1)[0][0]]
+
+
+def _with_strays(headings: list[Heading], sure: list[Heading]) -> list[Heading]:
+    """Return the sure steps, with each other heading that has the number of a missing step."""
+    steps: list[Heading] = []
+    ahead, level = sure[::-1], sure[0].level or 3
+    counts: dict[int, int] = {}  # the last number at each level that counts for itself, as sub-steps do
+    labels: set[str] = set()  # the markup that the open step has so far
+    is_open = False
+    for heading in headings:
+        last = (steps[-1].number or 0) if steps else 0
+        is_gap = bool(ahead) and (ahead[-1].number or 0) > last + 1
+        is_whole = heading.number is not None and not (heading.is_part or heading.is_struck)
+        is_next = is_whole and heading.number == last + 1
+        goes_on = is_whole and heading.number == counts.get(heading.level, -2) + 1
+        is_late = not ahead and not goes_on and (is_open or heading.labels or heading.says_step)
+        if ahead and heading is ahead[-1]:
+            ahead.pop()
+        elif is_next and is_gap and goes_on:
+            raise _unclear(heading, last)
+        elif not (is_next and (is_gap or is_late or (not ahead and not goes_on and heading.level < level))):
+            is_counting = goes_on or (is_whole and heading.number == 1)
+            if is_counting:
+                counts[heading.level] = heading.number or 0
+            is_inner = not 0 < heading.level <= level and not (is_gap and heading.labels & labels)
+            is_sub_step = is_open and is_inner and (is_counting or not (heading.level and heading.says_step))
+            if not is_sub_step and _may_be_step(heading, last, labels, is_counting, is_open, is_gap, level):
+                raise _unclear(heading, last)
+            is_open &= not 0 < heading.level < min(level, 3)
+            labels |= heading.labels
+            continue
+        steps.append(heading)
+        labels, is_open = set(heading.labels), True
+    return steps
+
+
+def _may_be_step(
+    heading: Heading, last: int, labels: set[str], is_counting: bool, is_open: bool, is_gap: bool, level: int
+) -> bool:
+    """True if a heading that is out of sequence would take a step's markup, or its name, into other text."""
+    if heading.number is None:
+        is_sibling = is_open and heading.level == level
+        return bool(heading.labels) and (is_gap or (is_sibling and bool(heading.labels & labels)))
+    if heading.number == last and is_open:
+        return bool(heading.labels & labels)
+    if heading.labels:
+        return is_open or not last or heading.number > last
+    is_named = heading.says_step or (heading.level == level and heading.is_punctuated and not heading.is_part)
+    return is_open and is_named and heading.number > last and not (is_counting or heading.is_struck)
+
+
+def _unclear(heading: Heading, last: int) -> SopSyntaxError:
+    if heading.is_struck:
+        return SopSyntaxError(
+            heading.line, "this heading is struck out, but its step is not. Put all of it inside <!-- -->"
+        )
+    return SopSyntaxError(
+        heading.line,
+        "this heading may or may not start a step. "
+        f"If it does, write `### {last + 1}. Name` and renumber the rest; if not, write `#### Name`",
+    )
+
+
+def _refuse_second_sop(headings: list[Heading], steps: list[Heading]) -> None:
+    """Refuse steps that start again from 1 under a new title, or in a section such as Examples."""
+    starts = {step.index for step in steps}
+    title: Heading | None = None
+    for heading in (each for each in headings if steps and each.index > steps[0].index):
+        if heading.index not in starts:
+            is_title = heading.level == 1 and steps[0].level != 1 and not _PHASE.search(heading.title)
+            is_other = heading.level == 2 and _NO_STEPS.fullmatch(heading.title)
+            title = title or (heading if is_title or is_other else None)
+        elif title and heading.number == 1:
+            raise SopSyntaxError(
+                heading.line,
+                f"the steps start again from 1 under {title.title[:60]!r}. Give a second procedure a file "
+                "of its own, or number these steps on from the last, or take their numbers out",
+            )
+        else:
+            title = None
