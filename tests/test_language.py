@@ -1,5 +1,6 @@
 """Language 2: its conditions, rules and loops, as they are written and as they are read."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -184,3 +185,70 @@ def test_which_calls_break_a_rule(rule, calls, breaking):
     for call in calls:
         monitor.observe(call, {"caller": "ann"})
     assert [(each.rule, each.call) for each in monitor.finish()] == [(rule, place) for place in breaking]
+
+
+def meaning(rule):
+    return [replace(each, text="") for each in parse(f"## Rules\n- {rule}").rules]
+
+
+@pytest.mark.parametrize(
+    ("rule", "rewordings"),
+    [
+        (
+            "Before `a`, call `b` with the same `id`.",
+            [
+                "You MUST always call the `b` tool with the same `id` before calling `a`, because I say so.",
+                "`b` must be called before `a`, for the same `id`.",
+                "Never call `a` without first calling `b` with the same `id`.",
+                "Before each call to `a()`, the agent must first invoke `b` on the same `id`",
+                "Only call `a` after `b` with the same `id`.",
+            ],
+        ),
+        ("Never call `a`.", ["**Do not** ever use `a`.", "`a` MUST NOT be called.", "MUST NOT call `a`."]),
+        (
+            "Call `a` at most once for each `id`.",
+            ["Call `a` only once per `id`.", "`a` may only be called once per `id`."],
+        ),
+        ("Call `a` only if `b.x` is `1`.", ["You may only call `a` when `b.x` equals 1."]),
+    ],
+)
+def test_a_rule_may_be_reworded(rule, rewordings):
+    assert [meaning(each) for each in rewordings] == [meaning(rule)] * len(rewordings)
+
+
+def test_one_line_may_forbid_several_tools():
+    assert [rule.tool for rule in meaning("Never call `a`, `b` or `c`.")] == ["a", "b", "c"]
+
+
+def test_tools_outputs_and_loops_may_be_reworded():
+    (step,) = parse(
+        "### 1. A\nFor each `x` in `xs`:\n\n**Tool:** either `a`, `b` or `c`\n\n**Outputs:**\n"
+        "- `n` (integer, from `a`)\n- `d` (one of yes, no; answer)\n- `s` (list of text, answer)\n\n"
+        "**Next step:** If `n` is 1: repeat step 1, up to twice."
+    ).steps
+    assert (step.loop.source, step.tools[0].names, step.branches[0].limit) == ("xs", ("a", "b", "c"), 2)
+    assert [(o.kind, o.tool, o.is_answer) for o in step.outputs] == [
+        ("number", "a", False),
+        ("one of", None, True),
+        ("list", None, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "## Rules\n- `refund` requires `get_order`.",
+        "## Rules\n- `wipe` is forbidden.",
+        "## Rules\n- Before `a`, call `b`, `c`.",
+        "## Rules\n- Before `a`, call `b` and `c`.",
+        "### 1. A\n**Next:** If `a` is `5` or more, finish.",
+        "### 1. A\n**Next:** If `a` is `x` or missing, finish.",
+        "### 1. A\n**Next:** If `a` is in progress, finish.",
+        "### 1. A\n**Tools:** get_order",
+        "### 1. A\n**Tools:** `a` and/or `b`",
+        "### 1. A\n**Expected Output:** `a` (lst)",
+    ],
+)
+def test_what_could_be_misread_is_refused(text):
+    with pytest.raises(UsageError, match="line 5: "):
+        parse(text)

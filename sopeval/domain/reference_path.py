@@ -126,7 +126,7 @@ class _RealTools(Oracle):
     ) -> None:
         super().__init__(rules, {spec.name: spec for spec in environment.specs})
         self._environment, self._row, self._timeouts = environment, row, timeouts
-        self._tested = sop.tested_tools
+        self._tested = sop.tested_tools | {tool for rule in sop.rules for tool in rule.tools_read}
         self.results: list[tuple[str, Json]] = []
         self.from_row: set[tuple[int, str]] = set()
         """The step and name of each output that the row gave."""

@@ -17,6 +17,11 @@ _EITHER = re.compile(r"`[^`]+`(?:,? or `[^`]+`)+(\s*\(optional\))?|`[^`]+`(\s*\(
 _OUTPUT = re.compile(r"`([^`]+)`\s*\(((?:[^()]|\([^()]*\))*)\)\s*:?(.*)")
 _SOURCE = re.compile(r"from\s+`([^`]+)`", re.IGNORECASE)
 _PLAIN_KINDS = ("text", "number", "yes/no", "list")
+_KIND_WORDINGS = {
+    **dict.fromkeys(("string", "date", "time"), "text"),
+    **dict.fromkeys(("integer", "decimal"), "number"),
+    **dict.fromkeys(("boolean", "true/false", "yes or no"), "yes/no"),
+}
 
 # Language 1's Next lines.
 _VALUE = r"(?:`([^`]*)`|([^\s,`]+))"
@@ -55,6 +60,11 @@ _OPERATOR = "|".join(map(re.escape, sorted(_OPERATORS, key=len, reverse=True)))
 _SUBJECT = re.compile(rf"`([^`]+)` ({_OPERATOR})(?![\w=]):? ?", re.IGNORECASE)
 _OPERAND = re.compile(r"""`([^`]*)`|["“]([^"”]*)["”]|(?!(?:and|or|not|then)\b)([^\s,`()]+)""", re.IGNORECASE)
 _NEXT_OPERAND = re.compile(rf"(?:,? or |, )(?!`[^`]+` (?:{_OPERATOR})(?!\w)|\(|or |and )", re.IGNORECASE)
+# After `or`, these words are a test of their own, as in "is `5` or more".
+_NO_OPERAND = re.compile(
+    r"(?:more|less|fewer|higher|lower|greater|above|below|over|under|later|earlier|missing|empty|blank|absent)\b",
+    re.IGNORECASE,
+)
 _AND, _OR = (re.compile(rf",? {word} ", re.IGNORECASE) for word in ("and", "or"))
 _FIELD = re.compile(r"[A-Za-z_][\w-]*(?:\.[^.\s@/][^.@/]*)+")
 
@@ -63,8 +73,9 @@ _COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight
 _TIMES = rf"(?:(?P<once>once|twice)|`?(?P<count>[0-9]{{1,9}}|{'|'.join(_COUNTS)})`? (?:more )?times?)"
 _AT_MOST = rf"(?:at most|up to|no more than) {_TIMES}"
 _LOOPING_BRANCH = re.compile(
-    r"(?:(?:(?:otherwise|else),? )?(?:if|when) (?P<tests>.+?),? (?:then )?|(?:otherwise|else),? )?(?:"
-    r"(?:(?:go|go back|go on|return|skip|jump|continue|proceed) to step `?(?P<target>[0-9]{1,6})`?"
+    r"(?:(?:(?:otherwise|else),? )?(?:if|when) (?P<tests>.+?)[,:]? (?:then )?|(?:otherwise|else)[,:]? )?(?:"
+    r"(?:(?:(?:go|go back|go on|return|skip|jump|continue|proceed) to|repeat(?: from)?)"
+    r" step `?(?P<target>[0-9]{1,6})`?"
     rf"|(?P<again>(?:repeat|retry)(?: this step| the step)?))(?:,? \(?{_AT_MOST}\)?)?"
     r"|(?P<onward>(?:go|go on|move on|skip|continue) (?:to|with) the next (?:item|`[^`]+`))"
     rf"|(?:finish|stop|end)(?: with {_SETTINGS})?)",
@@ -76,36 +87,53 @@ _LOOP = re.compile(
     r"(?:(?: to | through | and | ?[-\u2013] ?)(?:step )?(?P<last>[0-9]{1,6}))?)\)?)?",
     re.IGNORECASE,
 )
-_MUST = r"(?:you must |always )?(?:first |also )?"
-_CALL = r"(?:call|use|run) "
-_TARGET = r"(?:calling |you call |every |each |any )?`(?P<tool>[^`]+)`"
-_OTHERS = r"(?P<others>`[^`]+`(?:(?:,? or |, )`[^`]+`)*)"
+# A rule is first put in plain words, so that few patterns need to follow.
+_PLAINER = [
+    (re.compile(pattern, re.IGNORECASE), plain)
+    for pattern, plain in (
+        (r",? (?:because|since|so that) [^`]*$", ""),
+        (r"(?:\bthe )?(?:\btool )?`([\w.-]+)(?:\(\))?`(?: tool\b)?", r"`\1`"),
+        (r"^(`[^`]+`) (?:must|may|shall) (not |never |only |always )?be (?:called|used)", r"\2call \1"),
+        (r"(^|, )(?:(?:you|the agent) )?(?:must|may|shall) ", r"\1"),
+        (r"^(?:do not|don't|not|never)(?: ever)? ", "never "),
+        (r"\b(?:use|run|invoke) (?=`)", "call "),
+        (r"\b(?:(?:always|first|also) )+(?=call)", ""),
+        (
+            r"\b(before|after|without) (?:(?:first )?calling|using|you call"
+            r"|(?:every|each|any)(?: call to)?) ",
+            r"\1 ",
+        ),
+        (r"^only call (`[^`]+`) ", r"call \1 only "),
+        (r"^(call `[^`]+`) (?:only (once|twice)|(once|twice) only)", r"\1 at most \2\3"),
+        (r"` first$", "`"),
+    )
+]
+_TARGET = r"`(?P<tool>[^`]+)`"
+_OTHERS = r"(?:either )?(?P<others>`[^`]+`(?:(?:,? or |, )`[^`]+`)*)"
 _NAMES = r"(?P<same>`[^`]+`(?:(?:,? and |, )(?:the same )?`[^`]+`)*)"
-_SAME = rf"(?: (?:with|for|on) the same {_NAMES})?"
-_PER = rf"(?: (?:for each|per) {_NAMES})?"
+_SAME = rf"(?:,? (?:with|for|on) the same {_NAMES})?"
+_PER = rf"(?: (?:for each|for the same|per) {_NAMES}| per conversation)?"
 _RULES = [
     (kind, re.compile(pattern, re.IGNORECASE))
     for kind, pattern in (
-        ("before", rf"before {_TARGET},? {_MUST}{_CALL}{_OTHERS}{_SAME}(?: first)?"),
-        ("before", rf"{_MUST}{_CALL}{_OTHERS}{_SAME},? before {_TARGET}"),
-        ("before", rf"{_MUST}{_CALL}{_OTHERS} before {_TARGET},?{_SAME}"),
-        ("before", rf"{_CALL}{_TARGET} only after (?:calling )?{_OTHERS}{_SAME}"),
-        ("after", rf"after {_TARGET},? {_MUST}{_CALL}{_OTHERS}{_SAME}"),
-        ("after", rf"{_MUST}{_CALL}{_OTHERS}{_SAME},? after {_TARGET}"),
-        ("never", rf"(?:never|do not|don't|you must not|you must never) {_CALL}{_TARGET}"),
-        ("at most", rf"(?:you may |you must )?{_CALL}{_TARGET} {_AT_MOST}{_PER}"),
-        (
-            "at most",
-            rf"(?:never|do not|you must not) {_CALL}{_TARGET} more than {_TIMES}{_PER}",
-        ),
-        ("only if", rf"(?:you may |you must )?{_CALL}{_TARGET} only (?:if|when) (?P<tests>.+)"),
-        ("only if", rf"only {_CALL}{_TARGET} (?:if|when) (?P<tests>.+)"),
-        ("only if", rf"(?:never|do not|don't|you must not) {_CALL}{_TARGET} unless (?P<tests>.+)"),
+        ("before", rf"before {_TARGET},? call {_OTHERS}{_SAME}"),
+        ("before", rf"call {_OTHERS}{_SAME},? before {_TARGET}"),
+        ("before", rf"call {_OTHERS} before {_TARGET}{_SAME}"),
+        ("before", rf"call {_TARGET} only after {_OTHERS}{_SAME}"),
+        ("before", rf"never call {_TARGET} (?:before|without) {_OTHERS}{_SAME}"),
+        ("after", rf"after {_TARGET},? call {_OTHERS}{_SAME}"),
+        ("after", rf"call {_OTHERS}{_SAME},? after {_TARGET}"),
+        ("after", rf"call {_OTHERS} after {_TARGET}{_SAME}"),
+        ("never", r"never call (?P<tools>`[^`]+`(?:(?:,? n?or |, )`[^`]+`)*)"),
+        ("at most", rf"call {_TARGET} {_AT_MOST}{_PER}"),
+        ("at most", rf"never call {_TARGET} more than {_TIMES}{_PER}"),
+        ("only if", rf"call {_TARGET},? only (?:if|when) (?P<tests>.+)"),
+        ("only if", rf"never call {_TARGET},? unless (?P<tests>.+)"),
     )
 ]
 _LIKE_A_RULE = re.compile(
-    r"\b(?:call|use|run|invoke)(?:s|ing)? (?:`|\w+_\w)|^(?:before|after) `"
-    r"|` (?:only|at most|must be called)\b|^never call \S+$",
+    r"\b(?:call|use|run|invoke)(?:s|ing)? (?:to )?(?:`|\w+_\w)|^(?:before|after|never) (?:`|\w+_\w)"
+    r"|` (?:only|at most|requires|is (?:forbidden|prohibited|not allowed))\b|\bbe called\b|^never call \S+$",
     re.IGNORECASE,
 )
 
@@ -119,23 +147,39 @@ class SopSyntaxError(Exception):
 
 def read_tools(item: Line, language: int) -> Iterator[ToolUse]:
     """Parse a Tools line. In language 2, tools joined by `or` are one use."""
-    for match in (_TOOL if language == 1 else _EITHER).finditer(item.text):
+    text = item.text if language == 1 else _plain_tools(item)
+    for match in (_TOOL if language == 1 else _EITHER).finditer(text):
         name, *others = _quoted(match[0])
         yield ToolUse(name, match[0].endswith(")"), item.number, tuple(others))
+
+
+def _plain_tools(item: Line) -> str:
+    """Return a Tools line with `or` between alternatives. Refuse one that would lose a tool or an `or`."""
+    text = re.sub(r"(?i)`(?: ?/ ?|,? (?:or|or else) )`", "` or `", _bare(item))
+    if re.match(r"(?i)(?:either|one of|any of):? ", text):
+        text = text.replace("`, `", "` or `")
+    rest = re.sub(r"\([^)]*\)", "", _EITHER.sub("#", text))
+    if re.search(r"(?i)\bor\b[^#]*#|^\W*\w+_\w+\W*(?:$|,)", rest):
+        raise SopSyntaxError(
+            item.number, "cannot read these tools. Write them like: `a`, `b`; or: `a` or `b`"
+        )
+    return text
 
 
 def read_output(item: Line, language: int) -> Output | None:
     """Parse a declared output. Return None for free prose, which is legal and unchecked."""
     if not (match := _OUTPUT.match(item.text)):
         return None
-    kind, *traits = (part.strip() for part in match[2].split(";"))
+    kind, *traits = (
+        part.strip() for part in (match[2] if language == 1 else _plain_type(match[2])).split(";")
+    )
     kinds = _PLAIN_KINDS if language == 1 else (*_PLAIN_KINDS, "set")
     labels: tuple[str, ...] = ()
     if kind.casefold().startswith("one of:"):
         labels = tuple(label for part in kind[len("one of:") :].split(",") if (label := part.strip(" `")))
         kind = "one of"
     elif kind.casefold() not in kinds:
-        if not traits:
+        if not traits and (language == 1 or " " in kind):
             return None
         raise SopSyntaxError(item.number, f"{kind!r} is no type. Use {', '.join(kinds)} or `one of:`")
     tool, path, is_answer = None, [], False
@@ -152,6 +196,17 @@ def read_output(item: Line, language: int) -> Output | None:
     return Output(
         match[1], cast(Kind, kind.casefold()), labels, tool, tuple(path), is_answer, description, item.number
     )
+
+
+def _plain_type(written: str) -> str:
+    """Return what stands in an output's brackets, with the released names and separators."""
+    written = re.sub(r"(?i)^one of:? *", "one of: ", re.sub(r"(?i), *(?=from `)", "; ", written.strip()))
+    written = (
+        written if re.fullmatch("one of[^;]*", written) else re.sub(r"(?i), *(?=answer\b)", "; ", written)
+    )
+    kind, separator, traits = written.partition(";")
+    plain = re.sub(r"^(list|set) of \w+$", r"\1", kind.strip().casefold())
+    return _KIND_WORDINGS.get(plain, plain if plain in ("list", "set") else kind) + separator + traits
 
 
 def read_branch(item: Line, language: int, step: int, outputs: Collection[str] = ()) -> Branch:
@@ -193,23 +248,31 @@ def read_loop(item: Line, step: int) -> Loop:
     return Loop(match["item"], match["source"], first, last, item.number)
 
 
-def read_rule(item: Line, outputs: Collection[str] = ()) -> Rule | None:
-    """Parse a bullet under Rules. Return None for prose, which says nothing of calls and is unchecked."""
+def read_rules(item: Line, outputs: Collection[str] = ()) -> list[Rule]:
+    """Parse a bullet under Rules. Return no rule for prose, which says nothing of calls and is unchecked."""
     text = _bare(item)
+    for wording, plain in _PLAINER:
+        text = wording.sub(plain, text)
     for kind, pattern in _RULES:
         if match := pattern.fullmatch(text):
             parts = match.groupdict()
+            others = parts.get("others") or ""
+            if ", " in others and " or " not in others:
+                break  # a list with no `or` may mean all of them
             reader = _ConditionReader(parts.get("tests") or "", item.number, outputs, has_fields=True)
-            return Rule(
-                kind=kind,
-                tool=match["tool"],
-                text=item.text,
-                line=item.number,
-                others=tuple(_quoted(parts.get("others") or "")),
-                same=tuple(_quoted(parts.get("same") or "")),
-                limit=_count(match, item) or 0,
-                conditions=reader.read() if kind == "only if" else (),
-            )
+            return [
+                Rule(
+                    kind=kind,
+                    tool=tool,
+                    text=item.text,
+                    line=item.number,
+                    others=tuple(_quoted(others)),
+                    same=tuple(_quoted(parts.get("same") or "")),
+                    limit=_count(match, item) or 0,
+                    conditions=reader.read() if kind == "only if" else (),
+                )
+                for tool in _quoted(parts.get("tools") or "") or [match["tool"]]
+            ]
     if _LIKE_A_RULE.search(text):
         raise SopSyntaxError(
             item.number,
@@ -217,14 +280,18 @@ def read_rule(item: Line, outputs: Collection[str] = ()) -> Rule | None:
             "After `a`, call `b`; Never call `a`; Call `a` at most once for each `id`; "
             "or: Call `a` only if `b.status` is `paid`",
         )
-    return None
+    return []
 
 
 def _released_tests(text: str, item: Line) -> Iterator[Comparison]:
     for name, written, quoted, bare in re.findall(_TEST, text, re.IGNORECASE):
         test = Comparison(name, written.casefold(), (Operand(quoted or bare),))
         if test.is_ordering and number(test.value) is None:
-            raise SopSyntaxError(item.number, f"`{test.operator}` needs a number, not {test.value!r}")
+            raise SopSyntaxError(
+                item.number,
+                f"`{test.operator}` needs a number, not {test.value!r}. "
+                "Write one, or put `language: 2` in the front matter to compare with a name or a date",
+            )
         yield test
 
 
@@ -265,11 +332,18 @@ class _ConditionReader:
             self._at = subject.end(2)
             return (Comparison(subject[1], test, ()),)
         while not operands or (test in ("is", "is one of", "is not one of") and self._take(_NEXT_OPERAND)):
+            if _NO_OPERAND.match(self._text, self._at) and (operands or test == "is one of"):
+                raise self._stuck()
             operands.append(self._operand(*self._need(_OPERAND).groups()))
+        if subject[2].casefold() in ("is in", "is not in") and self._text[self._at - 1] not in '`"”':
+            raise self._stuck()  # as in: is in progress
         text, kind = operands[0]
         is_spelled = kind == "literal" or text[:1] in "$€£0123456789"
         if test in ORDERS and is_spelled and ordinal(text) is None:
-            raise SopSyntaxError(self._line, f"`{test}` needs a plain number or an ISO date, not {text!r}")
+            raise SopSyntaxError(
+                self._line,
+                f"`{test}` needs a plain number or an ISO date, not {text!r}. Write it like 1200.5",
+            )
         return (
             Comparison(subject[1], "is one of" if operands[1:] and test == "is" else test, tuple(operands)),
         )

@@ -120,6 +120,24 @@ class Rule:
     limit: int = 0
     conditions: Conditions = ()
 
+    @property
+    def forbids(self) -> bool:
+        """True if it allows no call at all."""
+        return self.kind == "never" or (self.kind == "at most" and self.limit == 0)
+
+    @property
+    def names_read(self) -> list[str]:
+        """The values and `tool.field` names that its conditions read."""
+        tests = [test for test in comparisons(self.conditions) if not test.tests_failure]
+        others = (operand.text for test in tests for operand in test.operands if operand.kind == "name")
+        return list(dict.fromkeys([*(test.name for test in tests), *others]))
+
+    @property
+    def tools_read(self) -> list[str]:
+        """The tools whose results or failures its conditions read."""
+        failing = (test.name for test in comparisons(self.conditions) if test.tests_failure)
+        return [*failing, *(name.partition(".")[0] for name in self.names_read if "." in name)]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -210,7 +228,10 @@ class Sop:
 
     @cached_property
     def rules_by_tool(self) -> dict[str, list[Rule]]:
-        return {rule.tool: [each for each in self.rules if each.tool == rule.tool] for rule in self.rules}
+        by_tool: dict[str, list[Rule]] = {}
+        for rule in self.rules:
+            by_tool.setdefault(rule.tool, []).append(rule)
+        return by_tool
 
     @cached_property
     def loops(self) -> list[Loop]:

@@ -14,7 +14,7 @@ from markdown_it.rules_block import StateBlock, html_block
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
-from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_rule, read_tools
+from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_rules, read_tools
 from sopeval.sop.headings import STANDARD, Heading, standard_headings, step_headings
 from sopeval.sop.model import Line, Loop, Sop, Step
 
@@ -34,7 +34,9 @@ _RULES_HEADING = re.compile(
 )
 # A label that is misspelt, lacks its bold or holds the whole line.
 LOOSE_LOOP = re.compile(
-    r"\**for[ -]?(?:each|every)(?:\**:|\*\*)\**(.*)|\*\*for[ -]?(?:each|every) (.*)", re.IGNORECASE
+    r"\**for[ -]?(?:each|every)(?:\**:|\*\*)\**(.*)|\*\*for[ -]?(?:each|every) (.*)"
+    r"|for (?:each|every) (`[^`]+` (?:in|of) `[^`]+`(?:,? \(?(?:do |repeat )?steps? [^`]*)?)[.:]?",
+    re.IGNORECASE,
 )
 LOOP_LABELS = ("for each", "foreach", "for every")
 # Other ways to write a label, which language 2 accepts.
@@ -76,7 +78,7 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
             lines = _rules_first(lines, section, headings[0].line) if section and headings else lines
         preamble, written = _split(lines, headings, language)
         outputs = {normalize_name(output.name) for step in written for output in step.outputs}
-        rules = tuple(filter(None, (read_rule(item, outputs) for item in bullets(section))))
+        rules = tuple(rule for item in bullets(section) for rule in read_rules(item, outputs))
         if not written and not rules:
             hint = (
                 ", or put `language: 2` in the front matter of a file of Rules"
@@ -314,7 +316,7 @@ def _step(
     loose = {item: m for _, item in items if (m := LOOSE_LOOP.fullmatch(item.text))}
     loops = [
         *under(*LOOP_LABELS)[:1],
-        *(Line(i.number, (m[1] or m[2] or "").strip(" *:")) for i, m in loose.items()),
+        *(Line(i.number, (m[1] or m[2] or m[3] or "").strip(" *:")) for i, m in loose.items()),
     ]
     if language > 1 and len(loops) > 1:
         raise SopSyntaxError(loops[1].number, "a step starts only one loop. Give this one a step of its own")

@@ -1,16 +1,17 @@
 """Rules on a step's Next lines, found by probing them with a value from each range that they distinguish."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from sopeval.core.values import normalize_name, values_equal
 from sopeval.domain.lint.cases import Case, Labels, cases, simplified
 from sopeval.domain.lint.finding import Finding, Subject, instead, labels_of, quoted
-from sopeval.sop.conditions import Comparison, evaluate, ordinal
+from sopeval.sop.conditions import Comparison, Operand, evaluate, ordinal
 from sopeval.sop.engine import possible_exits
 from sopeval.sop.graph import END, successor
 from sopeval.sop.model import Branch, Sop, Step
+from sopeval.sop.step_report import is_of_type
 
 _JUMP = re.compile(
     r"\b(?:(?:go|skip|jump|proceed)(?: \w+)? to step ([0-9]{1,6})|finish with `)", re.IGNORECASE
@@ -31,6 +32,8 @@ def check(subject: Subject) -> Iterator[Finding]:
     for step, labels in _labels_by_step(sop):
         if not step.branches and step is not sop.steps[-1]:
             yield from _prose_jumps(subject, step, tools_follow=step.number < last_call)
+        if sop.language > 1:
+            yield from _odd_literals(subject, step, labels)
         if unknown := list(_unknown_labels(subject, step, labels, answers)):
             yield from unknown
         elif probes := _probe(simple := _simple(subject, step), labels):
@@ -85,7 +88,9 @@ def _labels_by_step(sop: Sop) -> Iterator[tuple[Step, Labels]]:
 def _unknown_labels(subject: Subject, step: Step, declared: Labels, answers: Labels) -> Iterator[Finding]:
     for branch in step.branches:
         uses = [
-            (test.name, value, declared) for test in branch.tests for value in tested_labels(subject, test)
+            (test.name, value, declared)
+            for test in branch.tests
+            for value in tested_labels(test, subject.is_name)
         ]
         uses += [(name, value, answers) for name, value in branch.finish_with]
         for name, value, allowed in uses:
@@ -95,10 +100,30 @@ def _unknown_labels(subject: Subject, step: Step, declared: Labels, answers: Lab
                 yield subject.error(branch.line, "unknown-label", f"`{name}` cannot be `{value}`.", fix)
 
 
-def tested_labels(subject: Subject, test: Comparison) -> list[str]:
+def _odd_literals(subject: Subject, step: Step, declared: Labels) -> Iterator[Finding]:
+    """Report a literal that is unlikely to be meant as one, where no labels say what may be."""
+    outputs = subject.sop.outputs_by_name
+    for branch in step.branches:
+        for test in (test for test in branch.tests if not declared.get(normalize_name(test.name))):
+            output = outputs.get(normalize_name(test.name))
+            for word in tested_labels(test, subject.is_name):
+                yield from subject.near_name(branch.line, test, word)
+                if output and output.kind == "number" and not is_of_type(output, word):
+                    message = f"`{test.name}` is a number, so it cannot be `{word}`."
+                    yield subject.error(branch.line, "unknown-label", message, "Compare it with a number.")
+        for name, word in branch.finish_with:
+            if subject.has_value(word) and not declared.get(normalize_name(name)):
+                message = (
+                    f"This sets `{name}` to the literal text {word!r}, and not to the value of that name."
+                )
+                fix = f"To answer with the value, mark it `answer`, or declare `{name}` as from its tool."
+                yield subject.warning(branch.line, "undefined-value", message, fix)
+
+
+def tested_labels(test: Comparison, is_name: Callable[[Operand], bool]) -> list[str]:
     """Return the literals that a test expects its subject to equal."""
     is_equality = test.operator in ("is", "is not", "is one of", "is not one of")
-    return [operand.text for operand in test.operands if is_equality and not subject.is_name(operand)]
+    return [operand.text for operand in test.operands if is_equality and not is_name(operand)]
 
 
 def _simple(subject: Subject, step: Step) -> Step:

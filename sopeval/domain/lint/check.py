@@ -1,6 +1,7 @@
 """Run the rules on a domain, a file or a text."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -8,14 +9,23 @@ from pathlib import Path
 
 from sopeval.core.errors import UsageError, printable
 from sopeval.core.files import read_text
-from sopeval.domain.lint import branches, data, flow, tools, wording
+from sopeval.domain.lint import branches, data, flow, loops, rules, tools, upgrade, walk, wording
 from sopeval.domain.lint.finding import Finding, Source, Subject
 from sopeval.domain.loader import CONFIG_FILE, is_domain, load_domain
 from sopeval.domain.model import Domain
 from sopeval.domain.tasks import read_tasks
 from sopeval.sop.parser import LARGEST_SOP, UnreadableSop, parse_sop
 
-_STEP_RULES = (tools.check, flow.check, branches.check, wording.check)
+_STEP_RULES = (
+    tools.check,
+    flow.check,
+    branches.check,
+    wording.check,
+    rules.check,
+    loops.check,
+    upgrade.check,
+)
+_PROBLEM_AND_FIX = re.compile(r"""((?> '[^']*'| "[^"]*"|.)*?)\. ([A-Z].+)""", re.DOTALL)
 
 
 def lint_path(path: Path) -> list[Finding]:
@@ -60,24 +70,28 @@ def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
     text = read_text(path, LARGEST_SOP) if path else domain.sop.text
     subject = Subject(path or domain.folder, text, domain.sop, domain)
     rows = read_tasks(domain, domain.task_file) if domain.task_file else []
+    found: list[Finding] = []
     if domain.sop.steps or domain.sop.rules:
-        yield from (finding for rule in _STEP_RULES for finding in rule(subject))
+        yield from (found := [finding for rule in _STEP_RULES for finding in rule(subject)])
     else:
         yield from wording.check_informal(subject, domain, rows)
         if not (domain.folder / CONFIG_FILE).is_file():
             yield from data.leaked_inputs(domain)
     yield from tools.check_definitions(domain)
     yield from data.unknown_answers(domain, rows)
+    yield from loops.check_inputs(domain, rows)
     if warnings:
+        faulted = {finding.line for finding in found}
+        yield from (finding for finding in walk.check(subject, domain) if finding.line not in faulted)
         yield from data.unknown_facts(domain, rows)
         yield from data.refused_values(domain, rows)
 
 
 def _syntax(error: UnreadableSop) -> Finding:
-    problem, _, fix = error.problem.partition(". ")
-    message = f"{problem[:1].upper()}{problem[1:]}." if problem else f"{fix}."
+    parts = _PROBLEM_AND_FIX.fullmatch(error.problem)
+    problem, fix = parts.groups() if parts else (error.problem, "Mend that line")
     return Finding(
-        error.path, error.line, "error", "syntax", message, f"{fix}." if problem else "Mend that line."
+        error.path, error.line, "error", "syntax", f"{problem[:1].upper()}{problem[1:]}.", f"{fix}."
     )
 
 

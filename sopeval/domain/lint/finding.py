@@ -1,7 +1,7 @@
 """A lint finding, and the sources that the rules inspect."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -11,8 +11,9 @@ from typing import Literal
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.domain.model import Domain
-from sopeval.sop.conditions import Operand
-from sopeval.sop.model import Loop, Output, Sop
+from sopeval.sop.conditions import Comparison, Operand
+from sopeval.sop.model import Line, Loop, Output, Sop, Step, ToolUse
+from sopeval.sop.parser import BULLET, markdown_lines, rules_section
 
 Severity = Literal["error", "warning"]
 _PARAMETERS = re.compile(r"^#+ *Parameters *$(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL | re.IGNORECASE)
@@ -70,7 +71,10 @@ class Subject(Source):
     def parameters(self) -> list[str]:
         """Return the bold names that start the bullets under Parameters."""
         section = _PARAMETERS.search(self.sop.preamble)
-        heads = re.findall(r"^[-*+] +([^(:\n]*)", section[1] if section else "", re.MULTILINE)
+        listed = (
+            BULLET.match(line) for line in (section[1] if section else "").split("\n") if line[:1].strip()
+        )
+        heads = (re.split("[(:]", item[1])[0] for item in listed if item)
         return [name for head in heads for name in re.findall(r"\*\*([^*]+)\*\*", head)]
 
     @cached_property
@@ -96,6 +100,52 @@ class Subject(Source):
             outer = [loop for loop in around[step.number - 1] if loop.holds(step.number)]
             around[step.number] = [*outer, step.loop] if step.loop else outer
         return around
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return markdown_lines(self.text.split("\n"))
+
+    @property
+    def preamble_lines(self) -> list[Line]:
+        """Return the lines before the first step, and the Rules wherever they stand."""
+        if not (starts := {step.line for step in self.sop.steps}):
+            return self.lines
+        return sorted({*self.lines[: min(starts) - 1], *rules_section(self.lines, starts)})
+
+    @cached_property
+    def listed_tools(self) -> dict[str, list[tuple[Step, ToolUse]]]:
+        """Return the places where a Tools line has each tool."""
+        places: dict[str, list[tuple[Step, ToolUse]]] = {}
+        for step in self.sop.steps:
+            for use in step.tools:
+                for name in use.names:
+                    places.setdefault(name, []).append((step, use))
+        return places
+
+    @cached_property
+    def outputs_by_source(self) -> dict[str, Output]:
+        """Return the outputs by their normalized names, and by the `tool.field` that each comes from."""
+        outputs = self.sop.outputs_by_name
+        sourced = ((o, ".".join((o.tool, *(o.result_path or (o.name,))))) for o in outputs.values() if o.tool)
+        return {normalize_name(source): output for output, source in sourced} | outputs
+
+    def has_value(self, name: str) -> bool:
+        """True if the name is an input, an output or a loop's item."""
+        key = normalize_name(name)
+        return key in self.inputs or key in self.first_yield or key in self.loops_by_item
+
+    def near_name(
+        self, line: int, test: Comparison, word: str, others: Iterable[str] = ()
+    ) -> Iterator[Finding]:
+        """Report a backticked literal that looks like a misspelt name, or like a tool's field."""
+        if Operand(word, "word") not in test.operands:
+            return
+        fix = instead(word, [*self.inputs, *others], "") if "_" in word else ""
+        if "." in word and word.partition(".")[0] in self.listed_tools:
+            fix = "Declare that field as an output, and name the output."
+        if fix:
+            message = f"`{word}` names no value here, so `{test.name}` is compared with that literal text."
+            yield self.warning(line, "undefined-value", message, f'{fix} For the text, write "{word}".')
 
     def is_name(self, operand: Operand) -> bool:
         """True if an operand stands for an input, an output or a loop's item, and is no literal."""

@@ -50,6 +50,12 @@ class _Flow:
             return True
         return name in self.subject.inputs or bool(self.masks[step.number][1] & self._bits.get(name, 0))
 
+    def is_given(self, name: str, step: Step) -> bool:
+        """True if a name is available before the step, and its loop, begins."""
+        key = normalize_name(name)
+        is_own = self.subject.first_yield.get(key) == step.number and key not in self.subject.inputs
+        return self.is_available(name, step) and not is_own
+
     def nearby(self, step: Step) -> list[str]:
         """Return the available names to suggest. Only recent outputs count, so that time stays linear."""
         steps = self.subject.sop.steps[max(0, step.number - _STEPS_SEARCHED) : step.number]
@@ -64,7 +70,7 @@ class _Flow:
         if first is None:
             return "no input or output has that name"
         return (
-            f"step {first} is the first to yield it" if first > step.number else "no path to here yields it"
+            f"step {first} is the first to yield it" if first >= step.number else "no path to here yields it"
         )
 
 
@@ -77,6 +83,12 @@ def check(subject: Subject) -> Iterator[Finding]:
             yield subject.error(step.line, "unreachable-step", f"No path leads to step {step.number}.", fix)
             continue
         yield from _tested_too_soon(subject, step, flow)
+        if step.loop and not flow.is_given(step.loop.source, step):
+            name = step.loop.source
+            message = f"Step {step.number} loops over `{name}`, but {flow.why_missing(name, step)}."
+            known = (each for each in flow.nearby(step) if each != step.loop.item)
+            fix = instead(name, known, "Make it an input, or a list that an earlier step yields.")
+            yield subject.error(step.loop.line, "undefined-value", message, fix)
         yield from _named_too_soon(subject, step, flow)
         if subject.domain:
             yield from _passed_too_soon(subject, subject.domain, step, flow)

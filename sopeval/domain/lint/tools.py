@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import inf
 
+from pydantic import PydanticUserError, TypeAdapter
+
 from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, normalize_name, number, values_equal
@@ -15,6 +17,7 @@ from sopeval.domain.lint.wording import identifiers, sentences
 from sopeval.domain.loader import CONFIG_FILE
 from sopeval.domain.model import Domain, SpecFile
 from sopeval.domain.sop_bench import DISPATCHER
+from sopeval.domain.tools.arguments import flat_schema
 from sopeval.sop.model import Output, Step
 
 _ACCEPTS = {
@@ -68,6 +71,7 @@ def mentions(step: Step) -> Iterator[Mention]:
 def check(subject: Subject) -> Iterator[Finding]:
     for step in subject.sop.steps:
         yield from _names(subject, step)
+        yield from _failure_tests(subject, step)
     if domain := subject.domain:
         yield from _unused(subject, domain)
         yield from _types(subject, domain)
@@ -85,11 +89,7 @@ def _names(subject: Subject, step: Step) -> Iterator[Finding]:
     ]
     for name, line in (*((name, use.line) for use in step.tools for name in use.names), *sources, *ordered):
         if subject.domain and name not in subject.domain.tools:
-            known = list(subject.domain.tools)
-            fix = instead(
-                name, known, f"Use one of {quoted(known)}, or add it." if known else "Add the tool."
-            )
-            yield subject.error(line, "unknown-tool", f"There is no tool named `{name}`.", fix)
+            yield unknown_tool(subject, subject.domain, name, line)
         elif name not in listed:
             # With no Tools line anywhere, expected tools are unknown and not wrong.
             report = subject.error if (name, line) in sources else subject.warning
@@ -99,12 +99,49 @@ def _names(subject: Subject, step: Step) -> Iterator[Finding]:
             yield report(line, "unlisted-tool", message, f"Add `{name}` to the step's **Tools:** line.")
 
 
+def unknown_tool(subject: Subject, domain: Domain, name: str, line: int) -> Finding:
+    known = list(domain.tools)
+    fix = instead(name, known, f"Use one of {quoted(known)}, or add it." if known else "Add the tool.")
+    return subject.error(line, "unknown-tool", f"There is no tool named `{name}`.", fix)
+
+
+def _failure_tests(subject: Subject, step: Step) -> Iterator[Finding]:
+    for branch in step.branches:
+        for name in (test.name for test in branch.tests if test.tests_failure):
+            if subject.domain and name not in subject.domain.tools:
+                yield unknown_tool(subject, subject.domain, name, branch.line)
+            elif name not in subject.listed_tools:
+                message = f"This line tests whether `{name}` failed, but no step lists that tool."
+                fix = instead(name, step.named_tools, f"Add `{name}` to the step's **Tools:** line.")
+                yield subject.error(branch.line, "unlisted-tool", message, fix)
+
+
+def result_fields(domain: Domain, tool: str) -> list[str] | None:
+    """Return every name in a tool's result, if its lookup or its return annotation says what they are."""
+    if lookup := domain.config.lookups.get(tool):
+        return lookup.returns
+    if tool not in domain.tools or not isinstance(domain.tools[tool].returns, type):  # as a union is not
+        return None
+    try:
+        return _schema_fields(flat_schema(TypeAdapter(domain.tools[tool].returns).json_schema())) or None
+    except (PydanticUserError, KeyError):  # a type with no schema, or an object whose names are not stated
+        return None
+
+
+def _schema_fields(schema: Json) -> list[str]:
+    if schema.get("type", "object") != "object":
+        return []
+    if schema.get("additionalProperties"):
+        raise KeyError
+    return [each for name, inner in schema["properties"].items() for each in (name, *_schema_fields(inner))]
+
+
 def _unused(subject: Subject, domain: Domain) -> Iterator[Finding]:
     steps = subject.sop.steps
     if not steps:
         return  # Rules need not speak of every tool
     used = {name for step in steps for use in step.tools for name in use.names}
-    used |= {name for rule in subject.sop.rules for name in (rule.tool, *rule.others)}
+    used |= {name for rule in subject.sop.rules for name in (rule.tool, *rule.others, *rule.tools_read)}
     used |= {mention.tool for step in steps for mention in mentions(step)}
     for name in domain.tools.keys() - used - set(domain.config.distractors):
         fix = "List it in a step's **Tools:** line, or under `distractors` in domain.toml."

@@ -69,6 +69,7 @@ def _requirements(subject: Subject, step: Step) -> Iterator[Finding]:
         message = f"Step {step.number} has no MUST, SHOULD or MAY, so nothing in it is binding."
         fix = "Add a line under **Constraints:** that starts `You MUST`."
         yield subject.warning(step.line, "missing-requirement", message, fix)
+    nearby = [other.text for other in step.prose]
     for item in step.prose:
         text = re.sub(r"`[^`]*`", lambda code: "0" if _FIGURE.search(code[0]) else "x", item.text)
         if weak := _WEAK_KEYWORD.search(text):
@@ -78,7 +79,7 @@ def _requirements(subject: Subject, step: Step) -> Iterator[Finding]:
             message = f"`{vague[0]}` leaves the model to guess."
             yield subject.warning(item.number, "vague-wording", message, "State the condition or the action.")
         if not PLACEHOLDER.search(text) and not item.text.endswith(":"):
-            yield from _unstated(subject, item.number, text, [other.text for other in step.prose])
+            yield from _unstated(subject, item.number, text, nearby)
 
 
 def unstated_thresholds(source: Source) -> Iterator[Finding]:

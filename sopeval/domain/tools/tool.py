@@ -76,6 +76,7 @@ class Tool:
         run: Takes the dataset and a call's raw arguments. A ToolError that it raises goes to the model.
         timeout: Seconds for an isolated call of a user's tool. None for a built-in tool, run directly.
         has_state: True if it takes the trial's `State`.
+        returns: The function's return annotation, if it has one.
         per_trial: True if it is on an MCP server that each trial starts for itself.
 
     Example:
@@ -86,6 +87,7 @@ class Tool:
     run: Callable[[Dataset, Mapping[str, Json]], Json]
     timeout: float | None = None
     has_state: bool = False
+    returns: Any = None
     per_trial: bool = False
 
     @property
@@ -134,7 +136,7 @@ def tool(
     defaults = {name: p.default for name, p in visible.items() if p.default is not p.empty}
     description = " ".join((function.__doc__ or "").split())
     made = make_tool(function.__name__, description, types, body, defaults, writes=writes)
-    return replace(made, has_state=State in injected.values())
+    return replace(made, has_state=State in injected.values(), returns=hints.get("return"))
 
 
 def make_tool(

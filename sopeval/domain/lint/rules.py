@@ -1,0 +1,238 @@
+"""Findings on an SOP's Rules: what they name, whether they can be kept, and what they leave unenforced."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from sopeval.core.values import normalize_name, values_equal
+from sopeval.domain.lint.branches import live_exits, tested_labels
+from sopeval.domain.lint.cases import cases, simplified
+from sopeval.domain.lint.finding import Finding, Subject, instead, labels_of, quoted
+from sopeval.domain.lint.tools import result_fields, unknown_tool
+from sopeval.domain.lint.wording import identifiers, sentences
+from sopeval.domain.model import Domain
+from sopeval.sop.conditions import Comparison, Operand, comparisons, evaluate
+from sopeval.sop.grammar import SopSyntaxError, read_rules
+from sopeval.sop.graph import dataflow
+from sopeval.sop.model import Branch, Rule, Sop, Step, ToolUse
+from sopeval.sop.parser import bullets
+
+_PROHIBITION = re.compile(r"\b(?:MUST NOT|MUST NEVER|SHALL NOT|NEVER)\b(.*?)(?:\bbecause\b|$)")
+
+
+def check(subject: Subject) -> Iterator[Finding]:
+    if subject.sop.language == 1:
+        return
+    for rule in subject.sop.rules:
+        if subject.domain:
+            yield from _names(subject, subject.domain, rule)
+        yield from _conditions(subject, rule)
+    yield from _deadlocks(subject)
+    yield from _against_steps(subject)
+    yield from _unenforced(subject)
+
+
+def _names(subject: Subject, domain: Domain, rule: Rule) -> Iterator[Finding]:
+    for name in dict.fromkeys((rule.tool, *rule.others, *rule.tools_read)):
+        if name not in domain.tools:
+            finding = unknown_tool(subject, domain, name, rule.line)
+            if rule.kind == "never" and not instead(
+                name, domain.tools, ""
+            ):  # a log may still hold such a call
+                finding = subject.warning(rule.line, finding.rule, finding.message, finding.fix)
+            yield finding
+        elif name == rule.tool or name in rule.others:
+            takes = domain.tools[name].spec.arguments
+            for shared in (
+                each for each in rule.same if normalize_name(each) not in map(normalize_name, takes)
+            ):
+                fix = instead(shared, takes, "Name an argument that each of the rule's tools takes.")
+                yield subject.error(
+                    rule.line, "argument-conflict", f"`{name}` has no argument `{shared}`.", fix
+                )
+    if rule.tool not in domain.tools:
+        return
+    arguments = list(domain.tools[rule.tool].spec.arguments)
+    for name in rule.names_read:
+        tool, _, field = name.partition(".")
+        if (
+            not field
+            and not subject.has_value(name)
+            and normalize_name(name) not in map(normalize_name, arguments)
+        ):
+            message = f"`{name}` is no input, output or argument of `{rule.tool}`."
+            fix = instead(name, [*arguments, *subject.inputs], f"For a result's field, write `tool.{name}`.")
+            yield subject.error(rule.line, "undefined-value", message, fix)
+        elif field and (fields := result_fields(domain, tool)) is not None:
+            yield from _unknown_field(subject, rule, name, fields)
+
+
+def _unknown_field(subject: Subject, rule: Rule, name: str, fields: list[str]) -> Iterator[Finding]:
+    tool, field, *_ = name.split(".")
+    if normalize_name(field) not in map(normalize_name, fields):
+        fix = instead(field, fields, f"Use one of {quoted(fields)}, or have the tool return it.")
+        yield subject.error(rule.line, "undefined-value", f"`{tool}` returns no `{field}`.", fix)
+
+
+def _conditions(subject: Subject, rule: Rule) -> Iterator[Finding]:
+    """Report a label that a value cannot have, and a condition that is never true."""
+    tool = subject.domain.tools.get(rule.tool) if subject.domain else None
+    arguments = set(map(normalize_name, tool.spec.arguments if tool else ()))
+
+    def is_name(operand: Operand) -> bool:
+        is_argument = operand.kind == "word" and normalize_name(operand.text) in arguments
+        return is_argument or subject.is_name(operand)
+
+    for test in comparisons(rule.conditions):
+        output = subject.outputs_by_source.get(normalize_name(test.name))
+        labels = labels_of(output) if output and normalize_name(test.name) not in arguments else ()
+        for value in tested_labels(test, is_name):
+            if labels and not any(values_equal(value, label) for label in (*labels, None)):
+                fix = instead(value, labels, f"Use one of {quoted(labels)}, or declare it.")
+                yield subject.error(rule.line, "unknown-label", f"`{test.name}` cannot be `{value}`.", fix)
+            elif not labels:
+                yield from subject.near_name(rule.line, test, value, arguments)
+    simple = simplified(rule.conditions, is_name)
+    if (sampled := cases([simple], {})) and not any(evaluate(simple, case) is not False for case in sampled):
+        message = f"This rule's tests cannot all hold, so every call to `{rule.tool}` breaks it."
+        yield subject.error(rule.line, "impossible-rule", message, "Mend its tests.")
+
+
+def _needs(rule: Rule) -> list[Sequence[str]]:
+    """Return the groups of tools of which one each must be called, if the rule's tool is."""
+    tests = (test for test in rule.conditions if isinstance(test, Comparison) and not test.tests_failure)
+    read = [[test.name.partition(".")[0]] for test in tests if "." in test.name]
+    return [rule.others] if rule.others else [*read]
+
+
+def _deadlocks(subject: Subject) -> Iterator[Finding]:
+    """Report a rule that needs a call which the Rules forbid, or which can never come first."""
+    rules = subject.sop.rules
+    banned = {rule.tool for rule in rules if rule.forbids}
+    stuck, before = set(subject.sop.rules_by_tool), None
+    while stuck != before:
+        before = stuck
+        waiting = (
+            r for r in rules if r.kind != "after" and any(stuck.issuperset(need) for need in _needs(r))
+        )
+        stuck = banned | {rule.tool for rule in waiting}
+    for rule in (rule for rule in rules if rule.tool not in banned):
+        for need in (need for need in _needs(rule) if stuck.issuperset(need)):
+            why = "another rule forbids" if banned.issuperset(need) else "the Rules never let come first"
+            message = f"No call to `{rule.tool}` can keep this rule: it needs {quoted(need)}, which {why}."
+            yield subject.error(rule.line, "impossible-rule", message, "Delete or loosen one of those rules.")
+
+
+def _against_steps(subject: Subject) -> Iterator[Finding]:
+    """Report a rule that an agent breaks by doing just what the steps say."""
+    sop, exits = subject.sop, live_exits(subject) if subject.sop.rules else {}
+    for rule in (rule for rule in sop.rules if rule.tool in subject.listed_tools):
+        uses = [(step, use) for step, use in subject.listed_tools[rule.tool] if use.name == rule.tool]
+        if not (uses := [(step, use) for step, use in uses if not use.optional]):
+            continue
+        if rule.forbids:
+            message = f"Step {uses[0][0].number} requires `{rule.tool}`, which this rule forbids."
+            yield subject.error(
+                rule.line, "broken-rule", message, "Take it out of the step, or change the rule."
+            )
+        elif rule.kind == "at most" and not rule.same and _most_calls(sop, rule) > rule.limit:
+            message = f"The steps can call `{rule.tool}` more often than this rule allows."
+            fix = "Raise the bound, or count for each value, as in: at most once for each `id`."
+            yield subject.warning(rule.line, "broken-rule", message, fix)
+        for need in _needs(rule):
+            yield from _unmet(subject, rule, need, uses, exits)
+
+
+def _most_calls(sop: Sop, rule: Rule) -> int:
+    """Return the most calls on a path, up to one over the bound, and not counting retries."""
+    counts = dataflow(
+        sop,
+        0,
+        lambda step, _, count: min(rule.limit + 1, count + step.required_tools.count(rule.tool)),
+        max,
+        exits=lambda step: [branch for branch in step.exits if not branch or branch.limit is None],
+    )
+    return max(counts.values())
+
+
+def _unmet(
+    subject: Subject,
+    rule: Rule,
+    need: Sequence[str],
+    uses: list[tuple[Step, ToolUse]],
+    exits: Mapping[int, list[Branch | None]],
+) -> Iterator[Finding]:
+    is_after = rule.kind == "after"
+
+    def meets(tools: Sequence[ToolUse]) -> bool:
+        return any(use.name in need and not use.optional for use in tools)
+
+    def on_paths(join: Callable[[bool, bool], bool]) -> dict[int, bool]:
+        # A line that tests for a failure may be the one path on which no call is owed.
+        def transfer(step: Step, branch: Branch | None, is_met: bool) -> bool:
+            is_excused = (
+                is_after and branch and any(t.tests_failure and t.name == rule.tool for t in branch.tests)
+            )
+            return bool(is_met or is_excused or meets(step.tools))
+
+        return dataflow(
+            subject.sop, False, transfer, join, backward=is_after, exits=lambda s: exits[s.number]
+        )
+
+    always, ever = on_paths(min), on_paths(max)
+    for step, use in uses:
+        place = step.tools.index(use)
+        if always.get(step.number, True) or meets(
+            step.tools[place + 1 :] if is_after else step.tools[:place]
+        ):
+            continue
+        is_sure, side = not ever[step.number], "after" if is_after else "before"
+        tools = subject.domain.tools if subject.domain else {}
+        # An agent may add a read of its own, but a write off the path is itself a violation.
+        is_hopeless = is_sure and all(name in tools and tools[name].spec.writes for name in need)
+        yield (subject.error if is_hopeless else subject.warning)(
+            rule.line,
+            "broken-rule",
+            f"{'No path calls' if is_sure else 'Some paths do not call'} {quoted(need)} {side} "
+            f"step {step.number} calls `{rule.tool}`.",
+            f"List `{need[0]}` {side} it under **Tools:**, or change the rule.",
+        )
+        return
+
+
+def _unenforced(subject: Subject) -> Iterator[Finding]:
+    """Report a rule outside the Rules, and a MUST NOT about a tool that has no rule."""
+    sop, domain = subject.sop, subject.domain
+    ruled, preamble = {rule.line for rule in sop.rules}, bullets(subject.preamble_lines)
+    tools = domain.tools if domain else subject.listed_tools
+    writers = {
+        name.split("_")[0]: name
+        for name, tool in (domain.tools if domain else {}).items()
+        if tool.spec.writes
+    }
+    for item in (item for item in preamble if item.number not in ruled):
+        with suppress(SopSyntaxError):
+            if any(rule.tool not in sop.rules_by_tool for rule in read_rules(item)):
+                ruled.add(item.number)
+                message = "This reads as a rule, but it is not under Rules, so nothing checks it."
+                yield subject.warning(item.number, "unenforced-rule", message, "Move it under `## Rules`.")
+    for item in (*preamble, *(item for step in sop.steps for item in step.prose)):
+        for found in filter(None, map(_PROHIBITION.search, sentences(item.text))):
+            named = [name for name in identifiers(found[1]) if name in tools]
+            verb = found[1].split()[:1]
+            named = [writers[word] for word in verb if word in writers] + named
+            if named and item.number not in ruled and named[0] not in sop.rules_by_tool:
+                message = f"No rule enforces this about `{named[0]}`, so a trial that breaks it may pass."
+                fix = f"Add under `## Rules`: - {_rule_for(subject, found[1], named)}."
+                yield subject.warning(item.number, "unenforced-rule", message, fix)
+
+
+def _rule_for(subject: Subject, words: str, tools: list[str]) -> str:
+    tool, *others = dict.fromkeys(tools)
+    if others and re.search(r"\b(?:before|until|without)\b", words):
+        return f"Before `{tool}`, call `{others[0]}`"
+    if re.search(r"\b(?:twice|again|more than once)\b", words):
+        return f"Call `{tool}` at most once"
+    if tool in subject.listed_tools or re.search(r"\b(?:if|unless|when|until|without)\b", words):
+        return f"Call `{tool}` only if `TOOL.FIELD` is `VALUE`"
+    return f"Never call `{tool}`"
