@@ -81,7 +81,7 @@ def add_task_flags(
         "--domain",
         action="append",
         dest="domains",
-        metavar="NAME|all|PATH",
+        metavar="NAME|all|hard|PATH",
         help=f"may be repeated; a folder's Python is run (default: {default_domain})",
     )
     add(
@@ -104,6 +104,13 @@ def add_task_flags(
         metavar="N",
         help=f"tasks from each domain (default: all in its file, or {generated} generated)",
     )
+    add(
+        "--difficulty",
+        action="append",
+        type=count,
+        metavar="N",
+        help="for the hard suite: 1 to 10; may be repeated (default: 1)",
+    )
     add("--seed", type=int, metavar="N", help="draws and generates the tasks (default: 0)")
 
 
@@ -112,6 +119,7 @@ def selection(args: argparse.Namespace) -> "Selection":
     from sopeval.domain.tasks import Selection
 
     flags = {name: getattr(args, name, None) for name in ("data", "tools", "split", "limit", "seed")}
+    flags["difficulty"] = tuple(args.difficulty or ())
     return Selection(source=args.tasks, **{name: value for name, value in flags.items() if value is not None})
 
 

@@ -182,6 +182,8 @@ class Trial(BaseModel):
     measures: dict[str, Json] = {}
     """That experiment's own figures."""
     decided_by: Decider | None = None
+    tags: list[str] | None = None
+    difficulty: int | None = None
     twin_of: str | None = None
     """For a twin, the id of the task whose inputs it shares."""
     compliant: bool | None = None

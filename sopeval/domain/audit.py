@@ -15,6 +15,7 @@ from scipy.stats import binom
 
 from sopeval.core.answers import is_correct
 from sopeval.core.errors import ToolError
+from sopeval.core.records import ToolCall
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, canonical, normalize_name, number
 from sopeval.domain.model import Domain, Task
@@ -193,47 +194,54 @@ def _unused_labels(sop: Sop, tasks: list[Task]) -> Iterator[AuditFinding]:
 def _tool_faults(task_set: TaskSet) -> Iterator[AuditFinding]:
     """Report the tools that fail, return nothing or are not deterministic.
 
-    Each expected call is made twice. A tool with no expected call is tried with guessed arguments.
+    Each task's expected calls are made twice, in order. A tool with none is tried with guessed arguments.
     """
-    calls: dict[str, list[tuple[Task, dict[str, Json]]]] = {name: [] for name in task_set.domain.tools}
+    domain = task_set.domain
+    made: dict[str, list[tuple[Task, ToolFault | None, str]]] = {name: [] for name in domain.tools}
     for task in task_set.tasks:
-        for call in task.expected_calls:
-            calls[call.name].append((task, call.arguments))
-    for name, faithful in calls.items():
-        if task_set.domain.tools[name].may_touch_the_world:
-            continue
-        spec = task_set.domain.tools[name].spec
-        tried = faithful or [
-            (task, _guessed_arguments(spec, task)) for task in task_set.tasks[:_PROBED_TASKS]
-        ]
+        for call, kind, detail in _faults(task_set, task, task.expected_calls):
+            is_foreseen = kind == "tool_fails" and call.name in domain.sop.tested_tools
+            made[call.name].append((task, None if is_foreseen else kind, detail))
+    for name, faithful in made.items():
+        tried = list(faithful)
+        for task in () if faithful else task_set.tasks[:_PROBED_TASKS]:
+            guess = ToolCall(name=name, arguments=_guessed_arguments(domain.specs[name], task))
+            for _, kind, detail in _faults(task_set, task, [guess]):
+                is_ours = kind == "tool_fails" and not _are_inputs(guess.arguments, task)  # a wrong guess
+                tried.append((task, None if is_ours else kind, detail))
         faults: dict[ToolFault, dict[str, str]] = {}
-        for task, arguments in tried:
-            kind, detail = _fault(task_set, task, name, arguments)
-            # A guessed argument may be what is wrong.
-            if kind and (faithful or kind != "tool_fails" or _are_inputs(arguments, task)):
+        for task, kind, detail in tried:
+            if kind:
                 faults.setdefault(kind, {})[task.id] = detail
         for kind, ids in faults.items():
             message = (
-                f"{name} {_VERBS[kind]} on {len(ids)} of the {len({t.id for t, _ in tried})} tasks tried."
+                f"{name} {_VERBS[kind]} on {len(ids)} of the {len({t.id for t, *_ in tried})} tasks tried."
             )
             if detail := next(iter(ids.values())):
                 message += f" The first error: {shorten(detail, _LONGEST_ERROR)}"
             yield AuditFinding(kind=kind, subject=name, message=message, tasks=list(ids) if faithful else [])
 
 
-def _fault(
-    task_set: TaskSet, task: Task, name: str, arguments: Mapping[str, Json]
-) -> tuple[ToolFault | None, str]:
-    """Return the kind of fault in a call, if any, and its error message."""
-    try:
-        with closing(task_set.tools_for(task)) as one, closing(task_set.tools_for(task)) as other:
-            first, second = one.run(name, arguments), other.run(name, arguments)
-    except ToolError as error:
-        return "tool_fails", str(error)
-    if first != second:
-        return "tool_random", ""
-    values = list(first.values()) if isinstance(first, dict) else [first]
-    return "tool_empty" if all(value in (None, "") for value in values) else None, ""
+def _faults(
+    task_set: TaskSet, task: Task, calls: Sequence[ToolCall]
+) -> Iterator[tuple[ToolCall, ToolFault | None, str]]:
+    """Make the calls in two environments, and yield each with its kind of fault, if any, and its error."""
+    with closing(task_set.tools_for(task)) as one, closing(task_set.tools_for(task)) as other:
+        for call in calls:
+            if call.name not in one.tools or one.tools[call.name].may_touch_the_world:
+                continue
+            results, errors = [], []
+            for environment in (one, other):
+                try:
+                    results.append(environment.run(call.name, call.arguments))
+                except ToolError as error:
+                    errors.append(str(error))
+            if errors or results[0] != results[1]:
+                yield call, "tool_fails" if errors else "tool_random", "".join(errors[:1])
+                continue
+            values = list(results[0].values()) if isinstance(results[0], dict) else results[:1]
+            is_empty = all(value in (None, "") for value in values) and not one.tools[call.name].has_state
+            yield call, "tool_empty" if is_empty else None, ""
 
 
 def _guessed_arguments(spec: ToolSpec, task: Task) -> dict[str, Json]:

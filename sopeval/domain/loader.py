@@ -24,26 +24,41 @@ CONFIG_FILE = "domain.toml"
 _TASK_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 
 
-def builtin_domains() -> dict[str, Path]:
+def shipped_domains() -> dict[str, Path]:
+    """Return the folder of every domain that comes with sopeval, by name."""
     root = Path(str(files("sopeval_domains")))
     return {config.parent.name: config.parent for config in sorted(root.glob(f"*/{CONFIG_FILE}"))}
 
 
+def builtin_domains() -> dict[str, Path]:
+    """Return those that follow SOP-Bench, which `all` stands for. The rest are the suite `hard`."""
+    return {name: folder for name, folder in shipped_domains().items() if not name.startswith("hard_")}
+
+
+def builtin_folders(name: str, here: Path = Path()) -> list[Path]:
+    """Return the built-in folders that a name stands for, if any.
+
+    A user's own folder in `here` wins over a name of the hard suite, which 0.2.0 did not reserve.
+    """
+    shipped, bench = shipped_domains(), builtin_domains()
+    if name == "all" or name in bench:
+        return [folder for each, folder in bench.items() if name in ("all", each)]
+    hard = [folder for each, folder in shipped.items() if each not in bench and name in ("hard", each)]
+    return [] if hard and is_domain(here / name) else hard
+
+
 def find_folders(names: Sequence[str]) -> list[Path]:
-    """Return the folders that `--domain` names: built-in domains, `all` of them, or paths."""
-    builtin = builtin_domains()
+    """Return the folders that `--domain` names: built-in domains, suites of them, or paths."""
     folders: list[Path] = []
     for name in names:
-        if name == "all":
-            folders += builtin.values()
-        elif name in builtin:
-            folders.append(builtin[name])
-            if is_domain(Path(name)) and Path(name).resolve() != builtin[name].resolve():
+        if builtin := builtin_folders(name):
+            folders += builtin
+            if name != "all" and is_domain(Path(name)) and Path(name).resolve() != builtin[0].resolve():
                 notice(f"{name} is the built-in domain. For the folder of that name here, write ./{name}")
         elif name and Path(name).expanduser().is_dir():
             folders.append(Path(name).expanduser().resolve())
         else:
-            raise unknown("domain or folder", name, [*builtin, "all"])
+            raise unknown("domain or folder", name, [*shipped_domains(), "all", "hard"])
     return list(dict.fromkeys(folders))
 
 
@@ -78,7 +93,9 @@ def load_domain(folder: Path) -> Domain:
         )
     _refuse_leaks(config, sop, folder / CONFIG_FILE)
     rules_file, generator_file = _module(folder / "rules.py"), _module(folder / "generator.py")
-    tools, tools_source, spec_file, setup = load_tools(folder, config, rules_file)
+    tools, tools_source, spec_file, setup = load_tools(
+        folder, config, rules_file, folder in shipped_domains().values()
+    )
     if rules_file and hasattr(rules_file, "setup") and not hasattr(rules_file, "rules"):
         rules_file = None
     return Domain(
@@ -104,7 +121,7 @@ def stubbed(domain: Domain) -> Domain:
     In place of its result, a tool gives the task's row, as a guess at the size.
     """
     own = [name for name, tool in domain.tools.items() if tool.timeout is not None]
-    if domain.folder in builtin_domains().values() or not (own or (domain.folder / "rules.py").is_file()):
+    if domain.folder in shipped_domains().values() or not (own or (domain.folder / "rules.py").is_file()):
         return domain
     stubs = {name: Tool(domain.tools[name].spec, lambda data, _: dict(data.current or {})) for name in own}
     return replace(domain, tools={**domain.tools, **stubs}, rules=Rules(), setup=None, is_stubbed=True)

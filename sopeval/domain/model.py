@@ -22,7 +22,7 @@ ROW_NUMBER = "row_number"
 EXPECTED_TOOLS = "expected_tools"
 
 # Yields rows for ever, with the columns of an official task table. Cells are stored as `str(cell)`.
-Generator = Callable[[Random], Iterator[dict[str, object]]]
+Generator = Callable[..., Iterator[dict[str, object]]]
 # Yields changes to a task's facts, any of which may make its twin.
 TwinHook = Callable[[dict[str, str], Random], Iterable[Mapping[str, object]]]
 
@@ -90,6 +90,8 @@ class DomainConfig(BaseModel, frozen=True, extra="forbid"):
     """Files or patterns in the folder that the tools write, so that a change in one stops no resume."""
     distractors: list[str] = []
     """Tools that are on offer but deliberately in no step."""
+    distractors_per_level: int | None = Field(default=None, ge=0)
+    """How many of them, from the first, each level of a task's difficulty adds. None offers them all."""
     twin_facts: list[str | list[str]] = []
     """The facts that a twin may change alone, and lists of those that change together."""
 
@@ -171,6 +173,9 @@ class Task(BaseModel, frozen=True):
     """Whether a faithful executor gets it right with these tools."""
     added_rules: list[str] | None = None
     """The rules that decide it and that `sop.txt` does not state. None if the domain does not say."""
+    tags: list[str] = []
+    """What it tests, from the row's `tags`."""
+    difficulty: int | None = None
     path_turns: int = 0
     """The calls and reports of a faithful executor, as far as its path is known."""
     expected_state: dict[str, Json] | None = None

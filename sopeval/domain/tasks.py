@@ -1,13 +1,14 @@
 """Turn a domain's rows, official or generated, into the tasks of a run."""
 
 import hashlib
+import inspect
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from random import Random
 from typing import Literal
@@ -16,7 +17,7 @@ from sopeval.core.answers import is_correct, pick_fields
 from sopeval.core.errors import UsageError, notice, unknown
 from sopeval.core.records import Split
 from sopeval.core.tabular import TableRow, read_table
-from sopeval.core.values import normalize_name, structure
+from sopeval.core.values import normalize_name, number, structure
 from sopeval.domain import official
 from sopeval.domain.loader import builtin_domains
 from sopeval.domain.model import ROW_NUMBER, Domain, Generator, Task
@@ -29,6 +30,7 @@ from sopeval.domain.walk import Walk
 from sopeval.sop.engine import CannotFollow
 
 MOST_GENERATED = 50_000
+MOST_DIFFICULT = 10
 _DEV_PERCENT = 30
 _MOST_REPEATED_IDS = 10_000
 
@@ -51,6 +53,8 @@ class Selection:
     """Only for an audit: in a run, one task's records would hide the other's."""
     generated: int = 30
     """How many tasks to generate where there is no limit."""
+    difficulty: tuple[int, ...] = ()
+    """The levels at which to generate `limit` tasks each, where a generator has levels. The default is 1."""
     concurrency: int = 8
     """How many tasks' expected paths to work out at once."""
 
@@ -83,7 +87,11 @@ class TaskSet:
         data = self.data.for_task(task.row)
         if task.twin_of is not None:
             data = with_row_replaced(self.data, self.domain.config.id_column, task.row)
-        return Environment(self.domain.tools, data, self.domain.setup, results)
+        config, tools = self.domain.config, self.domain.tools
+        if config.distractors_per_level is not None and task.difficulty:
+            withheld = config.distractors[config.distractors_per_level * task.difficulty :]
+            tools = {name: tool for name, tool in tools.items() if name not in withheld}
+        return Environment(tools, data, self.domain.setup, results)
 
 
 def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
@@ -95,7 +103,12 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
     with stdout_to_stderr():  # a user's generator and rules run here
         if path is None:
             limit: int | None = selection.limit or selection.generated
-            rows = drawn = list(islice(filter(in_split, generated_rows(domain, selection)), limit))
+            levels = dict.fromkeys(selection.difficulty or [1]) if _has_levels(domain) else [None]
+            streams = [
+                islice(filter(in_split, generated_rows(domain, selection, level)), limit) for level in levels
+            ]
+            rows = drawn = _distinct(domain, [row for turn in zip_longest(*streams) for row in turn if row])
+            limit = len(rows)
         else:
             limit = selection.limit
             rows = [row.cells for row in read_tasks(domain, path, selection.keep_duplicate_ids)]
@@ -139,7 +152,7 @@ def _winnable(domain: Domain, tasks: Iterator[Task]) -> Iterator[Task]:
 
 def _source(domain: Domain, selection: Selection) -> tuple[Source, Path | None]:
     """Return where the tasks come from. A folder's own table wins over `--data`."""
-    if selection.source == "generated":
+    if selection.source == "generated" or (_has_levels(domain) and domain.task_file is None):
         return "generated", None
     if domain.task_file is not None:
         return "own", domain.task_file
@@ -187,6 +200,10 @@ def _walked(domain: Domain, row: Row, tools: Environment, timeouts: Counter[str]
         expected=expected,
         expected_tools=faithful.tools if listed is None else listed,
         expected_state=None if overruled else faithful.state,
+        tags=listed_tools(row.get("tags", "")) or [],
+        difficulty=int(level)
+        if (level := number(row.get("difficulty"))) and level == int(level) > 0
+        else None,
         path_turns=faithful.turns,
         added_rules=faithful.added_rules,
         expected_steps=None if overruled else faithful.steps,
@@ -196,7 +213,20 @@ def _walked(domain: Domain, row: Row, tools: Environment, timeouts: Counter[str]
     )
 
 
-def generated_rows(domain: Domain, selection: Selection) -> Iterator[Row]:
+def _has_levels(domain: Domain) -> bool:
+    return domain.generator is not None and "difficulty" in inspect.signature(domain.generator).parameters
+
+
+def _distinct(domain: Domain, rows: Sequence[Row]) -> list[Row]:
+    """Return the rows of several levels, or refuse an id that two of them share."""
+    for task_id, count in Counter(row[domain.config.id_column] for row in rows).most_common(1):
+        if count > 1:
+            path = domain.folder / "generator.py"
+            raise UsageError(f"{path} gives the id {task_id!r} at two levels. Put the difficulty in each id.")
+    return list(rows)
+
+
+def generated_rows(domain: Domain, selection: Selection, level: int | None = None) -> Iterator[Row]:
     if domain.generator is None and domain.task_file:
         raise UsageError(f"{domain.name} has no generator.py to make tasks. Leave out --tasks generated.")
     if domain.generator is None:
@@ -209,8 +239,12 @@ def generated_rows(domain: Domain, selection: Selection) -> Iterator[Row]:
     path, id_column = domain.folder / "generator.py", domain.config.id_column
     seen: set[str] = set()
     repeats = 0
-    for generated in _guarded(domain.generator, Random(f"{domain.name}/{selection.seed}"), path):
+    generator, seed = domain.generator, f"{domain.name}/{selection.seed}"
+    if level is not None:
+        generator, seed = partial(generator, difficulty=level), f"{seed}/{level}"
+    for generated in _guarded(generator, Random(seed), path):
         row = _as_cells(generated, len(seen) + 1, domain, path)
+        row = row if level is None else {**row, "difficulty": str(level)}
         repeats = repeats + 1 if row[id_column] in seen else 0
         if repeats > _MOST_REPEATED_IDS:
             raise UsageError(

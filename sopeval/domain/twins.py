@@ -159,7 +159,8 @@ class _Search:
         made = make_task(domain, labels | row, data, self._timeouts)
         if made.winnable is False:
             return None
-        return _as_twin(made).model_copy(update={"expected": expected, "winnable": True})
+        kept = {"expected": expected, "winnable": True, "difficulty": task.difficulty}
+        return _as_twin(made).model_copy(update=kept)
 
     def _new(self, cells: Change) -> Change:
         return {name: cell for name, cell in cells.items() if self._task.row.get(name) != cell}

@@ -13,7 +13,7 @@ from sopeval.core.records import Transcript, Trial, TrialKey
 from sopeval.core.secrets import declare_secret
 from sopeval.core.store.manifest import DomainEntry, Manifest, digest
 from sopeval.domain.lint.check import refuse_errors
-from sopeval.domain.loader import builtin_domains, load_domains, stubbed
+from sopeval.domain.loader import builtin_domains, builtin_folders, load_domains, stubbed
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.official import data_folder
 from sopeval.domain.tasks import TaskSet, load_tasks
@@ -87,9 +87,10 @@ class SopPlan(Plan):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the settings, with absolute paths. A domain holds code, so each worker loads it."""
-        builtin = set(builtin_domains().values())
         domains = [each.domain for each in self.task_sets]
-        names = [each.name if each.folder in builtin else str(each.folder) for each in domains]
+        names = [
+            each.name if builtin_folders(each.name) == [each.folder] else str(each.folder) for each in domains
+        ]
         data = self.settings.data if self.settings.tasks == "generated" else data_folder(self.settings.data)
         return _load, (self.settings.model_copy(update={"domains": names, "data": data}),)
 

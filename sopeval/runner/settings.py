@@ -11,8 +11,8 @@ from sopeval.core.errors import UsageError
 from sopeval.core.files import read_toml
 from sopeval.core.records import FAULT_KINDS
 from sopeval.core.values import Json
-from sopeval.domain.loader import builtin_domains
-from sopeval.domain.tasks import Selection
+from sopeval.domain.loader import builtin_folders
+from sopeval.domain.tasks import MOST_DIFFICULT, Selection
 from sopeval.models.base import DEFAULT_MODEL, ModelSettings
 
 
@@ -38,6 +38,7 @@ class RunSettings(BatchOptions, frozen=True):
     winnable: bool = False
     twins: bool = False
     limit: int | None = Field(default=None, gt=0)
+    difficulty: list[Annotated[int, Field(ge=1, le=MOST_DIFFICULT)]] = []
     repeats: int = Field(default=1, gt=0, le=1000)
     seed: int = 0
     max_turns: int | None = Field(default=None, gt=0)
@@ -59,7 +60,7 @@ class RunSettings(BatchOptions, frozen=True):
     @property
     def selection(self) -> Selection:
         which = Selection(self.data, self.tasks, self.tools, self.split, self.limit, self.seed, self.winnable)
-        return replace(which, concurrency=self.concurrency)
+        return replace(which, difficulty=tuple(self.difficulty), concurrency=self.concurrency)
 
 
 class Study(RunSettings, frozen=True):
@@ -76,7 +77,7 @@ class Study(RunSettings, frozen=True):
                 raise ValueError(f"`{name}` is not a known setting. Write `{nearest[0]}`")
         return given
 
-    @field_validator("models", "domains", "modes", mode="before")
+    @field_validator("models", "domains", "modes", "difficulty", mode="before")
     @classmethod
     def _listed(cls, given: Json, info: ValidationInfo) -> Json:
         """Accept one item in place of a list, and a Path for a domain's folder."""
@@ -101,8 +102,11 @@ def read_study(path: Path) -> tuple[dict[str, Json], Path]:
     if study.data:
         values["data"] = path.parent / study.data.expanduser()
     if "domains" in values:
-        builtin = {"all", *builtin_domains()}
         folders = {name: path.parent / Path(name).expanduser() for name in study.domains}
-        own = {name: str(place) for name, place in folders.items() if name not in builtin and place.is_dir()}
+        own = {
+            name: str(place)
+            for name, place in folders.items()
+            if not builtin_folders(name, path.parent) and place.is_dir()
+        }
         values["domains"] = [own.get(name, name) for name in folders]
     return values, path.parent / study.out.expanduser() if study.out else Path("runs") / path.stem

@@ -124,6 +124,8 @@ def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> 
         twin_of=task.twin_of,
         split=task.split,
         winnable=task.winnable,
+        tags=task.tags or None,
+        difficulty=task.difficulty,
         added_rules=task.added_rules,
         steps=trajectory.steps,
         expected_steps=expected.steps,

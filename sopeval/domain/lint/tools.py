@@ -27,7 +27,7 @@ _ACCEPTS = {
     "set": {"array", "string"},
 }
 _CALL = re.compile(
-    r"(?:\b(?:call|invoke)s? (?:the )?(?:tool )?|(?P<chained>\bthen ))"
+    r"(?:\b(?:call|invoke)s? (?:the )?(?:tool )?|(?P<chained>\bthen |, and (?=`[\w-]+` with )))"
     r"`(?P<tool>[A-Za-z_][\w-]*)(?:\((?P<listed>[^`]*)\))?`",
     re.IGNORECASE,
 )

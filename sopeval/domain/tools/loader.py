@@ -52,7 +52,7 @@ def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
 
 
 def load_tools(
-    folder: Path, config: DomainConfig, rules: ModuleType | None = None
+    folder: Path, config: DomainConfig, rules: ModuleType | None = None, is_builtin: bool = False
 ) -> tuple[dict[str, Tool], str, SpecFile | None, Setup | None]:
     """Return the tools by name, the source that a run hashes, any toolspecs.json and `setup`."""
     module, source = _module(folder, config)
@@ -67,7 +67,7 @@ def load_tools(
         setup = _setup(module, config) or _setup(rules, config)
     if config.tools.startswith(_OUR_MOCKS):  # their schemas are part of what the published scores measured
         coded = [replace(one, spec=one.spec.flat) for one in coded]
-    else:
+    elif not is_builtin:
         coded = [replace(_in_workdir(one, module), timeout=config.tool_timeout) for one in coded]
     found = [*coded, *(_lookup(name, one, config) for name, one in config.lookups.items())]
     if config.mcp is not None:

@@ -8,7 +8,12 @@ from pathlib import Path
 from sopeval.core.errors import UsageError, unknown
 from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.values import Json, to_text
-from sopeval.domain.loader import CONFIG_FILE, builtin_domains, load_domain
+from sopeval.domain.loader import (
+    CONFIG_FILE,
+    builtin_folders,
+    load_domain,
+    shipped_domains,
+)
 from sopeval.domain.model import ServerConfig
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.domain.tools.environment import Environment, Setup
@@ -67,11 +72,11 @@ def require_tools(catalog: Mapping[str, Served], mode: str) -> None:
 
 def _paths(source: str) -> Iterator[Path]:
     """Yield each domain folder and SOP file that a source stands for."""
-    builtin, path = builtin_domains(), Path(source).expanduser().resolve()
-    if source == "all" or source in builtin:
-        yield from builtin.values() if source == "all" else [builtin[source]]
+    path = Path(source).expanduser().resolve()
+    if builtin := builtin_folders(source):
+        yield from builtin
     elif not source or not path.exists():
-        raise unknown("domain, folder or SOP file", source, [*builtin, "all"])
+        raise unknown("domain, folder or SOP file", source, [*shipped_domains(), "all", "hard"])
     elif path.is_file() or (path / CONFIG_FILE).is_file():
         yield path
     else:
