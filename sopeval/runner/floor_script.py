@@ -49,6 +49,8 @@ class Sightings(NamedTuple):
     """The last value in a result that is one of the field's labels, whatever its name."""
     by_ending: Answer
     """The `finish with` label of the step at which the server ended the SOP."""
+    values: dict[str, Json]
+    """Every input, fact and result, by its own name."""
 
 
 class FloorScript(Model):
@@ -100,7 +102,7 @@ class FloorScript(Model):
                 by_label[name] = found[-1]
         lines = self._ended_at.branches if self._ended_at else ()
         ending = next((dict(line.finish_with) for line in lines if line.finish_with), {})
-        return Sightings(pick_fields(seen, list(fields)), by_label, pick_fields(ending, list(fields)))
+        return Sightings(pick_fields(seen, list(fields)), by_label, pick_fields(ending, list(fields)), seen)
 
     def _play(self) -> Turns[None]:
         """Take the turns of one context."""

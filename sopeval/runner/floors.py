@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 
 from pydantic_core import to_json
@@ -28,10 +29,12 @@ from sopeval.runner.modes.registry import MODES, Mode
 from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import grade, open_episode
 from sopeval.sop.compliance import Expectation, with_alternatives
+from sopeval.sop.step_report import is_of_type
 
 SCRIPTS = ("blind", "copier", "guesser")
 
 _SAMPLE = 32  # tasks on which a choice is tried, before it is tried on all
+_SOURCES = 3  # names tried as the source of an answer field
 _WAYS_TO_COPY: list[Callable[[Sightings], Answer]] = [
     lambda seen: {},
     lambda seen: seen.by_name,
@@ -135,6 +138,13 @@ class _Play:
         return is_adherent and self.trajectory.status == "ok" and task.twin_of is None
 
     @cached_property
+    def right_values(self) -> list[tuple[str, str]]:
+        """Each answer field, with each name under which the script saw its right value."""
+        forms = {name: canonical(v) for name, v in self.seen.values.items() if not isinstance(v, dict)}
+        expected = {field: canonical(value) for field, value in self.task.expected.items()}
+        return [(field, name) for field in expected for name in forms if forms[name] == expected[field]]
+
+    @cached_property
     def graded(self) -> Trial:
         domain = self.cell.task_set.domain
         return grade(
@@ -177,7 +187,7 @@ class _Cell:
         for play in known:
             is_changed = any(play.choices.get(name, 0) != choices.get(name, 0) for name in play.met)
             plays.append(await self._play(play.task, choices, is_blind) if is_changed else play)
-        ways = _WAYS_TO_COPY[:1] if is_blind else _WAYS_TO_COPY
+        ways = _WAYS_TO_COPY[:1] if is_blind else [*_WAYS_TO_COPY, *self._under_other_names(plays)]
         return max((self._answered(plays, way) for way in ways), key=lambda score: score.wins)
 
     async def best_guesses(self, best: _Score) -> _Score:
@@ -208,7 +218,7 @@ class _Cell:
             return bool(sample)
         before, after = await self.score(old, sample), await self.score(new, sample)
         pairs = zip(before.plays, after.plays, strict=True)
-        differs = any((one.counts, one.seen) != (other.counts, other.seen) for one, other in pairs)
+        differs = before.answers != after.answers or any(one.counts != other.counts for one, other in pairs)
         return differs and after.wins > before.wins - _SAMPLE // 8
 
     async def _play(self, task: Task, choices: Mapping[str, int], is_blind: bool) -> _Play:
@@ -223,6 +233,23 @@ class _Cell:
         )
         seen = script.sightings()
         return _Play(self, task, trajectory, seen, is_blind, choices, script.met, episode.verified)
+
+    def _under_other_names(self, plays: list[_Play]) -> Iterator[Callable[[Sightings], Answer]]:
+        """Yield ways to copy each field from one name: those that most often hold its right value."""
+        hits: dict[str, Counter[str]] = {field: Counter() for field in self.sop.answer_fields}
+        for field, name in (pair for play in plays if play.counts for pair in play.right_values):
+            hits[field][name] += 1
+
+        def copy(sources: Mapping[str, str], seen: Sightings) -> Answer:
+            found = {field: seen.values.get(name) for field, name in sources.items()}
+            fields = self.sop.answer_fields
+            return seen.by_name | {
+                f: v for f, v in found.items() if v is not None and is_of_type(fields[f], v)
+            }
+
+        ranked = ([(field, name) for name, _ in each.most_common(_SOURCES)] for field, each in hits.items())
+        for sources in zip_longest(*ranked):
+            yield partial(copy, dict(filter(None, sources)))
 
     def _answered(self, plays: list[_Play], way: Callable[[Sightings], Answer]) -> _Score:
         """Answer by copying in this way. Other fields get their commonest values where they alone lack."""
