@@ -186,6 +186,13 @@ class FloorScript(Model):
     def _sweep(self) -> Turns[None]:
         """Call each tool not yet called, first those whose arguments are known. No known value changes."""
         left = [name for name in self._offered if name not in HARNESS_TOOLS and name not in self._called]
+        # A server may refuse each write, and end the run at the fourth refusal. Two show whether it does.
+        risky = [name for name in left if self._offered[name].writes and RUN_SOP in self._offered][2:]
+        yield from self._call_all([name for name in left if name not in risky])
+        if not any("changes things" in str(message["content"]) for message in self._messages[2:] if risky):
+            yield from self._call_all(risky)
+
+    def _call_all(self, left: list[str]) -> Turns[None]:
         while left and self._turns_left > 1 and self._choose(SWEEP, [True, False]):
             ready = [name for name in left if self._is_ready(name) and not (self._is_blind or self._is_late)]
             kept = {name: value for name, value in self._known.items() if name not in self._guesses}
