@@ -3,10 +3,11 @@
 usage: python reports/study/floors.py
 
 It needs SOP-Bench's data (`sopeval fetch`, or SOPEVAL_DATA). The models ran different numbers of tasks, and
-a script's commonest answer is that of the tasks run, so the larger model's floors go to a file of their own.
+a script's commonest answer is that of the tasks run, so one file serves both only while their floors agree.
 """
 
 import asyncio
+import sys
 from pathlib import Path
 
 from sopeval.runner.floors import run_floors
@@ -14,21 +15,22 @@ from sopeval.runner.plan import make_plan
 from sopeval.runner.settings import RunSettings, read_study
 
 HERE = Path(__file__).parent
-FILES = {"floors.jsonl": ["small.toml", "modes.toml"], "floors-large.jsonl": ["large.toml"]}
+STUDIES = ["small.toml", "modes.toml", "large.toml"]
 ALSO = ["mcp-verified", "mcp-fresh"]
 
 
 async def main() -> None:
-    for file, studies in FILES.items():
-        lines = {}
-        for study in studies:
-            values = read_study(HERE / study)[0]
-            plan = make_plan(RunSettings(**values | {"modes": [*values["modes"], *ALSO]}))
-            for name, mode in plan.modes.items():
-                for task_set in plan.task_sets:
-                    floors = await run_floors(task_set, name, mode, plan.settings)
-                    lines |= {floor.key: floor.model_dump_json(exclude={"twin_of"}) for floor in floors}
-        (HERE / file).write_text("".join(f"{lines[key]}\n" for key in sorted(lines)))
+    lines = {}
+    for study in STUDIES:
+        values = read_study(HERE / study)[0]
+        plan = make_plan(RunSettings(**values | {"modes": [*values["modes"], *ALSO]}))
+        for name, mode in plan.modes.items():
+            for task_set in plan.task_sets:
+                for floor in await run_floors(task_set, name, mode, plan.settings):
+                    line = floor.model_dump_json(exclude={"twin_of"})
+                    if lines.setdefault(floor.key, line) != line:
+                        sys.exit(f"{study} gives {floor.key} another outcome. Nothing was written.")
+    (HERE / "floors.jsonl").write_text("".join(f"{lines[key]}\n" for key in sorted(lines)))
 
 
 if __name__ == "__main__":
