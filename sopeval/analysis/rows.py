@@ -21,7 +21,7 @@ CAUSES: dict[str, str] = {
     "wrong_decision": "wrong decision",
     "unknown": "unknown",
 }
-_UNPARSED = ("unparsed_tool_call", "malformed_arguments")
+_UNPARSED = ("unparsed_tool_call", "malformed_arguments", "malformed_call")
 
 
 @lru_cache(maxsize=65536)

@@ -173,6 +173,8 @@ class Trial(BaseModel):
     reminded: bool = False
     longest_reply_tokens: int | None = None
     max_tokens: int | None = None
+    sent: dict[str, Json] | None = Field(default=None, exclude_if=operator.not_)
+    """The `api`, `temperature` and `max_tokens` that the provider really got in the last request."""
     oddities: dict[str, int] = {}
     scored_turns: list[ScoredTurn] | None = None
     steps: list[DeliveredStep] = []

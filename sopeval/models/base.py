@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, JsonValue, field_validator
@@ -20,7 +21,7 @@ _DEFAULT_CAP = 4096
 _DEFAULT_MODEL_CAP = 512  # it writes ten tokens a second, so one rambling reply could take minutes
 _SECRET_FIELD = re.compile(r'([_-]key|_token|secret|password|authorization)": "', re.IGNORECASE)
 _RESERVED = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_completion_tokens"}
-_RESERVED |= {"temperature", "top_p", "logprobs", "timeout", "max_retries", "num_retries", "logger_fn"}
+_RESERVED |= {"temperature", "top_p", "logprobs", "timeout", "max_retries", "num_retries", "logger_fn", "api"}
 
 
 class Prices(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -40,6 +41,7 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     alias: str | None = Field(default=None, min_length=1)
     base_url: str | None = None
     api_key_env: str | None = Field(default=None, min_length=1)
+    api: Literal["chat", "responses"] | None = None
     temperature: float | None = Field(default=0.0, ge=0)
     """None leaves it to the provider."""
     top_p: float | None = Field(default=None, gt=0, le=1)
@@ -103,9 +105,11 @@ class ModelSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     def conditions(self) -> dict[str, Json]:
         """The settings that change a trial. The port is left out, as a restarted server may take another."""
         host = urlsplit(self.base_url).hostname if self.base_url else None
-        return self.model_dump(
-            include={"name", "temperature", "top_p", "extra", "logprobs", "prompt_cache", "recover_calls"}
-        ) | {"max_tokens": self.output_cap, "host": "localhost" if host in ("127.0.0.1", "::1") else host}
+        names = {"name", "temperature", "top_p", "extra", "logprobs", "prompt_cache", "recover_calls"}
+        return self.model_dump(include=names | {"api"} if self.api else names) | {
+            "max_tokens": self.output_cap,
+            "host": "localhost" if host in ("127.0.0.1", "::1") else host,
+        }
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,8 @@ class Reply:
     """Names of what was unusual in the reply, counted in the trial's record."""
     logprobs: list[float] | None = None
     """One for each token of the reply, where they were asked for and the model gives them."""
+    sent: dict[str, Json] | None = None
+    """The `api`, `temperature` and `max_tokens` that a provider was really sent."""
 
     @property
     def oddities(self) -> list[str]:
@@ -184,6 +190,10 @@ class Model:
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
     ) -> Reply:
         raise NotImplementedError
+
+    async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply | None:
+        """Send a test request with no retry. Return None if it fails, or if this model needs no test."""
+        return None
 
     async def close(self) -> None:
         """Release connections and memory."""

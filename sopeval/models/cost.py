@@ -60,7 +60,13 @@ class Metered(Model):
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
     ) -> Reply:
-        reply = await self._model.complete(messages, tools, sampling)
+        return self._metered(await self._model.complete(messages, tools, sampling))
+
+    async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply | None:
+        reply = await self._model.try_once(messages, tools)
+        return reply and self._metered(reply)
+
+    def _metered(self, reply: Reply) -> Reply:
         self._meter.sent()
         cost = self._meter.replied(reply.usage, reply.cost_usd)
         return reply if cost is None else replace(reply, cost_usd=cost)

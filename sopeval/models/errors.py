@@ -5,15 +5,32 @@ import re
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
+from functools import cached_property
 
 from sopeval.models.base import ContextOverflow, ModelError, ModelSettings, ModelUnusable
+from sopeval.models.catalog import is_listed_overflow
 
 LONGEST_WAIT_S = 900
 _OVERFLOW = re.compile(
     r"context[ _]?(length|size|window|limit)|maximum (context|model length)|(prompt|input) is too long"
-    r"|too many input tokens|exceeds the maximum number of tokens",
+    r"|too many input tokens|exceeds the maximum number of tokens|maximum prompt length"
+    r"|exceeded model token limit|`inputs` (tokens \+|must have less than)|range of input length"
+    r"|prompt exceeds max length|reduce the length of the messages|prompt has too many tokens",
     re.IGNORECASE,
 )
+_ABOUT_LENGTH = re.compile(r"(?<![_a-z])tokens|length|too long", re.IGNORECASE)
+_CAP_TOO_LARGE = re.compile(
+    r"max_?(new_|completion_|output_?)?tokens\W.{0,60}"
+    r"(too large|less than|greater than|at most|exceed|range|<=|\d > \d)"
+    r"|maximum tokens you requested exceeds",
+    re.IGNORECASE,
+)
+_WINDOW = re.compile(r"(?:context length(?: is only| is| of)?|must be <=|token limit:|\d \+ \d+ >) \(?(\d+)")
+_PROMPT = re.compile(r"(\d+) (?:input tokens|`inputs` tokens)|context limit: (\d+) \+")
+_PROMPT_AND_CAP = re.compile(r"requested(?::| about| a total of)? (\d+)(?: tokens|\))")
+_SMALLEST_CAP = 16
+_RATE = re.compile(r"Limit:? (\d+),(?: Used:? \d+,)? Requested:? ~?(\d+)", re.IGNORECASE)
+_UNTRUSTED = re.compile(r"certificate.verify.failed|CertVerificationError", re.IGNORECASE)
 _NO_CREDIT = re.compile(r"insufficient[ _](quota|credits|balance)|balance is too low", re.IGNORECASE)
 _DAILY = re.compile(r"per[ -]?day|daily", re.IGNORECASE)
 _NO_CREDENTIALS = re.compile(r"(locate|find|no|missing|default) credentials|api key not valid", re.IGNORECASE)
@@ -43,11 +60,55 @@ class RequestFailed(Exception):
     @property
     def may_be_dialect(self) -> bool:
         """True if a rewritten request might pass. OpenAI refuses `logprobs` with a 403."""
-        return (self.is_refusal or self.status == 403) and not _OVERFLOW.search(self.detail)
+        return (self.is_refusal or self.status in (403, 404, 405, 501)) and not self.is_overflow
+
+    @cached_property
+    def is_overflow(self) -> bool:
+        """True if the prompt and the output cap together do not fit the model's context."""
+        if not self.is_refusal or self.never_fits_rate:
+            return False
+        if _OVERFLOW.search(self.detail):
+            return True
+        return bool(_ABOUT_LENGTH.search(self.detail)) and is_listed_overflow(self.detail)
+
+    @property
+    def never_fits_rate(self) -> bool:
+        """True if this one request is larger than a whole minute's allowance."""
+        if self.status not in (413, 429):
+            return False
+        if rate := _RATE.search(self.detail):
+            return int(rate[2]) > int(rate[1])
+        return self.status == 429 and "request too large" in self.detail.lower()
+
+    @property
+    def is_untrusted(self) -> bool:
+        return self.status is None and bool(_UNTRUSTED.search(self.detail))
 
     @property
     def is_overload(self) -> bool:
-        return self.status in (429, 503, 529)
+        return self.status in (429, 503, 529) and not self.never_fits_rate
+
+
+def smaller_cap(failure: RequestFailed, cap: int, lowered_before: bool) -> int | None:
+    """Return an output cap to try next, or None if the cap is not what the endpoint refused.
+
+    The first try takes all the room that the message says is left. Later ones halve the cap, since some
+    servers give no figures, or only a lower bound of the prompt's length.
+    """
+    detail = failure.detail
+    if not (failure.is_overflow or (failure.is_refusal and _CAP_TOO_LARGE.search(detail))):
+        return None
+    window, prompt, both = (pattern.search(detail) for pattern in (_WINDOW, _PROMPT, _PROMPT_AND_CAP))
+    if window and prompt:
+        room = int(window[1]) - int(prompt[1] or prompt[2])
+    elif window and both:
+        room = int(window[1]) - (int(both[1]) - cap)
+    elif _CAP_TOO_LARGE.search(detail) or re.search(rf"\b{cap}\b", detail):
+        room = cap
+    else:
+        return None
+    smaller = room if room < cap and not lowered_before else min(room, cap // 2)
+    return smaller if smaller >= _SMALLEST_CAP else None
 
 
 def fatal_error(failure: RequestFailed, settings: ModelSettings, has_answered: bool) -> Exception | None:
@@ -57,6 +118,9 @@ def fatal_error(failure: RequestFailed, settings: ModelSettings, has_answered: b
     def stop(cause: str, fix: str) -> ModelUnusable:
         return ModelUnusable(f"{settings.label}: {cause} ({failure}). {fix}")
 
+    if failure.is_untrusted:
+        fix = "If you trust its issuer, set SSL_CERT_FILE to a file with the issuer's certificate."
+        return stop("the endpoint's certificate is not trusted", fix)
     if status is None:
         return None
     if (
@@ -65,7 +129,11 @@ def fatal_error(failure: RequestFailed, settings: ModelSettings, has_answered: b
         or (wait or 0) > LONGEST_WAIT_S
     ):
         return stop("the quota is used up", "Add credit or wait, then run again to resume.")
-    if failure.is_refusal and _OVERFLOW.search(detail):
+    if failure.never_fits_rate:
+        return ModelError(
+            f"one request is over the whole rate limit ({failure}). Lower --max-tokens, or raise the limit."
+        )
+    if failure.is_overflow:
         return ContextOverflow(str(failure))
     # This is litellm's own complaint, under any status.
     unsigned = not has_answered and _NO_CREDENTIALS.search(detail)

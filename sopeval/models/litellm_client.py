@@ -1,30 +1,37 @@
-"""The client for any provider that litellm knows, named as `provider/name`."""
+"""The client for the other providers that litellm knows, named as `provider/name`."""
 
 import contextlib
 import io
 import json
-import logging
-import os
-import warnings
-from typing import Any
+from dataclasses import replace
 
 from sopeval.core.errors import UsageError
 from sopeval.core.values import Json
-from sopeval.models.base import ModelSettings, Prices
-from sopeval.models.chat_completions import Request
+from sopeval.models.base import ModelSettings
+from sopeval.models.catalog import import_litellm, list_prices
+from sopeval.models.chat_completions import MALFORMED_ENDINGS, Request, without
 from sopeval.models.errors import RequestFailed
+from sopeval.models.providers import prefers_responses
 from sopeval.models.remote import RemoteModel, Response
 from sopeval.models.secrets import read_key
+from sopeval.models.wire import WIRES
 
 # These also take a profile, a role or a login, which only a request can check.
 _OTHER_CREDENTIALS = ("bedrock", "sagemaker", "vertex_ai", "azure", "databricks", "watsonx")
 _NO_REPLY = ("Connect", "Timeout", "ReadError", "ProtocolError", "Disconnected", "PayloadError", "JSONDecode")
+# What Gemini, Anthropic and Bedrock call the tokens of the prompt, cache reads, cache writes and output.
+_COUNTS = (
+    ("promptTokenCount", "input_tokens", "inputTokens"),
+    ("cachedContentTokenCount", "cache_read_input_tokens", "cacheReadInputTokens"),
+    ("cache_creation_input_tokens", "cacheWriteInputTokens"),
+    ("candidatesTokenCount", "thoughtsTokenCount", "output_tokens", "outputTokens"),
+)
 
 
 class ProviderModel(RemoteModel):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self._litellm = _import_litellm()
+        self._litellm = import_litellm()
         provider = settings.name.partition("/")[0]
         if provider not in self._litellm.provider_list:
             raise UsageError(
@@ -38,52 +45,92 @@ class ProviderModel(RemoteModel):
             if keys := [name for name in missing if name.endswith(("_KEY", "_TOKEN"))]:
                 raise UsageError(f"{settings.name} needs a key that is missing. Export {' and '.join(keys)}.")
         self.list_prices = list_prices(settings.name)
+        if self._api is None and prefers_responses(settings.name):
+            self._api = "responses"
 
     async def send(self, request: Request) -> Response:
         seen = _WireLog()
+        # litellm's own bridge to the Responses API makes an error of a billed reply that is all reasoning.
+        api = request.get("api", "chat")
+        ask = self._litellm.aresponses if api == "responses" else self._litellm.acompletion
+        written = WIRES[api].write_request(without(request, ["api"]))
+        if api == "responses":
+            written["model"] = written["model"].replace("/responses/", "/", 1)
         try:
-            response = await self._litellm.acompletion(
+            response = await ask(
                 # A copy, as some routes edit messages and schemas in place.
-                **json.loads(json.dumps(request)),
+                **json.loads(json.dumps(written)),
                 api_key=self._key,
                 timeout=self.settings.request_timeout + 1,  # RemoteModel's own limit comes first
                 max_retries=0,
                 logger_fn=seen.note,
             )
         except Exception as error:  # litellm's errors share no base class
-            if seen.completion is None:
-                raise _failure(error) from None
-            return Response(seen.completion)  # we may be able to read what litellm could not
-        dropped = "temperature" in request and seen.lacks_temperature
-        return Response(
-            seen.completion or json.dumps(response.model_dump(), default=str),
-            response._hidden_params.get("response_cost") or None,  # 0 is its unknown price
-            ["dropped_temperature"] if dropped else [],
-        )
+            # We may be able to read what litellm could not, and it is billed in any case.
+            if answered := seen.readable() or seen.billed():
+                return answered
+            failure = _failure(error)
+            if isinstance(error, self._litellm.ContextWindowExceededError) and failure.is_refusal:
+                failure.is_overflow = not failure.never_fits_rate
+            raise failure from None
+        translated = seen.readable() or seen.response(json.dumps(response.model_dump(), default=str), api)
+        cost = response._hidden_params.get("response_cost") or None  # 0 is its unknown price
+        return replace(translated, cost_usd=cost)
 
 
 class _WireLog:
     """Records the raw request and reply, since litellm's parsing hides what was wrong with them."""
 
     def __init__(self) -> None:
-        self.completion: str | None = None
-        """The reply, if the provider speaks the chat-completions format."""
-        self.lacks_temperature = False
+        self._lacks_temperature = False
+        self._body: dict[str, Json] = {}
 
     def note(self, details: dict[str, Json]) -> None:
         stage = details.get("log_event_type")
         if stage == "pre_api_call":
-            sent = (details.get("additional_args") or {}).get("complete_input_dict")
-            self.lacks_temperature = isinstance(sent, dict) and _lacks_temperature(sent)
+            sent = _as_object((details.get("additional_args") or {}).get("complete_input_dict"))
+            parts = [sent, *(part for part in sent.values() if isinstance(part, dict))]
+            is_request = bool(sent.keys() & {"messages", "contents", "input"})
+            self._lacks_temperature = is_request and not any("temperature" in part for part in parts)
         elif stage == "post_api_call" and isinstance(raw := details.get("original_response"), str):
-            with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(body := json.loads(raw), dict) and "choices" in body:
-                    self.completion = raw
+            self._body = _as_object(raw) or self._body
+
+    def response(self, body: str, api: str = "chat") -> Response:
+        return Response(body, api, lacks_temperature=self._lacks_temperature)
+
+    def readable(self) -> Response | None:
+        """Return the raw reply, if it is in one of OpenAI's formats."""
+        if "choices" in self._body:
+            return self.response(json.dumps(self._body))
+        if self._body.get("object") == "response":
+            return self.response(json.dumps(self._body), "responses")
+        return None
+
+    def billed(self) -> Response | None:
+        """Return an empty reply with the raw one's tokens, if Gemini, Anthropic or Bedrock counted any."""
+        counts = self._body.get("usageMetadata") or self._body.get("usage")
+        if not isinstance(counts, dict):
+            return None
+        prompt, cached, cache_writes, output = (
+            sum(count for name in names if isinstance(count := counts.get(name), int)) for names in _COUNTS
+        )
+        usage = {
+            # Only Gemini counts the cached tokens within the prompt's.
+            "prompt_tokens": prompt if "promptTokenCount" in counts else prompt + cached + cache_writes,
+            "completion_tokens": output,
+            "prompt_tokens_details": {"cached_tokens": cached, "cache_write_tokens": cache_writes},
+        }
+        candidate = (self._body.get("candidates") or [{}])[0]
+        ending = str(candidate.get("finishReason") or self._body.get("stopReason")).lower()
+        choice = {"message": {}, "finish_reason": ending if ending in MALFORMED_ENDINGS else "error"}
+        return self.response(json.dumps({"choices": [choice], "usage": usage})) if prompt or cached else None
 
 
-def _lacks_temperature(sent: dict[str, Json]) -> bool:
-    parts = [sent, *(part for part in sent.values() if isinstance(part, dict))]
-    return "messages" in sent and not any("temperature" in part for part in parts)
+def _as_object(given: Json) -> dict[str, Json]:
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    return given if isinstance(given, dict) else {}
 
 
 def _failure(error: Exception) -> RequestFailed:
@@ -102,35 +149,3 @@ def _failure(error: Exception) -> RequestFailed:
     statuses = [code for code in codes if isinstance(code, int) and code >= 400]
     headers = getattr(error, "litellm_response_headers", None)
     return RequestFailed(statuses[-1] if statuses else None, str(error), headers)
-
-
-def list_prices(name: str) -> Prices | None:
-    """Return a model's prices from litellm's bundled list. Its `get_model_info` would use the network."""
-    table = _import_litellm().model_cost
-    provider, _, bare = name.partition("/")
-    entry = table.get(name)
-    if entry is None:
-        entry = table.get(bare.removeprefix("converse/"), {})
-        if not entry.get("litellm_provider", "").startswith(provider):
-            return None
-    names = {
-        "input": "input_cost_per_token",
-        "output": "output_cost_per_token",
-        "cached_input": "cache_read_input_token_cost",
-        "cache_write": "cache_creation_input_token_cost",
-    }
-    listed = {ours: round(entry[theirs] * 1e6, 9) for ours, theirs in names.items() if entry.get(theirs)}
-    return Prices(**listed) if {"input", "output"} <= listed.keys() else None
-
-
-def _import_litellm() -> Any:
-    # Otherwise litellm downloads lists of prices and headers, and reads any .env file nearby.
-    os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
-    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
-    warnings.filterwarnings("ignore", module="pydantic")  # about litellm's own types
-    import litellm
-
-    litellm.suppress_debug_info = True
-    logging.getLogger("LiteLLM").disabled = True  # it logs a provider's error as it came, key and all
-    return litellm

@@ -22,7 +22,8 @@ from sopeval.models.base import (
     Reply,
     Sampling,
 )
-from sopeval.models.replies import new_call_id, read_reply, split_calls
+from sopeval.models.replies import new_call_id, read_reply
+from sopeval.models.text_calls import split_calls, without_channels
 
 _CACHES = 3  # modes alternate, and each has its own opening to reuse
 
@@ -68,6 +69,7 @@ class LocalModel(Model):
                 "After local/, give a folder or a model's id on huggingface.co, and check the connection."
             ) from None
         self._model.to("cuda" if gpu else "cpu").eval()
+        self._shows_calls = _shows_calls(self._tokenizer)
 
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
@@ -82,6 +84,17 @@ class LocalModel(Model):
                 raise
             return replace(reply, waited_s=waited)
 
+    async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply | None:
+        try:
+            return await self.complete(messages, tools)
+        except ContextOverflow:
+            return None
+        except Exception as error:  # a template or a model's code may raise anything
+            raise ModelUnusable(
+                f"{self._settings.label} failed a test call ({type(error).__name__}: {error}). "
+                "Choose another model, or serve this one and use --base-url."
+            ) from None
+
     async def close(self) -> None:
         self._stop.set()
 
@@ -89,7 +102,7 @@ class LocalModel(Model):
         import torch
 
         prompt = self._tokenizer.apply_chat_template(
-            [_for_template(message) for message in messages],
+            [_for_template(message, self._shows_calls) for message in messages],
             tools=[tool.wire for tool in tools] or None,
             add_generation_prompt=True,
             enable_thinking=False,
@@ -127,7 +140,7 @@ class LocalModel(Model):
         ended = new[-1] in (ends if isinstance(ends, list) else [ends])
         usage = Usage(input_tokens=len(prompt), output_tokens=len(new), cached_tokens=reused)
         text = self._tokenizer.decode(new[:-1] if ended else new)
-        reply = _read_text(text, usage, not ended, bool(tools))
+        reply = _read_text(text, usage, not ended, tools)
         if not wants_logprobs:
             return reply
         steps = zip(result.logits, new, strict=True)
@@ -146,25 +159,49 @@ class LocalModel(Model):
             return None, 0
         self._caches = [cache for cache in self._caches if cache is not best]
         if surplus := len(best.tokens) - shared(best):
-            best.state.crop(-surplus)
+            try:
+                best.state.crop(-surplus)
+            except (RuntimeError, ValueError):  # a sliding window has let go of what a crop would need
+                return None, 0
         return best.state, shared(best)
 
 
-def _for_template(message: Message) -> Message:
+def _shows_calls(tokenizer: Any) -> bool:
+    """True unless the chat template leaves past tool calls out of the prompt, as SmolLM3's does."""
+    from jinja2 import TemplateError
+
+    call = {"id": "a" * 9, "type": "function", "function": {"name": "earlier_call", "arguments": {}}}
+    messages = [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Done."},
+    ]
+    try:
+        return "earlier_call" in tokenizer.apply_chat_template(messages, tokenize=False)
+    except (TemplateError, TypeError, ValueError):  # it has rules about calls, so it reads them
+        return True
+
+
+def _for_template(message: Message, shows_calls: bool) -> Message:
     """Return the message as chat templates expect it: content as text, and arguments as an object."""
     calls = [
         call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
         for call in message.get("tool_calls", [])
     ]
+    if calls and not shows_calls:
+        written = [
+            f"<tool_call>\n{json.dumps(c['function'], ensure_ascii=False)}\n</tool_call>" for c in calls
+        ]
+        return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *written]))}
     return message | {"content": message["content"] or ""} | ({"tool_calls": calls} if calls else {})
 
 
-def _read_text(text: str, usage: Usage, truncated: bool, offered_tools: bool) -> Reply:
+def _read_text(text: str, usage: Usage, truncated: bool, tools: Sequence[ToolSpec]) -> Reply:
     """Split generated text into prose and tool calls, as a server's parser would."""
-    prose, calls = split_calls(text) if offered_tools else (text.strip(), [])
+    prose, calls = split_calls(text, tools) if tools else (text, [])
     for call in calls:
         call.setdefault("id", new_call_id())
         if not isinstance(arguments := call["function"].get("arguments"), str | None):
             call["function"]["arguments"] = json.dumps(arguments)
-    message = {"content": prose, "tool_calls": calls}
+    message = {"content": without_channels(prose).strip(), "tool_calls": calls}
     return read_reply(message, usage, truncated=truncated, text_calls="ignore")

@@ -2,6 +2,8 @@
 
 from sopeval.core.errors import UsageError
 from sopeval.models.base import LOCAL_PREFIX, REFERENCE, Model, ModelSettings, Prices
+from sopeval.models.catalog import list_prices
+from sopeval.models.providers import as_endpoint
 
 
 def make_model(settings: ModelSettings) -> Model:
@@ -13,6 +15,10 @@ def make_model(settings: ModelSettings) -> Model:
         from sopeval.models.local import LocalModel
 
         return LocalModel(settings)
+    if endpoint := as_endpoint(settings):
+        from sopeval.models.openai_client import HostedModel
+
+        return HostedModel(settings.name, endpoint)
     if "/" in settings.name:
         from sopeval.models.litellm_client import ProviderModel
 
@@ -28,6 +34,4 @@ def known_prices(settings: ModelSettings) -> Prices | None:
     name = settings.name
     if settings.prices or settings.base_url or name.startswith(LOCAL_PREFIX) or "/" not in name:
         return settings.prices
-    from sopeval.models.litellm_client import list_prices
-
     return list_prices(name)

@@ -7,11 +7,11 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
 
-from sopeval.core.records import Message
+from sopeval.core.records import Message, Usage
 from sopeval.core.secrets import Redactor
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json
@@ -27,8 +27,10 @@ from sopeval.models.base import (
 )
 from sopeval.models.chat_completions import Dialect, Request, read_choice, reported_cost, write_request
 from sopeval.models.cost import Meter
-from sopeval.models.errors import RequestFailed, fatal_error
+from sopeval.models.cut_prompts import with_size
+from sopeval.models.errors import RequestFailed, fatal_error, smaller_cap
 from sopeval.models.replies import decode, read_usage
+from sopeval.models.wire import WIRES
 
 TOOL = "check_connection"
 FIRST_WAIT_S = 0.25
@@ -43,17 +45,23 @@ _THROTTLE_GROWTH = 0.1  # for each reply, so a tenth for each round trip
 @dataclass(frozen=True)
 class Response:
     body: str
-    """In the chat-completions format."""
+    api: str = "chat"
+    """The wire that the body came by."""
     cost_usd: float | None = None
-    anomalies: list[str] = field(default_factory=list)
+    lacks_temperature: bool = False
+    """Whether a library left the request's temperature out."""
 
 
-class _SizedMessage(dict[str, Json]):
-    """An assistant message with the size of its request, so that a shrinking context can be detected."""
+@dataclass
+class _Turn:
+    """A request, and what its refusals have changed in it so far."""
 
-    __slots__ = ("input_tokens", "place")
-    input_tokens: int
-    place: int
+    asked: Request
+    tools: Sequence[ToolSpec]
+    cap: int
+    estimate: int = 0
+    """Of its input tokens, where there is a limit on their rate."""
+    rewrites: tuple[str, ...] = ()
 
 
 class Throttle:
@@ -119,7 +127,8 @@ class RemoteModel(Model):
         self.settings = settings
         self.meter = Meter(settings)
         self.throttle = Throttle(settings.requests_per_minute, settings.tokens_per_minute)
-        self._dialect = Dialect()
+        self._dialect = Dialect(settings)
+        self._api = settings.api
         self._redact = Redactor(settings.api_key_env)
         self._has_answered = False
         self._failing_since: float | None = None
@@ -130,42 +139,68 @@ class RemoteModel(Model):
         """Make one attempt, or raise RequestFailed."""
         raise NotImplementedError
 
+    def list_cost(self, body: Json, usage: Usage, cache_writes: int) -> float | None:
+        """Return a reply's cost at list prices, where they vary with the request."""
+        return None
+
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None = None
     ) -> Reply:
         began = time.monotonic()
-        asked = write_request(self.settings, messages, tools, sampling)
-        estimate = len(to_json(asked)) // CHARACTERS_PER_TOKEN if self.settings.tokens_per_minute else 0
-        rewrites: list[str] = []
+        turn = self._turn(messages, tools, sampling)
         failures = 0
         while True:
-            await self.throttle.enter(estimate)
-            sent_at, request = time.monotonic(), self._dialect.apply(asked)
+            await self.throttle.enter(turn.estimate)
+            sent_at, request = time.monotonic(), self._request(turn)
             try:
-                reply = await self._attempt(request, sent_at, estimate)
+                reply = await self._attempt(turn, request, sent_at)
             except RequestFailed as failure:
-                if failure.may_be_dialect and (rewrite := self._dialect.learn(failure.detail, request)):
-                    rewrites.append(rewrite)
-                    continue
-                failures += 1
-                await self._wait_or_raise(failure, failures, sent_at - began)
+                if not self._adapt(turn, request, failure):
+                    failures += 1
+                    await self._wait_or_raise(failure, failures, sent_at - began)
             else:
-                reply.anomalies.extend(rewrites)
-                return replace(reply, message=_with_size(reply, messages), waited_s=sent_at - began)
+                return replace(reply, message=with_size(reply, messages), waited_s=sent_at - began)
 
     async def try_once(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Reply | None:
-        """Send a request with no retry. Return None if it fails, or raise ModelUnusable."""
-        await self.throttle.enter(0)
-        request = write_request(self.settings, messages, tools, None)
-        try:
-            return await self._attempt(request, time.monotonic(), 0)
-        except RequestFailed as failure:
-            if isinstance(problem := fatal_error(failure, self.settings, self._has_answered), ModelUnusable):
-                raise problem from None
-            await asyncio.sleep(failure.retry_after or 0)
-            return None
+        turn = self._turn(messages, tools, None)
+        while True:
+            await self.throttle.enter(turn.estimate)
+            request = self._request(turn)
+            try:
+                return await self._attempt(turn, request, time.monotonic())
+            except RequestFailed as failure:
+                if self._adapt(turn, request, failure):
+                    continue
+                problem = fatal_error(failure, self.settings, self._has_answered)
+                if isinstance(problem, ModelUnusable):
+                    raise problem from None
+                await asyncio.sleep(failure.retry_after or 0)
+                return None
 
-    async def _attempt(self, request: Request, sent_at: float, estimate: int) -> Reply:
+    def _turn(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], sampling: Sampling | None
+    ) -> _Turn:
+        asked = write_request(self.settings, messages, tools, sampling)
+        if self._api:
+            asked["api"] = self._api
+        estimate = len(to_json(asked)) // CHARACTERS_PER_TOKEN if self.settings.tokens_per_minute else 0
+        return _Turn(asked, tools, self.settings.output_cap, estimate)
+
+    def _request(self, turn: _Turn) -> Request:
+        return self._dialect.apply(turn.asked | {"max_tokens": turn.cap})
+
+    def _adapt(self, turn: _Turn, request: Request, failure: RequestFailed) -> bool:
+        """Change the turn so that it may pass, and return whether that was possible."""
+        if cap := smaller_cap(failure, turn.cap, lowered_before=turn.cap < self.settings.output_cap):
+            turn.cap = cap
+            return True
+        # A route that has answered and is now "not found" is being moved. The other wire is no cure.
+        barred = ("switched_to_chat",) if self._has_answered and self._request(turn) == request else ()
+        if rewrite := self._dialect.learn(failure, request, (*turn.rewrites, *barred)):
+            turn.rewrites += (rewrite,)
+        return rewrite is not None
+
+    async def _attempt(self, turn: _Turn, request: Request, sent_at: float) -> Reply:
         try:
             if self._stopped.is_set():
                 raise ModelUnusable(self._why_stopped)
@@ -175,7 +210,7 @@ class RemoteModel(Model):
                     response = await self.send(request)
             except TimeoutError:
                 raise RequestFailed(None, f"no reply in {self.settings.request_timeout:g} s") from None
-            reply = self._read(response, offered_tools="tools" in request)
+            reply = self._read(response, turn, request)
         except RequestFailed as failure:
             failure.detail = self._redact.error(failure.detail)
             self.meter.failed(failure.status)
@@ -184,8 +219,8 @@ class RemoteModel(Model):
             raise
         else:
             self._has_answered, self._failing_since = True, None
-            used = (reply.usage.input_tokens or estimate) + (reply.usage.output_tokens or 0)
-            self.throttle.replied(used - estimate)
+            used = (reply.usage.input_tokens or turn.estimate) + (reply.usage.output_tokens or 0)
+            self.throttle.replied(used - turn.estimate)
             return reply
         finally:
             self.throttle.leave()
@@ -226,41 +261,36 @@ class RemoteModel(Model):
             )
         return ModelError(str(failure))
 
-    def _read(self, response: Response, offered_tools: bool) -> Reply:
+    def _read(self, response: Response, turn: _Turn, request: Request) -> Reply:
         text = self._redact.reply(response.body)
         try:
-            body = decode(text)
+            body = WIRES[response.api].read_reply(decode(text))
             usage, cache_writes = read_usage(body.get("usage"))
-        except (ValueError, AttributeError):
+        except (ValueError, AttributeError, LookupError, TypeError):
             raise RequestFailed(None, f"not a chat completion: {text}") from None
-        reported = reported_cost(body.get("usage")) or response.cost_usd
+        reported = (
+            reported_cost(body.get("usage")) or response.cost_usd or self.list_cost(body, usage, cache_writes)
+        )
         try:
-            reply = read_choice(body, usage, self.settings, offered_tools)
+            reply = read_choice(body, usage, turn.cap, turn.tools, self.settings.recover_calls)
         except (RequestFailed, LookupError, TypeError, AttributeError, ValueError) as problem:
             if usage.input_tokens:  # it is of no use, but it is billed
                 self.meter.replied(usage, reported, cache_writes)
             if isinstance(problem, RequestFailed):
                 raise
             raise RequestFailed(None, f"not a chat completion: {text}") from None
-        reply.anomalies.extend(response.anomalies)
-        return replace(reply, cost_usd=self.meter.replied(usage, reported, cache_writes))
+        temperature = None if response.lacks_temperature else request.get("temperature")
+        changes = list(turn.rewrites)
+        if temperature != turn.asked.get("temperature"):
+            changes.append("dropped_temperature")
+        if turn.cap < self.settings.output_cap:
+            changes.append("lowered_output_cap")
+        reply.anomalies.extend(dict.fromkeys(changes))
+        sent = {"api": response.api, "temperature": temperature, "max_tokens": turn.cap}
+        return replace(reply, cost_usd=self.meter.replied(usage, reported, cache_writes), sent=sent)
 
 
-def _with_size(reply: Reply, messages: Sequence[Message]) -> Message:
-    """Return the reply's message, flagging a fall in input tokens: Ollama truncates a context silently."""
-    if (tokens := reply.usage.input_tokens) is None:
-        return reply.message
-    for place in range(len(messages) - 1, -1, -1):
-        if isinstance(earlier := messages[place], _SizedMessage):
-            if earlier.place == place and tokens < 0.9 * earlier.input_tokens:
-                reply.anomalies.append("context_shrank")
-            break
-    turn = _SizedMessage(reply.message)
-    turn.input_tokens, turn.place = tokens, len(messages)
-    return turn
-
-
-async def tool_call_warning(model: RemoteModel) -> str | None:
+async def tool_call_warning(model: Model, label: str) -> str | None:
     """Ask the model for one test call. Return a warning if it makes none."""
     spec = ToolSpec(
         name=TOOL,
@@ -281,4 +311,4 @@ async def tool_call_warning(model: RemoteModel) -> str | None:
         cause = "ran out of tokens in a test call. Raise --max-tokens"
     else:
         cause = "called no tool in a test call. Check that the model and its server support tools"
-    return f"Warning: {model.settings.label} {cause}. The run goes on; Ctrl-C stops it."
+    return f"Warning: {label} {cause}. The run goes on; Ctrl-C stops it."

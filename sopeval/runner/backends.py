@@ -45,8 +45,7 @@ class LocalBackend:
         return await self.plan.run(key, self.models)
 
     async def preflight(self, label: str) -> str | None:
-        model = self.models[label]
-        return await tool_call_warning(model) if isinstance(model, RemoteModel) else None
+        return await tool_call_warning(self.models[label], label)
 
 
 def models_by_label(plan: Plan) -> dict[str, ModelSettings]:

@@ -150,6 +150,7 @@ def _measured(episode: Episode) -> dict[str, object]:
         "reminded": episode.reminded,
         "longest_reply_tokens": max(lengths, default=None),
         "scored_turns": _scored_turns(replies),
+        "sent": replies[-1].sent if replies else None,
         "oddities": dict(Counter(name for reply in replies for name in reply.anomalies)),
     }
 

@@ -29,14 +29,14 @@ def quick_and_sealed(monkeypatch):
 
 @dataclass
 class Route:
-    """One way to a server: `openai`, or litellm's route of that name."""
+    """One way to a server: `openai`, or litellm's route of that name, which an argument of its own forces."""
 
     name: str
 
     def settings(self, server, **more):
         if self.name == "openai":
             return ModelSettings(name="m", base_url=server.url, api_key_env="MY_KEY", **more)
-        extra = {"api_base": server.url} | more.pop("extra", {})
+        extra = {"api_base": server.url, "drop_params": False} | more.pop("extra", {})
         return ModelSettings(
             name=f"{self.name.removeprefix('litellm-')}/m", api_key_env="MY_KEY", extra=extra, **more
         )

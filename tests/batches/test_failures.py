@@ -23,6 +23,8 @@ from tests.support.runs import trials
 
 PASSING = {
     "429": error(429, "slow down"),
+    "a rate that will clear": error(429, "tokens per min: Limit 30000, Used 29000, Requested 2000"),
+    "deepseek's finish reason": completion(say("half"), "insufficient_system_resource"),
     "bedrock throttle": error(429, "Too many tokens, please wait before trying again."),
     "402 with a wait": error(402, "busy", {"Retry-After": "0"}),
     "500": error(500),
@@ -57,6 +59,15 @@ def test_a_passing_failure_is_tried_again_in_one_place(endpoint, route, failure)
         (error(429, "Too many tokens per day, please wait"), ModelUnusable, "quota"),
         (error(429, headers={"Retry-After": "7200"}), ModelUnusable, "quota"),
         (error(400, "invalid temperature: only 1 is allowed"), ModelUnusable, "--temperature unset"),
+        (error(429, "Request too large on TPM: Limit 30000, Requested 31538"), ModelError, "--max-tokens"),
+        (error(413, "tokens per minute (TPM): Limit 6000, Requested 10338"), ModelError, "rate limit"),
+        (error(400, "maximum prompt length is 131072 but it has 137812 tokens"), ContextOverflow, "131072"),
+        (error(400, "Current length is 9000 while limit is 8192"), ContextOverflow, "9000"),
+        (
+            error(400, "maximum context length is 4096 tokens. It has 5000 input tokens"),
+            ContextOverflow,
+            "5000",
+        ),
         (error(400, "registry.ollama.ai/m does not support tools"), ModelUnusable, "cannot call tools"),
         (error(400, "This endpoint's maximum context length is 8192 tokens"), ContextOverflow, "8192"),
         (error(400, "the request exceeds the available context size"), ContextOverflow, "context size"),
@@ -68,7 +79,7 @@ def test_a_passing_failure_is_tried_again_in_one_place(endpoint, route, failure)
 def test_a_fatal_failure_costs_one_request(endpoint, route, reply, raised, words):
     server = endpoint(in_turn(reply))
     with pytest.raises(raised, match=words) as caught:
-        route.talk(server)
+        route.talk(server, temperature=0)
     assert (caught.type, len(server.requests)) == (raised, 1)
 
 

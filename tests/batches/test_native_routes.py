@@ -86,7 +86,8 @@ def test_prompt_caching_marks_the_opening_and_the_last_message(endpoint, caching
 
 def test_a_temperature_that_litellm_drops_is_recorded(endpoint):
     server = endpoint(in_turn(say("ok")))
-    settings = ModelSettings(name="moonshot/kimi-k2.5", api_key_env="MY_KEY", extra={"api_base": server.url})
+    extra = {"api_base": server.url, "drop_params": True}
+    settings = ModelSettings(name="moonshot/kimi-k2.5", api_key_env="MY_KEY", extra=extra)
     assert talk(settings)[0].anomalies == ["dropped_temperature"]
     assert "temperature" not in server.requests[0]
 
@@ -121,7 +122,8 @@ def refuse(event, _):
     if event in ("socket.connect", "socket.getaddrinfo"):
         os._exit(3)
 sys.addaudithook(refuse)
-from sopeval.models.litellm_client import list_prices
+from sopeval.models.catalog import import_litellm, list_prices
+import_litellm()
 print(list_prices("bedrock/zai.glm-5").input, list_prices("openai/unheard-of"), os.environ.get("PLANTED"))
 """
     bare = {name: value for name, value in os.environ.items() if not name.startswith("LITELLM")}

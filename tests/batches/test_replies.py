@@ -11,7 +11,7 @@ from sopeval.core.answers import read_answer
 from sopeval.core.records import Usage
 from sopeval.models.base import Prices, Sampling
 from sopeval.models.replies import read_reply
-from tests.batches.conftest import KEY, talk
+from tests.batches.conftest import KEY, TOOL, talk
 from tests.support.endpoint import USAGE, Http, call, completion, in_turn, say
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -23,6 +23,10 @@ AS_TEXT = {
     "mistral-args": '[TOOL_CALLS]f[ARGS]{"n": 1}',
     "glm": "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
     "hermes": '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>',
+    "qwen": "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+    "llama": '{"name": "f", "parameters": {"n": 1}}',
+    "gemma": "<|tool_call>call:f{n:1}<tool_call|>",
+    "gpt-oss": '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"n": 1}<|call|>',
 }
 
 
@@ -135,6 +139,8 @@ def test_reasoning_goes_back_under_the_name_that_it_came_with(endpoint, route, f
     ("ending", "cap", "truncated"),
     [
         ("length", 99, True),
+        ("model_length", 99, True),
+        ("MAX_TOKENS", 99, True),
         ("tool_calls", 10, True),
         ("tool_calls", 11, False),
         (None, 99, False),
@@ -224,6 +230,8 @@ PIECES = [piece for text in AS_TEXT.values() for piece in re.split(r"(?=[<\[{])"
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=8).map("".join))
 def test_whatever_is_recovered_from_text_can_be_sent_back(text):
-    for sent in read_reply(say(text), Usage(), text_calls="recover").message.get("tool_calls", []):
+    for sent in read_reply(say(text), Usage(), text_calls="recover", tools=[TOOL]).message.get(
+        "tool_calls", []
+    ):
         assert re.fullmatch("[A-Za-z0-9_-]{1,64}", sent["function"]["name"])
         assert isinstance(json.loads(sent["function"]["arguments"]), dict)

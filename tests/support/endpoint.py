@@ -91,6 +91,7 @@ class Endpoint:
     def __init__(self, respond):
         self.requests = []
         self.headers = []
+        self.paths = []
         self.times = []
         self._closed = threading.Event()
         outer = self
@@ -106,6 +107,7 @@ class Endpoint:
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 outer.requests.append(request)
                 outer.headers.append(self.headers)
+                outer.paths.append(self.path)
                 outer.times.append(time.monotonic())
                 reply = respond(request)
                 if reply is STALL:
@@ -139,6 +141,11 @@ class Endpoint:
         self._server = Server(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def secure(self, context):
+        """Speak HTTPS from now on."""
+        self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.url = self.url.replace("http:", "https:")
 
     def close(self):
         self._closed.set()

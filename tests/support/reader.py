@@ -23,7 +23,7 @@ from sopeval.domain.loader import load_domains
 from sopeval.experiments.horizon.running_sum import DICTIONARY_HEADING, SumReference
 from sopeval.experiments.knowing.plan import KnowingReference
 from sopeval.models.remote import TOOL
-from tests.support.endpoint import faithful, say
+from tests.support.endpoint import error, faithful, say
 from tests.support.folders import bench_folder, starter
 from tests.support.runs import ROOT
 
@@ -64,6 +64,8 @@ def _domains():
 
 def _any_model(request):
     """Whatever a command asks of a model, done by rule."""
+    if "messages" not in request:
+        return error(404, "This server has no Responses API.")
     messages, tools = request["messages"], [ToolSpec(**tool["function"]) for tool in request.get("tools", [])]
     if [tool.name for tool in tools] == [TOOL]:
         return faithful(request)

@@ -2,7 +2,7 @@
 
 examples:
   sopeval init refunds
-  sopeval init claims --from old/claims --model openai/gpt-4.1
+  sopeval init claims --from old/claims --model openai/gpt-6.1-terra
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 examples:
   sopeval optimize --domain my_domain --model my-model --base-url http://127.0.0.1:8080/v1 --out runs/better
-  sopeval optimize --domain my_domain --model openai/gpt-4o-mini --reviser openai/gpt-4o --max-cost 5
+  sopeval optimize --domain my_domain --model openai/gpt-6-luna --reviser openai/gpt-6.1-terra --max-cost 5
 
 --limit counts the tasks of each split. The new SOP and its diff go in --out; the original is untouched.
 """
@@ -79,7 +79,9 @@ def _reviser(args: argparse.Namespace, model: "ModelSettings") -> "ModelSettings
         if args.reviser_url and args.reviser_url == model.base_url:  # a key goes only where it was meant for
             shared.add("api_key_env")
         try:
-            reviser = options.checked(ModelSettings, model.model_dump(include=shared) | own | alias)
+            reviser = options.checked(
+                ModelSettings, model.model_dump(include=shared, exclude_unset=True) | own | alias
+            )
         except UsageError as problem:
             raise with_reviser_flags(problem) from None
     if reviser.base_url is None and reviser.name == REFERENCE:
