@@ -3,6 +3,7 @@
     python benchmarks/lint.py
 
 Every step calls a tool, yields an output of its own and one that all steps share, and branches on both.
+That SOP is timed as it is, with errors in every step, and in language 2 with Rules and a loop in every step.
 """
 
 import tempfile
@@ -14,11 +15,15 @@ from sopeval.domain.lint.check import lint_path
 CONFIG = """
 description = "A long SOP."
 id_column = "id"
-inputs = ["id"]
+inputs = ["id", "items"]
+distractors = ["note"]
 
 [lookups.look]
 description = "Look up a case."
 key = "id"
+returns = ["status"]
+
+[lookups.note]
 returns = ["status"]
 """
 STEP = """
@@ -39,22 +44,27 @@ STEP = """
 LAST = (
     "\n### {n}. Decide\n\nYou MUST answer yes or no.\n\n**Expected Output:**\n- `decision` (yes/no; answer)\n"
 )
+FAULTY = STEP.replace("and `score_{n}`", "and `scor_{n}`").replace("call `look`", "call `lok`")
+LOOPING = STEP.replace("**Tools:**", "**For each:** `item` in `items`\n\n**Tools:**")
+RULES = "---\nlanguage: 2\n---\n## Rules\n- After `look`, call `note`.\n- Call `look` at most `1000` times.\n"
+VARIANTS = {"sound": ("", STEP), "errors": ("", FAULTY), "loops": (RULES, LOOPING)}
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "domain.toml").write_text(CONFIG)
-        (folder / "tasks.csv").write_text("id,status,decision\n1,open,yes\n")
-        for steps in (2, 200, 2000, 6000):
-            text = "".join(STEP.format(n=n) for n in range(1, steps)) + LAST.format(n=steps)
-            (folder / "long.sop.md").write_text(f"# Long\n\n## Steps\n{text}")
-            start = time.process_time()
-            findings = lint_path(folder)
-            seconds = time.process_time() - start
-            assert not findings, findings[0]
-            if steps > 2:  # the first run pays for imports
-                print(f"{steps:>5} steps: {seconds:.2f} s")
+        (folder / "tasks.csv").write_text("id,items,status,decision\n1,[1],open,yes\n")
+        for variant, (front, step) in VARIANTS.items():
+            for steps in (2, 200, 2000):
+                text = "".join(step.format(n=n) for n in range(1, steps)) + LAST.format(n=steps)
+                (folder / "long.sop.md").write_text(f"{front}# Long\n\n## Steps\n{text}")
+                start = time.process_time()
+                findings = lint_path(folder)
+                seconds = time.process_time() - start
+                assert variant != "sound" or not findings, findings[0]
+                if steps > 2:  # the first run pays for imports
+                    print(f"{variant:>6}, {steps:>4} steps: {seconds:.2f} s, {len(findings)} findings")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 import json
 import re
 import shlex
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from sopeval.sop.parser import parse_sop, read_sop
 from tests.support.endpoint import Http, faithful, say, script
 from tests.support.folders import bench_folder, edit
+from tests.support.procedures import RUNBOOK
 from tests.support.runs import ROOT, trials
 
 DRAFT = """\
@@ -80,8 +84,8 @@ def test_unstated_thresholds_are_listed_and_never_sent_back_to_be_invented(cli, 
     listed = result.out.partition("unstated:\n")[2].splitlines()
     assert (result.status, len(server.requests), len(listed)) == (1, 1, 3)
     assert "parcels/sop.txt:2: `too large` comes with no figure" in listed[0]
-    assert listed[1].endswith(":7: the model found no figure for: the size")
-    assert listed[2].endswith(":16: the draft has 30, which the source does not")
+    assert listed[1].endswith(":8: the model found no figure for: the size")
+    assert listed[2].endswith(":17: the draft has 30, which the source does not")
     assert cli("run --domain parcels_steps --model reference").status == 2
 
 
@@ -98,6 +102,78 @@ def test_a_model_that_gives_nothing_leaves_no_folder(cli, endpoint, reply):
     bench_folder()
     result = draft(cli, endpoint(script(reply)))
     assert (result.status, "gave no draft" in result.err, Path("parcels_steps").exists()) == (2, True, False)
+
+
+SENTENCE = "Call restart_node for each node, and ask at most 2 more times."
+
+
+def write_docx(path):
+    schemas = "http://schemas.openxmlformats.org"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("[Content_Types].xml", f'<Types xmlns="{schemas}/package/2006/content-types"/>')
+        archive.writestr(
+            "word/document.xml",
+            f'<w:document xmlns:w="{schemas}/wordprocessingml/2006/main"><w:body>'
+            f"<w:p><w:r><w:t>{SENTENCE}</w:t></w:r></w:p></w:body></w:document>",
+        )
+
+
+def write_pdf(path, text=SENTENCE):
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    figure.text(0.1, 0.5, text)
+    figure.savefig(path)
+
+
+def write_skill(path):
+    path.parent.mkdir()
+    path.write_text(f"---\nname: restart\ndescription: Restart nodes.\n---\n# Restart\n{SENTENCE}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("restart.docx", write_docx), ("restart.PDF", write_pdf), ("restart/SKILL.md", write_skill)],
+)
+def test_a_document_is_drafted_in_language_2(cli, endpoint, name, write):
+    pytest.importorskip("markitdown")
+    write(Path(name))
+    server = endpoint(script(say(RUNBOOK["runbook.sop.md"])))
+    result = draft(cli, server, name)
+    assert (result.status, "none found" in result.out) == (0, True)
+    assert SENTENCE in server.requests[0]["messages"][1]["content"]
+    sop = read_sop(Path("restart_steps/restart_steps.sop.md"))
+    assert (sop.language, len(sop.rules), len(sop.loops)) == (2, 3, 1)
+
+
+def test_the_forms_that_a_drafting_model_is_shown_are_rules(cli, endpoint):
+    Path("notes.txt").write_text(SENTENCE)
+    server = endpoint(script(say(DRAFT)))
+    draft(cli, server, "notes.txt")
+    forms = re.findall(r"^  (- .*)", server.requests[0]["messages"][0]["content"], re.MULTILINE)
+    sop = parse_sop("\n".join(["---\nlanguage: 2\n---\n## Rules", *forms]), Path("a"))
+    assert [rule.kind for rule in sop.rules] == ["before", "after", "never", "at most", "only if"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a.docx", "damaged"), ("a.pdf", "damaged"), ("a.doc", "Save it as .docx"), ("scan.pdf", "has no text")],
+)
+def test_a_document_that_cannot_be_read_is_refused_with_the_cause(cli, name, message):
+    pytest.importorskip("markitdown")
+    Path(name).write_bytes(b"\xd0\xcf\x11\xe0")
+    write_pdf("scan.pdf", "")
+    result = cli(f"init --from {name} --model m")
+    assert (result.status, message in result.err) == (2, True)
+
+
+def test_a_missing_converter_is_named(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "markitdown", None)
+    write_docx("a.docx")
+    result = cli("init --from a.docx --model m")
+    assert (result.status, "pip install '.[documents]'" in result.err) == (2, True)
 
 
 def test_the_tutorial_goes_from_nothing_to_a_lift_table(cli, endpoint):

@@ -36,8 +36,9 @@ def check_target(folder: Path) -> None:
             raise UsageError(f"{folder} already exists. Choose another name: init overwrites nothing.")
 
 
-def with_front_matter(body: str, folder: Path) -> str:
-    return f"---\nname: {folder.resolve().name}\nversion: 1\n---\n{body.strip()}\n"
+def with_front_matter(body: str, folder: Path, language: int = 1) -> str:
+    opt_in = f"language: {language}\n" if language > 1 else ""
+    return f"---\nname: {folder.resolve().name}\nversion: 1\n{opt_in}---\n{body.strip()}\n"
 
 
 def write_starter(folder: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sopeval.core.answers import without_thinking
+from sopeval.core.documents import is_document, read_document
 from sopeval.core.errors import UsageError, notice
 from sopeval.core.files import read_text
 from sopeval.core.records import Message
@@ -21,10 +22,12 @@ from sopeval.models.base import ContextOverflow, Model, ModelError
 from sopeval.sop.parser import LARGEST_SOP
 
 MOST_ATTEMPTS = 3
+SKILL_FILE = "SKILL.md"
 _FAULTS_SHOWN = 12
 _NUMBER = re.compile(r"(?<![\w.])[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 _NOT_A_FIGURE = re.compile(
-    r"^\s*(?:#+ *)?[0-9]+(?:\.[0-9]+)*[.)]? |\bsteps? [0-9]+(?: (?:to|and) [0-9]+)?", re.IGNORECASE
+    r"^\s*(?:#+ *)?[0-9]+(?:\.[0-9]+)*[.)]? |^language: 2$|\bsteps? [0-9]+(?: (?:to|and) [0-9]+)?",
+    re.IGNORECASE,
 )
 
 _INSTRUCTIONS = """\
@@ -40,11 +43,24 @@ Rules:
 - Start each constraint with You MUST, You MUST NOT, You SHOULD or You MAY.
 - Name only the tools that you are given, each under **Tools:** in the step that calls it.
 - Under **Expected Output:**, declare each value that a later step or a Next line needs. Its type is \
-text, number, yes/no, list, or "one of:" with its labels.
-- **Next:** is optional. Its tests are: is, is not, is below, is above, is at least, is at most, joined with \
-"and". A line ends with "go to step N", for a later step, or "finish with `name` = `value`". Any other \
-condition goes in a constraint that sets a yes/no output.
-- Every path must give every answer field."""
+text, number, yes/no, list, set, or "one of:" with its labels.
+- **Next:** is optional. Its tests are: is, is not, is one of, is below, is above, is at least, is at most, \
+contains, is missing, and `tool` failed. Join them with "and", "or" and brackets. A line ends with "go to \
+step N", for a later step, or "finish with `name` = `value`". Any other condition goes in a constraint that \
+sets a yes/no output.
+- To try again, end a Next line with "repeat this step, at most `N` times", where the source gives N.
+- To do steps for every item of a list, start the first of them with: \
+**For each:** `item` in `items`, steps N to M
+- What must hold for a tool in the whole conversation goes under a heading `## Rules`, before the steps. \
+Write only the rules that the source states, each in one of these forms:
+{rules}
+- If the procedure gives an answer, every path must give every answer field. If it only acts, mark none."""
+_RULE_FORMS = """\
+  - Before `tool_a`, call `tool_b` with the same `argument`.
+  - After `tool_a`, call `tool_b` with the same `argument`.
+  - Never call `tool_a`.
+  - Call `tool_a` at most once for each `argument`.
+  - Call `tool_a` only if `tool_b.field` is `value`."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +73,27 @@ class Informal:
 
 
 def read_informal(path: Path) -> Informal:
-    """Read the procedure in a domain folder, a folder with only a sop.txt, or a text file."""
-    file = path / INFORMAL_FILE if path.is_dir() else path
+    """Read the procedure in a text, Word or PDF file, or in a folder's sop.txt or SKILL.md."""
+    inside = (path / name for name in (INFORMAL_FILE, SKILL_FILE) if (path / name).is_file())
+    file = next(inside, path / INFORMAL_FILE) if path.is_dir() else path
     if not file.is_file():
         raise UsageError(f"--from: there is no {file}. Put the informal procedure in it.")
-    if not (text := read_text(file, LARGEST_SOP)).strip():
+    if not (text := (read_document if is_document(file) else read_text)(file, LARGEST_SOP)).strip():
         raise UsageError(f"{file} is empty. Write the procedure in it.")
     in_domain = file.name == INFORMAL_FILE and is_domain(file.parent)
     return Informal(Source(file, text), load_domain(file.parent.resolve()) if in_domain else None)
 
 
+def default_folder(path: Path) -> Path:
+    """Return the folder for the draft of a file or folder. A skill is named by the folder that holds it."""
+    named = path.resolve().parent if path.name == SKILL_FILE else path.resolve()
+    return Path(re.sub(r"[^\w.-]+", "_", f"{named.stem}_steps"))
+
+
 async def draft(informal: Informal, model: Model, folder: Path) -> str:
     """Return the model's draft with the fewest lint errors. The model sees no task, and so no answer."""
     opening: list[Message] = [
-        {"role": "system", "content": _INSTRUCTIONS.format(example=starter_sop())},
+        {"role": "system", "content": _INSTRUCTIONS.format(example=starter_sop(), rules=_RULE_FORMS)},
         {"role": "user", "content": _request(informal)},
     ]
     messages, attempts = opening, []
@@ -78,7 +101,7 @@ async def draft(informal: Informal, model: Model, folder: Path) -> str:
         await model.start()
         for attempt in range(1, MOST_ATTEMPTS + 1):
             reply = await model.complete(messages, [])
-            text = with_front_matter(_extract_markdown(reply.text), folder)
+            text = with_front_matter(_extract_markdown(reply.text), folder, language=2)
             errors = _fixable_errors(lint_text(text, sop_path(folder), informal.domain))
             if _extract_markdown(reply.text):
                 attempts.append((any(error.rule == "syntax" for error in errors), len(errors), text))
@@ -102,12 +125,17 @@ async def draft(informal: Informal, model: Model, folder: Path) -> str:
 def _request(informal: Informal) -> str:
     parts = [f"The informal procedure:\n\n{informal.source.text.strip()}"]
     if domain := informal.domain:
-        tools = "\n".join(tool.spec.summary for tool in domain.tools.values())
+        tools = "\n".join(
+            f"{spec.summary} It changes things." if spec.writes else spec.summary
+            for spec in domain.specs.values()
+        )
         parts += [
             f"The tools:\n{tools or 'none'}",
             f"The parameters: {', '.join(domain.config.inputs)}",
             f"The answer fields, to be outputs marked answer: {', '.join(domain.sop.answer_fields)}",
         ]
+    else:
+        parts.append("No tools are given. Use those that the source names, or name one for each action.")
     return "\n\n".join([*parts, "Write this procedure in the format of the example."])
 
 
@@ -137,7 +165,10 @@ def _feedback(errors: list[Finding], text: str) -> Message:
 
 def open_thresholds(informal: Informal, drafted: Source) -> Iterator[str]:
     """Yield a message for each vague threshold, each placeholder and each invented figure."""
-    for finding in unstated_thresholds(informal.source):
+    source = informal.source
+    if is_document(source.path):  # only its converted copy has lines
+        source = Source(drafted.path.with_name(INFORMAL_FILE), source.text)
+    for finding in unstated_thresholds(source):
         yield f"{finding.place}: {finding.message}"
     stated = {number(figure.replace(",", "")) for figure in _figures(informal.source.text)}
     stated |= {figure / 100 for figure in stated if figure} | {number(0), number(1), None}

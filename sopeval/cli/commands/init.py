@@ -29,8 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--from",
         dest="source",
         type=Path,
-        metavar="FOLDER",
-        help="a folder with a sop.txt, whose Python is run; or just a text file",
+        metavar="PATH",
+        help="a .docx, PDF, SKILL.md or text file; or a folder with a sop.txt, whose Python is run",
     )
     options.add_model_flags(parser, max_tokens=_DRAFT_TOKENS)
 
@@ -39,7 +39,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.source is not None:
         return _from_informal(args)
     if args.name is None or args.model_names:
-        raise UsageError("Give a NAME for a starter domain, or --from FOLDER and --model M for a draft.")
+        raise UsageError("Give a NAME for a starter domain, or --from PATH and --model M for a draft.")
 
     from sopeval.domain.scaffold import check_target, sop_path, write_starter
 
@@ -61,14 +61,14 @@ def _from_informal(args: argparse.Namespace) -> int:
     from sopeval.domain.lint.check import as_text, lint_path, lint_text
     from sopeval.domain.lint.finding import Source
     from sopeval.domain.scaffold import check_target, sop_path, write_draft
-    from sopeval.experiments.draft import draft, open_thresholds, read_informal
+    from sopeval.experiments.draft import default_folder, draft, open_thresholds, read_informal
     from sopeval.models.registry import make_model
 
     if len(args.model_names or ()) != 1:
         raise UsageError("--from needs one --model to write the draft.")
     (settings,) = options.model_settings(args, max_tokens=_DRAFT_TOKENS)
     informal = read_informal(args.source)
-    folder = args.name or Path(f"{args.source.resolve().stem.replace(' ', '_')}_steps")
+    folder = args.name or default_folder(args.source)
     check_target(folder)
     if settings.is_reference:
         raise UsageError(f"--model {settings.name} is scripted and cannot write. Name a language model.")
