@@ -159,6 +159,13 @@ def test_an_extended_run_that_was_killed_gets_the_floors_of_a_whole_one(cli):
     assert set(stored()["prompt"]) == whole
 
 
+def test_resuming_a_released_folder_adds_its_floors(cli):
+    shutil.copytree(ROOT / "tests/released/0.2.0/all-domains", "run")
+    before = trials()
+    assert "0 trials to run" in cli(RUN, "--tasks", "generated", "--limit", 1).err
+    assert (trials(), len(read_jsonl(FILE))) == (before, len(SCRIPTS))
+
+
 def test_floors_do_not_outlive_the_trials_whose_conditions_they_had(cli):
     cli(RUN, "--limit", 2, "--max-turns", 1)
     assert floor_tsr(stored()["prompt"]) == 0

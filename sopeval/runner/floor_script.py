@@ -157,7 +157,8 @@ class FloorScript(Model):
 
     def _fetch_steps(self, *, is_hasty: bool) -> Turns[None]:
         """Fetch, do and report each step that the server releases. In haste, answer wherever it may end."""
-        done, report, furthest_jump = 0, {}, 0
+        report: dict[str, Json] = {}
+        done = furthest_jump = 0
         while not self._is_late:
             given = {"sop_name": self._sop.name, "current_step": done, "step_output": to_text(report)}
             (reply,) = yield from self._send([(RUN_SOP, given)])
