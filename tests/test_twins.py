@@ -12,8 +12,9 @@ from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.domain.twins import add_twins, describe_twins
 from sopeval.runner.plan import make_plan
 from sopeval.runner.settings import RunSettings
+from tests.support.endpoint import call, say
 from tests.support.procedures import RETAIL, RUNBOOK, write
-from tests.support.runs import DATA, assert_refused, needs_bench
+from tests.support.runs import DATA, assert_refused, needs_bench, table, trial, trials, write_trials
 
 REFERENCE = "run --model reference --mode prompt --out run"
 GENERATOR = "def generate(rng):\n    yield {}\n\ndef twins(row, rng):\n"
@@ -140,3 +141,82 @@ def test_twins_follow_their_originals_and_a_worker_gets_the_same():
     first, second = (task.id for task in plan.task_sets[0].tasks)
     assert [key.task_id for key in plan.keys("m")] == [first, f"{first}.twin", second, f"{second}.twin"]
     assert pickle.loads(pickle.dumps(plan)).task_sets[0].twins == plan.task_sets[0].twins
+
+
+def test_twins_can_be_added_to_a_run_and_change_no_other_table(cli):
+    flags = REFERENCE + " --domain dangerous_goods --tasks generated --limit 6"
+    assert cli(flags).status == 0
+    before = table(cli, "run", "cells")
+    for _ in range(2):
+        assert cli(flags, "--twins").status == 0
+    assert table(cli, "run", "cells") == before
+    twins = [record for record in trials() if record["twin_of"]]
+    assert twins and all(record["correct"] for record in twins) and len(trials()) == 6 + len(twins)
+    row, pooled = table(cli, "run", "twins")
+    assert (row["pairs"], row["twin_tsr"], row["same_answer_rate"]) == (len(twins), 1, 0)
+    assert (row["twin_floor"], pooled["domain"]) == (0, "ALL")
+
+
+def test_a_changed_twin_stops_a_resume(cli):
+    folder = write(RETAIL | {"generator.py": GENERATOR + '    yield {"owner": "eve"}'})
+    assert cli(REFERENCE, "--twins", "--domain", str(folder)).status == 0
+    assert "2 of 3" in cli("report run --table twins").out
+    (folder / "generator.py").write_text(GENERATOR + '    yield {"owner": "max"}')
+    assert_refused(cli(REFERENCE, "--twins", "--domain", str(folder)), "twin of task own")
+
+
+def test_an_agent_that_opens_no_result_scores_0_and_cannot_tell_a_twin_from_its_task(cli, endpoint):
+    openings = []
+
+    def respond(request):
+        messages = request["messages"]
+        order = messages[1]["content"].split("\n")[1].partition(": ")[2]
+        if len(messages) == 2:
+            openings.append(str(request))
+            return call("verify_email", caller_id="ann")
+        return (
+            call("get_order", order_id=order)
+            if len(messages) == 4
+            else say("<final_answer>denied</final_answer>")
+        )
+
+    flags = "run --twins --mode prompt --out run --model m --base-url"
+    assert cli(flags, endpoint(respond).url, "--domain", str(write(RETAIL))).status == 0
+    assert [openings.count(opening) for opening in openings] == [2] * 6
+    assert table(cli, "run", "summary")[0]["grounded_tsr"] == pytest.approx(2 / 3)
+    row = table(cli, "run", "twins")[0]
+    assert (row["pairs"], row["twin_tsr"], row["same_answer_rate"]) == (3, 0, 1)
+    for task in ("late", "late.twin"):
+        shown = cli("show run --task", task).out.partition("beside its twin")[2]
+        assert [line.split() for line in shown.splitlines()[1:]] == [
+            ["late", "late.twin"],
+            ["get_order", "status:", "shipped", "status:", "pending"],
+            ["Expected", "answer", "decision:", "denied", "decision:", "cancelled"],
+            ["Given", "answer", "decision:", "denied", "decision:", "denied"],
+        ]
+
+
+def test_where_the_sop_has_no_answer_a_twin_needs_other_writes(cli):
+    assert cli(REFERENCE, "--twins", "--domain", str(write(NO_ANSWER))).status == 0
+    cancelled = {each["task_id"] for each in trials() if "cancel_order" in each["expected_tools"]}
+    assert cancelled == {"own", "late.twin", "other.twin"}
+    row = table(cli, "run", "twins")[0]
+    assert (row["pairs"], row["twin_tsr"], row["same_answer_rate"]) == (3, 1, None)
+
+
+def test_a_pair_needs_both_trials_grounded_and_neither_in_error(cli):
+    def pair(task, **twin):
+        return [trial(task, answer="x"), trial(f"{task}t", twin_of=task, **{"answer": "y"} | twin)]
+
+    records = [
+        *pair("a"),
+        *pair("b", called=""),
+        *pair("c", correct=False, answer="X."),
+        *pair("d", correct=False, answer=None),
+        *pair("e", status="error"),
+        trial("alone"),
+    ]
+    row = table(cli, write_trials(records), "twins")[0]
+    assert (row["pairs"], row["errors"], row["twin_tsr"], row["same_answer_rate"]) == (4, 1, 0.25, 0.25)
+    assert row["twin_tsr_low"] < 0.25 < row["twin_tsr_high"] and row["twin_floor"] is None
+    assert table(cli, write_trials([trial("alone")]), "twins") == []

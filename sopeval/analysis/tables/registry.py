@@ -17,6 +17,7 @@ _MODULES = (
     "analysis.tables.failures",
     "analysis.tables.lift",
     "analysis.tables.rates",
+    "analysis.tables.twins",
     "experiments.horizon.tables",
     "experiments.horizon.tables_one_turn",
     "experiments.horizon.tables_selection",
