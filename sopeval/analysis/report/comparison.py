@@ -1,0 +1,105 @@
+"""Render a comparison of two runs for a terminal, a pull request, a script or a CI page."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from xml.etree import ElementTree
+
+from sopeval.analysis.compare_runs import Comparison
+from sopeval.analysis.report.cells import cell
+from sopeval.analysis.report.formats import markdown_escaped, markdown_table
+from sopeval.analysis.report.text import table_text, warning_text, wrap
+from sopeval.analysis.tables.base import Row
+from sopeval.core.errors import printable
+
+_MOST_LISTED = 10
+_LONGEST_EXAMPLE = 300
+_HEADLINES = {"passed": "Passed", "failed": "Failed", "unjudged": "Cannot be judged"}
+# GitHub makes a mention or a link of these even where they are escaped. A word joiner stops that.
+_LINKED = re.compile(r"@|#(?=\d)|:(?=//)|www(?=\.)", re.IGNORECASE)
+
+
+def _sections(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
+    """Yield the heading and items of each part that follows the table."""
+    yield "What changed", comparison.changes or ["nothing that a run records"]
+    for row in comparison.table.rows:
+        if items := list(_details(row)):
+            yield _name(row), items
+
+
+def _name(row: Row) -> str:
+    return f"{row['model']} under {row['mode']}"
+
+
+def _details(row: Row) -> Iterator[str]:
+    for place in row["lost_at"][:_MOST_LISTED]:
+        step = f", step {place['step']}" if place["step"] else ""
+        title = f" ({place['title']})" if place["title"] else ""
+        count = f"{place['trials']:,} trial{'' if place['trials'] == 1 else 's'}"
+        example = place["example"][:_LONGEST_EXAMPLE]
+        yield f"Lost in {place['domain']}{step}{title}: {place['cause']}; {count}, such as {example}"
+    for name in ("lost", "gained"):
+        if tasks := [f"{task['domain']} {task['task_id']}" for task in row[f"{name}_tasks"]]:
+            more = f", and {len(tasks) - _MOST_LISTED:,} more" if len(tasks) > _MOST_LISTED else ""
+            yield f"Tasks {name}: {', '.join(tasks[:_MOST_LISTED])}{more}"
+
+
+def gate_lines(comparison: Comparison) -> list[str]:
+    """Return why the gate failed or could not be judged, or that it passed."""
+    if comparison.gate == "passed":
+        return ["Passed."]
+    rows = [row for row in comparison.table.rows if row["reason"]]
+    return [f"{_HEADLINES[row['gate']]}: {_name(row)}. {row['reason']}" for row in rows]
+
+
+def as_text(comparison: Comparison) -> str:
+    width = shutil.get_terminal_size().columns
+    blocks = [table_text(comparison.table, width)]
+    for heading, items in _sections(comparison):
+        blocks.append([*wrap(heading, width), *(x for i in items for x in wrap(i, width, "  - ", "    "))])
+    blocks.append(warning_text(comparison.warnings, width))
+    blocks.append([line for said in gate_lines(comparison) for line in wrap(said, width, rest="  ")])
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def as_markdown(comparison: Comparison) -> str:
+    title, *table = markdown_table(comparison.table)
+    blocks = [title, *(f"**{markdown_escaped(line)}**" for line in gate_lines(comparison)), *table]
+    for heading, items in _sections(comparison):
+        blocks += [f"### {markdown_escaped(heading)}", "\n".join(f"- {markdown_escaped(i)}" for i in items)]
+    blocks += [f"**Warning:** {markdown_escaped(warning)}" for warning in comparison.warnings]
+    return _LINKED.sub(r"\g<0>&#8288;", "\n\n".join(blocks)) + "\n"
+
+
+def as_json(comparison: Comparison) -> str:
+    shared = {"changes": comparison.changes, "warnings": comparison.warnings}
+    return json.dumps([row | shared for row in comparison.table.rows], indent=2, allow_nan=False) + "\n"
+
+
+def as_junit(comparison: Comparison) -> str:
+    """Return a test case for each row: a failure if its gate failed, an error if it could not be judged."""
+    table, root = comparison.table, ElementTree.Element("testsuites")
+    gates = [row["gate"] for row in table.rows]
+    counts = {"tests": len(gates), "failures": gates.count("failed"), "errors": gates.count("unjudged")}
+    attributes = {"name": table.title} | {name: str(count) for name, count in counts.items()}
+    suite = ElementTree.SubElement(root, "testsuite", attributes)
+    for row in table.rows:
+        names = {"classname": printable(row["model"]), "name": printable(row["mode"])}
+        case = ElementTree.SubElement(suite, "testcase", names)
+        figures = ", ".join(f"{c.heading} {cell(row, c)}" for c in table.shown if c.unit != "name")
+        lines = [figures, *_details(row), *(f"Changed: {c}" for c in comparison.changes), *comparison.warnings]
+        text = "\n".join(map(printable, lines))
+        if tag := {"failed": "failure", "unjudged": "error"}.get(row["gate"]):
+            ElementTree.SubElement(case, tag, message=row["reason"]).text = text
+        ElementTree.SubElement(case, "system-out").text = text
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
+
+
+FORMATS: dict[str, Callable[[Comparison], str]] = {
+    "text": as_text,
+    "markdown": as_markdown,
+    "json": as_json,
+    "junit": as_junit,
+}
