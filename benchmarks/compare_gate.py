@@ -51,5 +51,7 @@ if __name__ == "__main__":
         print(f"{agent}: {flipping(agent):.0%} of tasks flip between equal runs")
         for modes in (1, 2):
             rates = {tasks: failure_rate(agent, tasks, modes) for tasks in (30, 100, 300)}
-            print(f"  equal runs that fail, {modes} mode(s):", *(f"{r:.1%} at {n};" for n, r in rates.items()))
+            print(
+                f"  equal runs that fail, {modes} mode(s):", *(f"{r:.1%} at {n};" for n, r in rates.items())
+            )
         print("  tasks needed:", *(f"{tasks_needed(agent, n)} with {n} repeat(s);" for n in (1, 3)))

@@ -10,6 +10,7 @@ from sopeval.version import __version__
 
 if TYPE_CHECKING:
     from sopeval import authoring
+    from sopeval.analysis.compare_runs import compare
     from sopeval.analysis.load import load_trials
     from sopeval.analysis.report.build import build_table
     from sopeval.analysis.tables.base import Table
@@ -38,6 +39,7 @@ __all__ = [
     "__version__",
     "authoring",
     "build_table",
+    "compare",
     "converse",
     "load_trials",
     "run",
@@ -46,6 +48,7 @@ __all__ = [
 
 # Loaded on first use, so that `sopeval --help` imports nothing heavy.
 _HOMES = {
+    "analysis.compare_runs": ["compare"],
     "analysis.load": ["load_trials"],
     "analysis.report.build": ["build_table"],
     "analysis.tables.base": ["Table"],

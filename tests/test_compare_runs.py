@@ -102,7 +102,9 @@ def test_each_metric_sees_its_own_loss():
 def test_it_names_the_changed_step_and_where_tasks_were_lost(cli):
     def agent(task, careless=False):
         verify = [] if careless and task == "other" else [("verify_email", {"caller_id": "ann"})]
-        cancel = [("cancel_order", {"order_id": task})] if task == "own" or (careless and task == "late") else []
+        cancel = (
+            [("cancel_order", {"order_id": task})] if task == "own" or (careless and task == "late") else []
+        )
         answer = "cancelled" if task == "own" else "denied"
         looking = [] if careless and task == "other" else [("get_order", {"order_id": task})]
         return [*verify, *looking, *cancel, ("submit_answer", {"decision": answer})]

@@ -138,7 +138,9 @@ def compare(
         raise UsageError(f"--mode: {strange[0]!r} is not a mode of both runs. Name one that is.")
     if not rows:
         old_modes, new_modes = (", ".join(sorted(set(run.frame["mode"]))) for run in (before, after))
-        raise UsageError(f"The runs share no mode: one has {old_modes}, the other {new_modes}. Run one in both.")
+        raise UsageError(
+            f"The runs share no mode: one has {old_modes}, the other {new_modes}. Run one in both."
+        )
     warnings = [*before.warnings, *after.warnings]
     for row in rows:
         row["gate"], row["reason"] = gate.judge(row)

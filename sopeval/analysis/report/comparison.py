@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from sopeval.analysis.compare_runs import Comparison
 from sopeval.analysis.report.cells import cell
-from sopeval.analysis.report.formats import markdown_escaped, markdown_table
+from sopeval.analysis.report.formats import _escaped, _markdown_table
 from sopeval.analysis.report.text import table_text, warning_text, wrap
 from sopeval.analysis.tables.base import Row
 from sopeval.core.errors import printable
@@ -64,11 +64,11 @@ def as_text(comparison: Comparison) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    title, *table = markdown_table(comparison.table)
-    blocks = [title, *(f"**{markdown_escaped(line)}**" for line in gate_lines(comparison)), *table]
+    title, *table = _markdown_table(comparison.table)
+    blocks = [title, *(f"**{_escaped(line)}**" for line in gate_lines(comparison)), *table]
     for heading, items in _sections(comparison):
-        blocks += [f"### {markdown_escaped(heading)}", "\n".join(f"- {markdown_escaped(i)}" for i in items)]
-    blocks += [f"**Warning:** {markdown_escaped(warning)}" for warning in comparison.warnings]
+        blocks += [f"### {_escaped(heading)}", "\n".join(f"- {_escaped(i)}" for i in items)]
+    blocks += [f"**Warning:** {_escaped(warning)}" for warning in comparison.warnings]
     return _LINKED.sub(r"\g<0>&#8288;", "\n\n".join(blocks)) + "\n"
 
 
@@ -88,7 +88,12 @@ def as_junit(comparison: Comparison) -> str:
         names = {"classname": printable(row["model"]), "name": printable(row["mode"])}
         case = ElementTree.SubElement(suite, "testcase", names)
         figures = ", ".join(f"{c.heading} {cell(row, c)}" for c in table.shown if c.unit != "name")
-        lines = [figures, *_details(row), *(f"Changed: {c}" for c in comparison.changes), *comparison.warnings]
+        lines = [
+            figures,
+            *_details(row),
+            *(f"Changed: {c}" for c in comparison.changes),
+            *comparison.warnings,
+        ]
         text = "\n".join(map(printable, lines))
         if tag := {"failed": "failure", "unjudged": "error"}.get(row["gate"]):
             ElementTree.SubElement(case, tag, message=row["reason"]).text = text

@@ -22,8 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_threshold(add)
     options.add_format(add, ["markdown", "json", "junit"])
     add("--out", type=Path, metavar="FILE", help="default: stdout")
-    add = parser.add_argument_group("gates", "Exit 1 if one fails, and 2 if one cannot be judged.").add_argument
-    add("--fail-if-drop", type=float, metavar="POINTS", help="a larger drop fails, if its interval excludes 0")
+    add = parser.add_argument_group(
+        "gates", "Exit 1 if one fails, and 2 if one cannot be judged."
+    ).add_argument
+    add(
+        "--fail-if-drop", type=float, metavar="POINTS", help="a larger drop fails, if its interval excludes 0"
+    )
     add("--fail-under", type=options.fraction, metavar="RATE", help="a lower new rate fails, as in 0.8")
     add = parser.add_argument_group("which trials").add_argument
     add("--mode", action="append", default=[], help="may be repeated (default: those of both runs)")
