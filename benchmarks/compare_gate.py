@@ -15,7 +15,7 @@ TSR = 0.7
 
 
 def failure_rate(agent, tasks, modes=1, drop=0.0, repeats=1, pairs=10_000, seed=0):
-    """Return the share of pairs of runs that fail. In the new run, `drop` of the TSR is lost to broken tasks."""
+    """Return the share of pairs of runs that fail. The new run loses `drop` to broken tasks."""
     random, gate, failed = np.random.default_rng(seed), Gate(drop=0), 0
     for _ in range(pairs):
         chances = random.beta(*AGENTS[agent], tasks)
