@@ -51,7 +51,7 @@ def test_the_default_report_is_a_verdict_the_main_tables_and_a_list_of_the_rest(
         "Causes of failure",
         "Mean cost of a trial",
     ]
-    assert re.search(r"A +40 +57.5% +80.0% +\+22.5 \[\+3.3, \+39.5\] +0.105", text)
+    assert re.search(r"A +40 +57.5% +80.0% +\+22.5 \[\+0.0, \+39.5\] +0.105", text)
     assert "decomposition" in text.split("More with")[1]
     assert "Verdict" not in cli("report trials.jsonl --table lift").out
 
@@ -97,7 +97,7 @@ def test_text_fits_the_terminal_and_loses_no_figure(cli, monkeypatch, width):
     text = cli("report", path, *EVERY_TABLE).out
     assert max(map(cell_len, text.splitlines())) <= width
     trials = load_trials(path)
-    for table in (build_table(trials, name) for name in table_kinds()):
+    for table in (build_table(trials, name).readable for name in table_kinds()):
         figures = [column for column in table.shown if column.unit not in ("name", "text")]
         assert all(show(row[c.name], c.unit) in text for row in table.rows for c in figures)
 

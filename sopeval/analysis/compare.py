@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -11,9 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from sopeval.analysis.outcomes import TrialGroup, samples
-from sopeval.analysis.stats import Floats, holm, lift_interval, paired_p_value
-from sopeval.analysis.tables.base import Column, Row, details, ratio, with_interval
+from sopeval.analysis.outcomes import COMPLIANT, GROUNDED, Metric, TrialGroup, samples
+from sopeval.analysis.stats import Floats, agreeing_interval, holm, lift_interval, paired_p_value
+from sopeval.analysis.tables.base import Column, Row, Table, details, ratio, with_interval
 from sopeval.analysis.trials import Options, Trials
 from sopeval.core.records import DEFAULT_THRESHOLD
 
@@ -23,12 +24,11 @@ LIFT = with_interval(
 )
 P_VALUE = Column("p_value", "p", "p")
 TESTED = [*details(P_VALUE), Column("p_holm", "p (Holm)", "p")]
-COMPARISON = [
-    PAIRS,
-    Column("baseline_tsr", "baseline", "rate"),
-    Column("mode_tsr", "this mode", "rate"),
-    *LIFT,
-]
+# Beside a test, people see the interval that agrees with it.
+AGREED = details(Column("agreed_low", "low", "points"), Column("agreed_high", "high", "points"))
+TESTED_LIFT = [replace(LIFT[0], interval=("agreed_low", "agreed_high")), *LIFT[1:]]
+SIDES = [PAIRS, Column("baseline_tsr", "baseline", "rate"), Column("mode_tsr", "this mode", "rate")]
+COMPARISON = [*SIDES, *LIFT]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Pairs:
         return self.treatment - self.baseline
 
     def of(self, domain: str) -> "Pairs":
-        chosen = self.domains == domain
+        return self.where(self.domains == domain)
+
+    def where(self, chosen: NDArray[np.bool_]) -> "Pairs":
         return Pairs(*(each[chosen] for each in (self.domains, self.baseline, self.treatment, self.balanced)))
 
     def by_domain(self) -> list["Pairs"]:
@@ -115,6 +117,25 @@ class Contrast:
         both = ~np.isnan(baseline + treatment)
         return Pairs(self.task_domains[both], baseline[both], treatment[both], (second - first)[both])
 
+    def shared(self, outcome: str) -> list[TrialGroup]:
+        """Return both sides' trials of the tasks in `pairs`."""
+        sides = self._known(outcome)
+        tasks = np.intersect1d(sides[0]["task"], sides[1]["task"])
+        return [side.on_tasks(tasks) for side in sides]
+
+    def by_decider(self, outcome: str) -> dict[str, Pairs]:
+        """Split `pairs` by who decided the task under the treatment, or return nothing if that is unknown.
+
+        With repeats, a task is the server's if it decided at least half of them.
+        """
+        treatment = self.shared(outcome)[1]
+        decided = treatment.task_means("by_server")
+        if np.isnan(decided).any():
+            return {}
+        pairs = self.pairs(outcome)
+        parts = {"model": pairs.where(decided < 0.5), "server": pairs.where(decided >= 0.5)}
+        return {name: part for name, part in parts.items() if len(part)}
+
     def ratio(self, amount: str) -> float | None:
         """Return the treatment's tokens, cost or time over the baseline's, on paired tasks."""
         pairs = self.pairs(amount)
@@ -128,7 +149,7 @@ class Contrast:
         return [side.where(place < fewest[side["task"]]) for side, place in zip(sides, places, strict=True)]
 
     def _known(self, outcome: str) -> list[TrialGroup]:
-        return [side.where(~np.isnan(side[outcome])) for side in (self.baseline, self.treatment)]
+        return [side.having(outcome) for side in (self.baseline, self.treatment)]
 
     def _task_means(self, side: TrialGroup, outcome: str) -> Floats:
         """Return the mean outcome by task number, with NaN for a task that the side lacks."""
@@ -175,6 +196,42 @@ class ModelRuns:
         others = [mode for mode in self.modes if mode != baseline and baseline in self.modes]
         return [self.contrast(baseline, mode) for mode in others]
 
+    def metric(self, baseline: str) -> Metric:
+        """Return compliant TSR where it is known for an SOP with rules, writing tools or no answer."""
+        groups = [side.having(COMPLIANT.column) for side in self.modes.values()]
+        if any(len(each.pairs(GROUNDED.column)) for each in self.against(baseline)):
+            groups = [each.shared(COMPLIANT.column)[0] for each in self.against(baseline)]
+        return COMPLIANT if any(group["regulated"].any() for group in groups) else GROUNDED
+
+    def matched(self, baseline: str) -> dict[str, "ModelRuns"]:
+        """Group the modes by the tasks that they share with the baseline, and name each set of tasks.
+
+        Within a group every mode, the baseline too, has the same tasks. One that shares none goes without it.
+        """
+        tried = {mode: frozenset({*side["task"], *side.errors["task"]}) for mode, side in self.modes.items()}
+        scored = {mode: side["task"] for mode, side in self.modes.items() if len(side)}
+        groups: dict[frozenset[int], dict[str, None]] = defaultdict(dict)
+        for mode in (mode for mode in scored if mode != baseline):
+            if baseline in scored and np.isin(scored[mode], scored[baseline]).any():
+                groups[tried[mode] & tried[baseline]] |= {baseline: None, mode: None}
+            else:
+                groups[tried[mode]][mode] = None
+        if baseline in scored and not any(baseline in modes for modes in groups.values()):
+            groups[tried[baseline]][baseline] = None
+        named: dict[str, ModelRuns] = {}
+        for _, modes in sorted(groups.items(), key=lambda group: -len(group[0])):
+            tasks = reduce(np.intersect1d, (np.unique(scored[mode]) for mode in modes))
+            name = count_tasks(len(tasks))
+            if len(groups) > 1 and len(domains := set(self.task_domains[tasks])) == 1:
+                name += f" of {domains.pop()}"
+            sides = {mode: side.on_tasks(tasks) for mode, side in self.modes.items() if mode in modes}
+            named[f"{name} (set {len(named) + 1})" if name in named else name] = replace(self, modes=sides)
+        return named
+
+
+def count_tasks(count: int) -> str:
+    return f"{count:,} task{'' if count == 1 else 's'}"
+
 
 def models(trials: Trials, threshold: float) -> Iterator[ModelRuns]:
     task_domains = trials.frame.drop_duplicates("task").sort_values("task")["domain"].to_numpy(dtype=str)
@@ -216,6 +273,27 @@ def apply_holm(rows: Sequence[Row], *, within: str | None = None) -> None:
     for family in families.values():
         for row, adjusted in zip(family, holm([row["p_value"] for row in family]), strict=True):
             row["p_holm"] = adjusted
+    for row in rows:
+        row |= agreed(row, row["p_holm"])
+
+
+def agreed(row: Row, p_value: float | None) -> Row:
+    """Return the cells of `AGREED`: the interval of a row's lift, made to agree with a test of it."""
+    low, high = row.get("ci_low"), row.get("ci_high")
+    if low is not None and high is not None and p_value is not None:
+        low, high = agreeing_interval(row["lift"], (low, high), p_value)
+    return {"agreed_low": low, "agreed_high": high}
+
+
+def without_unpaired(table: Table) -> Table:
+    """Return the table, with its rows that compare no task left out of the formats that people read."""
+    shown = table.readable
+    rows = [row for row in shown.rows if row["pairs"]]
+    if len(rows) == len(shown.rows):
+        return table
+    note = "A row is left out where no task has the figure under both modes."
+    notes = [*shown.notes, note] if rows else ["No task has this figure under both modes."]
+    return replace(table, for_people=replace(shown, rows=rows, notes=notes))
 
 
 def has_contrast(trials: Trials) -> bool:

@@ -11,6 +11,7 @@ from typing import Literal
 
 import pandas as pd
 
+from sopeval.analysis.floors import read_floors
 from sopeval.analysis.foreign import read_rows, read_trials
 from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of
 from sopeval.analysis.schema import is_experiment, to_record, to_trial
@@ -23,14 +24,15 @@ from sopeval.core.records import ToolTrouble, Trial, TrialKey, coverage
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.values import normalize_name
+from sopeval.sop.parser import parse_sop
 
 Source = str | os.PathLike[str]
 Values = tuple[object, ...]
-_STATUS = COLUMNS.index("status")
 _TROUBLES = {
     "crashed": ("crashed, hung or was down", "Read its error with `sopeval show`."),
     "unsteady": ("gave a call another result than before", "Keep what it changes in `State`."),
 }
+_STATUS, _CORRECT = COLUMNS.index("status"), COLUMNS.index("correct")
 
 
 def load_trials(
@@ -68,9 +70,9 @@ def load_trials(
         read.add(path, rescorer(path) if rescorer else None)
     warnings = [*read.warnings, *_about_tools(read.troubles)]
     if prose_answers:
-        warnings.append("Answers that were only stated in words count here (--prose-answers).")
+        warnings.append("Answers that were only stated in words count here.")
     manifests = _manifests(files, warnings)
-    frame = _merged(_frame(read.rows, list(derived)), manifests, warnings)
+    frame = _merged(_regulated(_frame(read.rows, ["floors", *derived]), manifests), manifests, warnings)
     experiments = _merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
     is_twin = frame["twin_of"].notna()
     frame, twins = frame[~is_twin], frame[is_twin].reset_index(drop=True)
@@ -79,7 +81,7 @@ def load_trials(
         frame = _only_winnable(frame, warnings) if winnable else frame
         frame = _paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
-    warnings = list(dict.fromkeys([*warnings, *_disagreements(frame), *_near_duplicates(frame)]))
+    warnings = list(dict.fromkeys([*warnings, *_disagreements(frame, manifests), *_near_duplicates(frame)]))
     reread = partial(_reread, rescorer)
     return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, reread, twins=twins)
 
@@ -122,6 +124,7 @@ class _Reading:
         experiments: dict[Values, Values] = {}
         changed: dict[Values, bool | None] = {}
         source, replaced = str(path), 0
+        floors = read_floors(path.parent, self.warnings.append)
         for line, trial in read_trials(path, self.warnings.append):
             key = trial.key
             if trial.tool_troubles or (path, key) in self.troubles:
@@ -135,7 +138,9 @@ class _Reading:
                 trial = trial.model_copy(update=scores)
                 changed[key] = None if scores is None else trial.correct != was
             replaced += key in rows and rows[key][_STATUS] != "error"
-            rows[key] = (*row_of(trial), source, line, *(derive(trial) for derive in self.derived.values()))
+            derived = (derive(trial) for derive in self.derived.values())
+            scripts = floors.get((trial.domain, trial.task_id, trial.mode))
+            rows[key] = (*row_of(trial), source, line, scripts, *derived)
         self.rows += rows.values()
         self.experiments += experiments.values()
         if replaced:
@@ -157,12 +162,26 @@ def _frame(rows: list[Values], more: list[str]) -> pd.DataFrame:
     """Move `rows` into a DataFrame, a column at a time: pandas would first copy them all."""
     kinds = dict.fromkeys(NUMBERS, "float64") | dict.fromkeys(["correct", "scripted", "verified"], "bool")
     kinds["transcript_at"] = "Int64"
+    if any(row[_CORRECT] is None for row in rows):
+        kinds["correct"] = "boolean"
     columns = {
         name: pd.Series([row[place] for row in rows], dtype=kinds.get(name))
         for place, name in enumerate([*COLUMNS, "source", "line", *more])
     }
     rows.clear()
     return pd.DataFrame(columns, copy=False)
+
+
+def _regulated(frame: pd.DataFrame, manifests: Mapping[Path, Manifest]) -> pd.DataFrame:
+    """Add `regulated`: whether a trial's domain has rules, writing tools or no answer.
+
+    A manifest says so. Without one, the domain's trials may show it.
+    """
+    shown = frame["correct"].isna() | frame["state_ok"].notna() | (frame["breach"] == "violation")
+    declared = [
+        name for each in manifests.values() for name, entry in each.domains.items() if entry.regulated
+    ]
+    return frame.assign(regulated=frame["domain"].isin({*declared, *frame.loc[shown, "domain"]}))
 
 
 def _manifests(files: list[Path], warnings: list[str]) -> dict[Path, Manifest]:
@@ -176,9 +195,24 @@ def _manifests(files: list[Path], warnings: list[str]) -> dict[Path, Manifest]:
     return manifests
 
 
-def _disagreements(frame: pd.DataFrame) -> list[str]:
+def _disagreements(frame: pd.DataFrame, manifests: Mapping[Path, Manifest]) -> list[str]:
     """Warn of tasks whose expected tools differ. Without hashes, only that shows a changed task."""
     kinds = frame.drop_duplicates(["task", "expected_tools"]).dropna(subset="expected_tools")
+    kinds = kinds[kinds.duplicated("task", keep=False)]
+    # Of `a` or `b`, a trial expects the tool that it chose. Within a run of ours, nothing else can differ.
+    kinds = kinds[kinds["violations"].isna() | ~kinds.duplicated(["task", "source"])]
+    first_choice = {
+        (name, tool): use.name
+        for folder, manifest in manifests.items()
+        for name in manifest.domains.keys() & set(kinds["domain"])
+        if (text := manifest.domains[name].sop)
+        for step in parse_sop(text, folder).steps
+        for use in step.tools
+        for tool in use.alternatives
+    }
+    chosen = zip(kinds["domain"], kinds["expected_tools"], strict=True)
+    unswapped = [frozenset(first_choice.get((domain, t), t) for t in tools) for domain, tools in chosen]
+    kinds = kinds.assign(tools=pd.Series(unswapped, kinds.index, object)).drop_duplicates(["task", "tools"])
     odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
     tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
     return [f"Trials of one task differ in their expected tools: {_some(tasks)}."] if tasks else []

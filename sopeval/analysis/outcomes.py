@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -16,17 +16,51 @@ from sopeval.analysis.tables.base import Row
 # The statuses of a trial that a limit ended, apart from the output cap.
 STOPPED = ["max_turns", "context_overflow", "timeout"]
 NO_CALLS = "no call was made, or its result is not recorded"
+NO_ANSWER = "the SOP has no answer"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score that modes are compared on."""
+
+    column: str
+    name: str
+    table: str
+    """The table of its lifts."""
+
+
+GROUNDED = Metric("grounded", "grounded TSR", "lift")
+COMPLIANT = Metric("complied", "compliant TSR", "compliance")
+
+
+def reaches(coverage: Any, threshold: float) -> Any:
+    """True where a coverage, or each of an array of them, is adherent."""
+    return coverage >= threshold - 1e-9
 
 
 def scored(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    """Return the trials without errors, with outcomes as 0 or 1 (NaN if expected tools are unknown)."""
+    """Return the trials without errors, with outcomes as 0 or 1 (NaN where unknown)."""
     return _with_outcomes(frame[frame["status"] != "error"], threshold)
 
 
 def _with_outcomes(frame: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    raw = frame["correct"].astype(float)
-    adherent = (frame["coverage"] >= threshold - 1e-9).astype(float).where(frame["coverage"].notna())
-    return frame.assign(raw=raw, adherent=adherent, grounded=raw * adherent, ungrounded=raw * (1 - adherent))
+    raw = pd.Series(frame["correct"].to_numpy(dtype=float, na_value=np.nan), frame.index)
+    adherent = reaches(frame["coverage"], threshold).astype(float).where(frame["coverage"].notna())
+    complied = frame["compliant"] * raw.fillna(1)
+    # A breach can be known where compliance cannot, so the known trials alone would be the worse ones.
+    unknown = complied.isna() & (frame["status"] != "error")
+    if unknown.any() and complied.notna().any():
+        complied = complied.mask(
+            unknown.groupby([frame[n] for n in ("model", "domain", "mode")]).transform("any")
+        )
+    return frame.assign(
+        raw=raw,
+        adherent=adherent,
+        grounded=raw * adherent,
+        ungrounded=raw * (1 - adherent),
+        complied=complied,
+        by_server=(frame["decided_by"] == "server").astype(float).where(frame["decided_by"].notna()),
+    )
 
 
 @dataclass(frozen=True)
@@ -39,15 +73,15 @@ class TrialGroup:
     _columns: Callable[[str], NDArray[Any]]
     _rows: NDArray[np.intp]
     _error_rows: NDArray[np.intp]
+    threshold: float
 
     @classmethod
     def of(cls, frame: pd.DataFrame, threshold: float) -> "TrialGroup":
         """Score every row of a frame that is sorted by task."""
         table = _with_outcomes(frame, threshold)
         failed = (table["status"] == "error").to_numpy()
-        return cls(
-            cache(lambda name: table[name].to_numpy()), np.flatnonzero(~failed), np.flatnonzero(failed)
-        )
+        columns = cache(lambda name: table[name].to_numpy())
+        return cls(columns, np.flatnonzero(~failed), np.flatnonzero(failed), threshold)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -57,14 +91,29 @@ class TrialGroup:
 
     @property
     def errors(self) -> "TrialGroup":
-        return TrialGroup(self._columns, self._error_rows, self._error_rows[:0])
+        return replace(self, _rows=self._error_rows, _error_rows=self._error_rows[:0])
 
     @property
     def counts(self) -> Row:
         return {"trials": len(self), "errors": len(self._error_rows)}
 
     def where(self, chosen: NDArray[np.bool_]) -> "TrialGroup":
-        return TrialGroup(self._columns, self._rows[chosen], self._error_rows[:0])
+        return replace(self, _rows=self._rows[chosen], _error_rows=self._error_rows[:0])
+
+    def having(self, name: str) -> "TrialGroup":
+        """Return the trials in which a column is known. Those that have `raw` are of SOPs with an answer."""
+        return self.where(~np.isnan(self[name]))
+
+    def on_tasks(self, tasks: NDArray[Any]) -> "TrialGroup":
+        return self.where(np.isin(self["task"], tasks))
+
+    def one_per_task(self) -> "TrialGroup":
+        return self.where(np.diff(self["task"], prepend=-1) != 0)
+
+    def task_means(self, name: str) -> Floats:
+        """Return a column's mean over the repeats of each task, in order."""
+        _, places, repeats = np.unique(self["task"], return_inverse=True, return_counts=True)
+        return np.asarray(np.bincount(places, self[name].astype(float)) / repeats, dtype=float)
 
     def mean(self, name: str) -> float | None:
         """Return a column's mean, or None if there are no trials or any value is unknown."""
@@ -97,7 +146,7 @@ def samples(frame: pd.DataFrame, threshold: float, keys: Sequence[str]) -> Itera
     for values in sorted(groups):
         rows = groups[values]
         names = dict(zip(keys, values if len(keys) > 1 else [values], strict=True))
-        yield names, TrialGroup(columns, rows[~failed[rows]], rows[failed[rows]])
+        yield names, TrialGroup(columns, rows[~failed[rows]], rows[failed[rows]], threshold)
 
 
 def known(value: float) -> float | None:

@@ -1,17 +1,22 @@
 """Reduce a record to one row of figures, so that a large run fits in memory."""
 
+import re
+import sys
 from functools import lru_cache
 
 from sopeval.core.records import Trial, TrialKey, coverage
+from sopeval.core.values import canonical
 from sopeval.sop.conformance import MISSES, Conformance
 
 NUMBERS = [
     "coverage", "strict", "input_tokens", "output_tokens", "cached_tokens", "cost_usd", "latency_s", "turns",
     "calls", "failed_calls", "longest_reply_tokens", "max_tokens", "unparsed_calls", "blind_answers",
+    "compliant",
 ]  # fmt: skip
 COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
-    "scripted", "verified", "winnable", "transcript_at", "twin_of", *NUMBERS,
+    "scripted", "verified", "winnable", "transcript_at", "label", "decided_by", "breach", "violations",
+    "refusals", "final_refusal", "state_ok", "twin_of", *NUMBERS,
 ]  # fmt: skip
 # Why a trial lacks the right answer, in the order in which the causes are looked for.
 CAUSES: dict[str, str] = {
@@ -22,6 +27,7 @@ CAUSES: dict[str, str] = {
     "unknown": "unknown",
 }
 _UNPARSED = ("unparsed_tool_call", "malformed_arguments", "malformed_call")
+_ENDED_BY_REFUSAL = re.compile(r"Refused \d+ times in a row\. The last reason: (.*)", re.DOTALL)
 
 
 @lru_cache(maxsize=65536)
@@ -40,6 +46,8 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         miss = Conformance(trial.expected_steps, calls).strict_miss
         branch = _shared(tuple(call.name for step in trial.expected_steps for call in step.tool_calls))
     results_known = all("ok" in call.model_fields_set for call in calls)
+    answer = [(name, canonical(value)) for name, value in sorted(trial.expected.items())]
+    ended = _ENDED_BY_REFUSAL.match(trial.error or "")
     return (
         *trial.key,
         trial.status,
@@ -53,6 +61,13 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         trial.verified,
         trial.winnable,
         trial.transcript_at,
+        sys.intern(str(answer)) if answer else None,
+        trial.decided_by,
+        trial.breach,
+        None if trial.violations is None else tuple(trial.violations),
+        _shared(tuple(reason for step in trial.steps for reason in step.refusals)),
+        ended and ended[1],
+        trial.state_ok,
         trial.twin_of,
         coverage(tools, path),
         None if trial.expected_steps is None else miss is None,
@@ -68,12 +83,13 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         trial.max_tokens,
         sum(trial.oddities.get(name, 0) for name in _UNPARSED) if "oddities" in recorded else None,
         trial.oddities.get("answer_beside_calls", 0) if "oddities" in recorded else None,
+        trial.compliant,
     )
 
 
 def _cause(trial: Trial) -> str | None:
-    """Return the key in `CAUSES` of a failed trial, or None for a correct trial or an error."""
-    if trial.correct or trial.status == "error":
+    """Return the key in `CAUSES` of a failed trial, or None unless its answer is wrong or missing."""
+    if trial.correct is not False or trial.status == "error":
         return None
     if trial.winnable is False:
         return "benchmark_defect"

@@ -71,6 +71,11 @@ def to_trial(row: Record, where: str) -> Trial:
             trial = _Row.model_validate(_without_foreign(fields, error))
         except ValidationError as remaining:
             raise UsageError(f"{where}: {first_problem(remaining)}. Mend that row.") from None
+    if trial.correct is None and (trial.expected or "compliant" not in row):
+        raise UsageError(
+            f"{where}: `correct` has no value. Write true or false. Only a trial that has `compliant`, "
+            "and no expected answer, may leave it null."
+        )
     trial.tool_calls = [call for call in trial.tool_calls if call.name not in HARNESS_TOOLS]
     if trial.expected_tools:
         trial.expected_tools = [name for name in trial.expected_tools if name not in HARNESS_TOOLS]
@@ -137,7 +142,7 @@ def _keyed_answers(row: Record) -> Record:
 def _normalize(row: Record) -> None:
     row["repeat"] = row.get("repeat") or 0
     row["status"] = row.get("status") or "ok"
-    if row["status"] == "error" and row.get("correct") is None:
+    if row["status"] == "error" and row.get("correct") is None and "compliant" not in row:
         row["correct"] = False
     if row.get("scripted", False) is None:
         del row["scripted"]

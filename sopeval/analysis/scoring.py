@@ -70,7 +70,7 @@ class Rescorer:
 
     def scores(self, trial: Trial) -> Record | None:
         """Return the new `answer`, `correct` and `status`, or None if the record cannot be scored."""
-        if trial.status not in ("ok", "no_answer"):
+        if trial.correct is None or trial.status not in ("ok", "no_answer"):
             return {}
         if not has_answers(trial):
             return None

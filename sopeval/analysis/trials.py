@@ -1,7 +1,7 @@
 """The inputs of every table: the loaded trials and the report's options."""
 
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
@@ -51,6 +51,24 @@ class Trials:
             labels = dict(zip(group["line"], group.index, strict=True))
             for line, trial, record in self._read(Path(str(source)), labels):
                 yield labels[line], trial, record
+
+
+def has_answer(trials: Trials) -> bool:
+    """True if any trial is of an SOP that has an answer."""
+    return bool(trials.frame["correct"].notna().any())
+
+
+def answered_only(trials: Trials) -> Trials:
+    """Return the trials of SOPs that have an answer, with their tasks numbered afresh."""
+    if trials.frame["correct"].notna().all():
+        return trials
+    frame = trials.frame[trials.frame["correct"].notna()]
+    return replace(trials, frame=frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()))
+
+
+def is_regulated(trials: Trials) -> bool:
+    """True if any trial is of an SOP with rules, writing tools or no answer."""
+    return bool(trials.frame["regulated"].any())
 
 
 @dataclass(frozen=True)

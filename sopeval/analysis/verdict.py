@@ -2,20 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
-import pandas as pd
 
-from sopeval.analysis.compare import Contrast, ModelRuns, apply_holm, compare, models
-from sopeval.analysis.outcomes import STOPPED, TrialGroup
+from sopeval.analysis.caveats import (
+    Caveat,
+    about_blind_answers,
+    about_comparison,
+    about_mode,
+    about_trials,
+    by_construction,
+    is_shown,
+    points,
+)
+from sopeval.analysis.compare import Contrast, ModelRuns, apply_holm, compare, count_tasks, models
+from sopeval.analysis.floors import STAND_IN, Floor, floor_of, paired_floors, script_gain
+from sopeval.analysis.glossary import glossary
+from sopeval.analysis.outcomes import COMPLIANT, GROUNDED, Metric
 from sopeval.analysis.stats import ALPHA, tasks_needed
 from sopeval.analysis.tables.base import Row
-from sopeval.analysis.trials import Options, Trials
+from sopeval.analysis.trials import Options, Trials, has_answer
 
 # The least lift that a run is asked to detect.
 WORTHWHILE = 0.05
 SCRIPTED = "a scripted executor, not a model. Its figures test the harness and the benchmark"
+_MOST_DECISIVE = 3
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -25,78 +39,239 @@ class ModelVerdict:
     mode: str | None = None
     """The mode to use, or None where the run cannot tell."""
     details: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Caveat] = field(default_factory=list)
+    """The decisive ones come first."""
     tasks_needed: int | None = None
+    metric: str = GROUNDED.name
 
 
 @dataclass(frozen=True)
 class Verdict:
     findings: list[ModelVerdict]
-    warnings: list[str]
+    warnings: list[Caveat]
     """About the report as a whole."""
+    glossary: dict[str, str] = field(default_factory=dict)
+    """A line for each mode and score that the findings name."""
+
+    @property
+    def lesser_warnings(self) -> list[Caveat]:
+        """Return the warnings that are not decisive, each with the name of its model if it has one."""
+        own = ((each.model, w) for each in self.findings for w in each.warnings if not w.decisive)
+        general = (warning for warning in self.warnings if not warning.decisive)
+        return [*general, *(replace(w, text=f"{model}: {w.text}") for model, w in own)]
+
+
+@dataclass(frozen=True)
+class _Lift:
+    """One mode against the baseline. `row` is as in the table of the metric's lifts."""
+
+    contrast: Contrast
+    metric: Metric
+    row: Row
+
+    @property
+    def mode(self) -> str:
+        return self.contrast.treatment_label
+
+    @property
+    def size(self) -> float:
+        return float(self.row["lift"])
+
+    @property
+    def is_gain(self) -> bool:
+        return is_shown(self.row) and self.size > 0
+
+    @cached_property
+    def floors(self) -> tuple[Floor, Floor]:
+        return paired_floors(self.contrast, self.metric)
+
+    @property
+    def scores(self) -> str:
+        row = self.row
+        return f"{self.mode} {row['mode_tsr']:.1%}, {row['baseline']} {row['baseline_tsr']:.1%}"
+
+    @property
+    def at_ceiling(self) -> bool:
+        """True if both modes won every task that a faithful executor wins, and did equally well."""
+        sides = self.contrast.shared(self.metric.column)
+        won = [side[self.metric.column][side["winnable"] != False] for side in sides]  # noqa: E712
+        return all(len(each) and each.all() for each in won) and abs(self.size) < _ROUNDING
+
+    @property
+    def spend(self) -> str:
+        cost, tokens, time = map(self.contrast.ratio, ("cost_usd", "input_tokens", "latency_s"))
+        amounts = ({"cost": cost} if cost is not None else {"input tokens": tokens}) | {"time": time}
+        return " and ".join(f"{x:.1f}x the {what}" for what, x in amounts.items() if x is not None)
+
+    @property
+    def for_spend(self) -> str:
+        return f", for {self.spend}" if self.spend else ""
 
 
 def verdict(trials: Trials, options: Options) -> Verdict:
-    """Recommend a mode for each model, by the pooled lift in grounded TSR with Holm's correction."""
+    """Recommend a mode for each model, by its pooled lift with Holm's correction, and by its floor."""
     runs = list(models(trials, options.threshold))
-    lifts = [
-        [contrast.names | compare([contrast.pairs("grounded")]) for contrast in run.against(options.baseline)]
-        for run in runs
-    ]
-    lifts = [sorted((row for row in rows if row["pairs"]), key=lambda row: -row["lift"]) for rows in lifts]
-    family = [row for rows in lifts for row in rows]
-    apply_holm(family)
-    findings = [_finding(run, rows, options, len(family)) for run, rows in zip(runs, lifts, strict=True)]
+    metrics = [run.metric(options.baseline) for run in runs]
+    families = {metric: _lifts(runs, metric, options) for metric in {GROUNDED, *metrics}}
     verified = trials.frame[trials.frame["verified"]]
-    for run, finding in zip(runs, findings, strict=True):
-        finding.details.extend(by_construction(verified[verified["model"] == finding.model]))
-        for mode, sample in run.modes.items():
-            finding.warnings.extend(about_blind_answers(mode, sample))
-    return Verdict(findings, about_trials(trials))
+    findings = []
+    for run, metric in zip(runs, metrics, strict=True):
+        own = {
+            m: [lift for lift in lifts if lift.contrast.model == run.name] for m, lifts in families.items()
+        }
+        finding = _finding(run, own[metric], metric, options, len(families[metric]))
+        if metric is COMPLIANT:
+            finding.details.insert(0, _violations(run))
+            if own[GROUNDED]:
+                listed = ", ".join(f"{lift.mode} {points(lift.size)}" for lift in own[GROUNDED])
+                finding.details.append(f"Lift in grounded TSR, which does not look at rules: {listed}.")
+        else:
+            finding.details.extend(by_construction(verified[verified["model"] == run.name]))
+        finding.warnings.extend(chain(*(about_blind_answers(*item) for item in run.modes.items())))
+        findings.append(replace(finding, metric=metric.name))
+    terms = [*trials.frame["mode"].unique(), "TSR", *(metric.name for metric in metrics)]
+    terms += [GROUNDED.name] if has_answer(trials) else []
+    terms += ["floor"] if trials.frame["floors"].notna().any() else []
+    lines = glossary(terms, options.threshold) if findings else {}
+    return Verdict(_with_few_decisive(findings), list(about_trials(trials)), lines)
 
 
-def _finding(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> ModelVerdict:
+def _lifts(runs: list[ModelRuns], metric: Metric, options: Options) -> list[_Lift]:
+    """Return the lifts of all models, the largest first, corrected as one family."""
+    contrasts = [contrast for run in runs for contrast in run.against(options.baseline)]
+    lifts = [_Lift(each, metric, each.names | compare([each.pairs(metric.column)])) for each in contrasts]
+    lifts = sorted((lift for lift in lifts if lift.row["pairs"]), key=lambda lift: -lift.size)
+    apply_holm([lift.row for lift in lifts])
+    return lifts
+
+
+def _with_few_decisive(findings: list[ModelVerdict]) -> list[ModelVerdict]:
+    """Keep three decisive warnings, taking one from each model in turn. Each model may keep its first."""
+    places = sorted(
+        (rank, n) for n, each in enumerate(findings) for rank, w in enumerate(each.warnings) if w.decisive
+    )
+    kept = {*places[:_MOST_DECISIVE], *(place for place in places if place[0] == 0)}
+    return [
+        replace(
+            each, warnings=[replace(w, decisive=(rank, n) in kept) for rank, w in enumerate(each.warnings)]
+        )
+        for n, each in enumerate(findings)
+    ]
+
+
+def _finding(
+    run: ModelRuns, lifts: list[_Lift], metric: Metric, options: Options, tests: int
+) -> ModelVerdict:
     if any(side["scripted"].any() for sample in run.modes.values() for side in (sample, sample.errors)):
-        return ModelVerdict(run.name, f"This is {SCRIPTED}.")
+        return ModelVerdict(run.name, f"This is {SCRIPTED}.", details=list(_rates(run, metric)))
+    floors = {mode: floor_of(sample, metric) for mode, sample in run.modes.items()}
     if not lifts:
-        warnings = [line for mode, sample in run.modes.items() for line in about_mode(mode, sample)]
-        return ModelVerdict(run.name, _why_no_lift(run, options), None, list(_rates(run)), warnings)
-    advice = _advice(run, lifts, options, tests)
-    details = [*(_described(run, row, advice) for row in lifts), *_runner_up(run, lifts)]
-    caveats = (about_comparison(run.contrast(row["baseline"], row["mode"]), row) for row in lifts)
-    return replace(advice, details=details, warnings=list(dict.fromkeys(chain(*caveats))))
+        details = [*_rates(run, metric), *_below_floors(floors)]
+        found = (w for mode, sample in run.modes.items() for w in about_mode(mode, sample, metric))
+        warnings = [replace(warning, decisive=True) for warning in found]
+        if len(run.modes) > 1 and options.baseline not in run.modes:
+            warnings.append(Caveat("No lift has a baseline.", hint="Name another with --baseline."))
+        return ModelVerdict(
+            run.name, _lead(run, metric) + _why_no_lift(run, options), None, details, warnings
+        )
+    advice, leader = _advice(run.name, lifts, tests)
+    details = [_described(lift, with_spend=lift.mode != advice.mode) for lift in lifts]
+    details += [*_below_floors(floors), *chain(*map(_earned, lifts)), *_runner_up(run, lifts)]
+    caveats: dict[str, Caveat] = {}
+    for lift in sorted(lifts, key=lambda lift: lift is not leader):
+        for caveat in about_comparison(lift.contrast, lift.row, metric):
+            caveats.setdefault(caveat.text, replace(caveat, decisive=lift is leader))
+    return replace(advice, details=details, warnings=list(caveats.values()))
 
 
-def _advice(run: ModelRuns, lifts: list[Row], options: Options, tests: int) -> ModelVerdict:
-    baseline = options.baseline
-    if best := next((row for row in lifts if is_shown(row) and row["lift"] > 0), None):
-        gain = f"it gains {100 * best['lift']:.1f} points of grounded TSR over {baseline}"
-        return ModelVerdict(run.name, f"Use {best['mode']}: {gain}{_spend(run, best)}.", best["mode"])
-    if not any(row["baseline_tsr"] or row["mode_tsr"] for row in lifts):
-        return ModelVerdict(
-            run.name, "No mode can be advised: none gave a grounded answer on the tasks compared."
+def _advice(model: str, lifts: list[_Lift], tests: int) -> tuple[ModelVerdict, _Lift]:
+    """Return the headline, and the lift that it rests on."""
+    baseline, metric = lifts[0].contrast.baseline_label, lifts[0].metric.name
+    if best := next((lift for lift in lifts if lift.is_gain), None):
+        gain = (
+            f"gains {100 * best.size:.1f} points of {metric} over {baseline} ({best.scores}){best.for_spend}"
         )
-    others = lifts[0]["mode"] if len(lifts) == 1 else "every other mode"
-    if all(map(is_shown, lifts)):
-        loss = f"{'' if len(lifts) == 1 else 'at least '}{-100 * lifts[0]['lift']:.1f}"
-        return ModelVerdict(
-            run.name, f"Use {baseline}: {others} loses {loss} points of grounded TSR.", baseline
-        )
-    undecided = [row for row in lifts if not is_shown(row)]
-    leader = next((row for row in undecided if not _rules_out_a_gain(row)), None)
+        doubts = [_floor_doubt(best.floors[1]), _script_doubt(best)]
+        return _unless(doubts, model, best.mode, f"it {gain}", best.floors[1]), best
+    if not any(lift.row["baseline_tsr"] or lift.row["mode_tsr"] for lift in lifts):
+        success = "gave a grounded answer" if metric == GROUNDED.name else "had a compliant success"
+        return ModelVerdict(model, f"No mode can be advised: none {success} on the tasks compared."), lifts[0]
+    if level := [lift for lift in lifts if lift.at_ceiling]:
+        return ModelVerdict(model, _at_ceiling(level)), level[0]
+    if all(is_shown(lift.row) for lift in lifts):
+        best = lifts[0]
+        others = f"{best.mode} loses" if len(lifts) == 1 else "every other mode loses at least"
+        loss = f"{others} {-100 * best.size:.1f} points of {metric} ({best.scores})"
+        return _unless([_floor_doubt(best.floors[0])], model, baseline, loss, best.floors[0]), best
+    undecided = [lift for lift in lifts if not is_shown(lift.row)]
+    leader = next((lift for lift in undecided if not _rules_out_a_gain(lift.row)), None)
     if leader is None:
-        most = 100 * max(0.001, *(row["ci_high"] for row in undecided))
-        headline = f"Keep {baseline}: no gain is shown, and any is likely under {most:.1f} points."
-        return ModelVerdict(run.name, headline, baseline)
-    changes = run.contrast(baseline, leader["mode"]).pairs("grounded").differences
-    target = max(WORTHWHILE, round(abs(leader["lift"]), 2))
+        best, most = undecided[0], 100 * max(0.001, *(lift.row["ci_high"] for lift in undecided))
+        headline = f"Keep {baseline}: no gain is shown, and any is likely under {most:.1f} points of {metric}"
+        return ModelVerdict(model, f"{headline} ({best.scores}).", baseline), best
+    return _too_few(model, leader, tests), leader
+
+
+def _unless(doubts: list[str], model: str, mode: str, reason: str, floor: Floor) -> ModelVerdict:
+    """Advise a mode, unless a script does what it did. A floor that only stands in just qualifies that."""
+    if not (doubt := ", and ".join(filter(None, doubts))):
+        return ModelVerdict(model, f"Use {mode}: {reason}.", mode)
+    if not floor.is_measured:
+        return ModelVerdict(model, f"Use {mode}: {reason}. But {doubt}.", mode)
+    return ModelVerdict(model, f"{mode} is ahead: {reason}. But {doubt}, so no mode is advised.")
+
+
+def _is_above(floor: Floor) -> bool:
+    margin = floor.margin()
+    return bool(margin["lift"] > 0 and margin["p_value"] < ALPHA)
+
+
+def _not_above(floor: Floor) -> str:
+    """Return how a score falls short of clearing its floor, or nothing if it does or there is none."""
+    if floor.rate is None or _is_above(floor):
+        return ""
+    return "not shown to be above" if floor.pairs.differences.mean() > _ROUNDING else "not above"
+
+
+def _floor_doubt(floor: Floor) -> str:
+    if not (short := _not_above(floor)):
+        return ""
+    whose = "a script that applies no rule" if floor.is_measured else f"the {STAND_IN}"
+    return f"it is {short} the floor: {whose} scores {floor.rate:.1%}"
+
+
+def _script_doubt(lift: _Lift) -> str:
+    gain = script_gain(*lift.floors)
+    if gain is None or not _ROUNDING < lift.size <= gain + _ROUNDING:
+        return ""
+    return f"a script that applies no rule gains as much from {lift.mode} ({points(gain)} points)"
+
+
+def _at_ceiling(level: list[_Lift]) -> str:
+    row = level[0].row
+    names = f"{', '.join(lift.mode for lift in level)} and {row['baseline']}"
+    costs = "; ".join(f"{lift.mode} takes {lift.spend}" for lift in level if lift.spend)
+    return (
+        f"{names} are {'both' if len(level) == 1 else 'all'} at the ceiling, {row['mode_tsr']:.1%} "
+        f"{level[0].metric.name} on {count_tasks(row['pairs'])}, "
+        f"so only cost differs{costs and f': {costs}'}."
+    )
+
+
+def _too_few(model: str, leader: _Lift, tests: int) -> ModelVerdict:
+    mode, baseline = leader.mode, leader.contrast.baseline_label
+    changes = leader.contrast.pairs(leader.metric.column).differences
+    target = max(WORTHWHILE, round(abs(leader.size), 2))
     # Padded like the interval, so that a few tasks with no difference do not promise an easy test.
     discordance = (float((changes**2).sum()) + 2) / (len(changes) + 2)
     needed = max(tasks_needed(target, discordance, ALPHA / tests), len(changes) + 1)
+    ahead = f"{mode} is ahead of {baseline}" if leader.size > 0 else f"{baseline} is ahead of {mode}"
+    ahead = f"{mode} and {baseline} are level" if abs(leader.size) < _ROUNDING else ahead
     return ModelVerdict(
-        run.name,
-        f"Too few tasks to tell {leader['mode']} from {baseline}. With {len(changes):,} now, "
-        f"about {needed:,} would have an 80% chance of showing a {100 * target:.0f}-point difference.",
+        model,
+        f"{ahead} in {leader.metric.name} ({leader.scores}). Too few tasks to be sure: "
+        f"with {len(changes):,} now, about {needed:,} would have an 80% chance of showing a "
+        f"{100 * target:.0f}-point difference.",
         tasks_needed=needed,
     )
 
@@ -106,39 +281,87 @@ def _rules_out_a_gain(row: Row) -> bool:
     return bool(row["ci_high"] < WORTHWHILE and row["ci_high"] - row["ci_low"] < 2 * WORTHWHILE)
 
 
-def _described(run: ModelRuns, row: Row, advice: ModelVerdict) -> str:
-    spend = "" if row["mode"] == advice.mode else _spend(run, row)  # which the headline gives
+def _beside(floor: Floor) -> str:
+    return "" if floor.rate is None else f" ({'floor' if floor.is_measured else STAND_IN} {floor.rate:.1%})"
+
+
+def _described(lift: _Lift, *, with_spend: bool) -> str:
+    row, (before, after) = lift.row, lift.floors
     chance = "p<0.001" if row["p_holm"] < 0.001 else f"p={row['p_holm']:.3f}"
     return (
-        f"{row['mode']}: {row['mode_tsr']:.1%} grounded against {row['baseline_tsr']:.1%}, "
-        f"{points(row['lift'])} points (95% interval {points(row['ci_low'])} to {points(row['ci_high'])}, "
-        f"{chance}){spend}."
+        f"{lift.mode}: {row['mode_tsr']:.1%} {lift.metric.name}{_beside(after)} against "
+        f"{row['baseline_tsr']:.1%} under {row['baseline']}{_beside(before)}, on {count_tasks(row['pairs'])}"
+        f"{lift.for_spend if with_spend else ''}. The difference, {points(lift.size)} points, "
+        f"{'is unlikely to' if is_shown(row) else 'could'} be chance (95% interval "
+        f"{points(row['agreed_low'])} to {points(row['agreed_high'])}, {chance})."
     )
 
 
-def _spend(run: ModelRuns, row: Row) -> str:
-    contrast = run.contrast(row["baseline"], row["mode"])
-    cost, tokens, time = map(contrast.ratio, ("cost_usd", "input_tokens", "latency_s"))
-    amounts = {"cost": cost} if cost is not None else {"input tokens": tokens}
-    parts = [f"{x:.1f}x the {what}" for what, x in (amounts | {"time": time}).items() if x is not None]
-    return f", for {' and '.join(parts)}" if parts else ""
+def _below_floors(floors: dict[str, Floor]) -> Iterator[str]:
+    """Yield the modes whose scores do not clear their floors."""
+    modes: dict[tuple[str, bool], list[str]] = {}
+    for mode, floor in floors.items():
+        if short := _not_above(floor):
+            modes.setdefault((short, floor.is_measured), []).append(mode)
+    for (short, is_measured), names in sorted(modes.items()):
+        why = "" if is_measured else f" No floor scripts ran, so the {STAND_IN}'s share stands in for it."
+        yield f"Under {', '.join(names)} the model is {short} the floor.{why}"
 
 
-def _runner_up(run: ModelRuns, lifts: list[Row]) -> Iterator[str]:
+def _earned(lift: _Lift) -> Iterator[str]:
+    """Yield how much of a lift a script would get too, and how much is on tasks that the server decided."""
+    if doubt := _script_doubt(lift):
+        yield f"The model's lift is {points(lift.size)} points, and {doubt}."
+    parts = lift.contrast.by_decider(lift.metric.column)
+    if "server" in parts:
+        total = lift.row["pairs"]
+        server = float(parts["server"].differences.sum()) / total
+        yield (
+            f"Under {lift.mode} the server decided {len(parts['server']):,} of {count_tasks(total)}. "
+            f"They give {points(server)} points of its lift, and those left to the model give "
+            f"{points(lift.size - server)}."
+        )
+
+
+def _runner_up(run: ModelRuns, lifts: list[_Lift]) -> Iterator[str]:
     """Yield how the best mode compares with the other modes that beat the baseline."""
-    winners = [row["mode"] for row in lifts if is_shown(row) and row["lift"] > 0]
-    duels = {mode: compare([run.contrast(mode, winners[0]).pairs("grounded")]) for mode in winners[1:]}
+    winners, outcome = [lift.mode for lift in lifts if lift.is_gain], lifts[0].metric.column
+    duels = {mode: compare([run.contrast(mode, winners[0]).pairs(outcome)]) for mode in winners[1:]}
     apply_holm(list(duels.values()))
     if close := [mode for mode, duel in duels.items() if not (is_shown(duel) and duel["lift"] > 0)]:
         yield f"This run does not show that {winners[0]} beats {' or '.join(close)}, so cost may decide."
 
 
-def _rates(run: ModelRuns) -> Iterator[str]:
+def _violations(run: ModelRuns) -> str:
+    parts = []
     for mode, sample in run.modes.items():
-        if (raw := sample.mean("raw")) is not None:
-            grounded = sample.mean("grounded")
-            also = "" if grounded is None else f", {grounded:.1%} grounded"
-            yield f"{mode}: {raw:.1%} correct{also}; trials: {len(sample):,}."
+        if broke := [found for found in sample["violations"] if found]:
+            prevented = sum(violation.prevented for violation in chain(*broke))
+            counts = f"attempts: {sum(map(len, broke)):,}, prevented: {prevented:,}"
+            parts.append(f"{len(broke):,} of {len(sample):,} under {mode} ({counts})")
+    return (
+        f"Trials that broke a rule, or tried to: {'; '.join(parts)}." if parts else "No trial broke a rule."
+    )
+
+
+def _rates(run: ModelRuns, metric: Metric) -> Iterator[str]:
+    for mode, sample in run.modes.items():
+        answered, parts = sample.having("raw"), []
+        if metric is COMPLIANT and (complied := sample.mean(metric.column)) is not None:
+            parts.append(f"{complied:.1%} {metric.name}{_beside(floor_of(sample, metric))}")
+        if (raw := answered.mean("raw")) is not None:
+            parts.append(f"{raw:.1%} correct")
+        if (grounded := answered.mean("grounded")) is not None:
+            parts.append(f"{grounded:.1%} grounded{_beside(floor_of(sample))}")
+        if parts:
+            yield f"{mode}: {', '.join(parts)}; trials: {len(sample):,}."
+
+
+def _lead(run: ModelRuns, metric: Metric) -> str:
+    """Return the compliant TSR of each mode, to open a headline that compares none."""
+    rates = {mode: sample.mean(metric.column) for mode, sample in run.modes.items()}
+    listed = ", ".join(f"{rate:.1%} under {mode}" for mode, rate in rates.items() if rate is not None)
+    return f"Compliant TSR is {listed}. " if metric is COMPLIANT and listed else ""
 
 
 def _why_no_lift(run: ModelRuns, options: Options) -> str:
@@ -148,130 +371,10 @@ def _why_no_lift(run: ModelRuns, options: Options) -> str:
     if len(run.modes) == 1:
         return f"No verdict: only {scored[0]} was run. Add a second mode to compare it with."
     if options.baseline not in run.modes:
-        return f"No verdict: the baseline, {options.baseline}, was not run. Name another with --baseline."
-    if any(len(contrast.pairs("raw")) for contrast in run.against(options.baseline)):
+        return f"No verdict: the baseline, {options.baseline}, was not run."
+    contrasts = run.against(options.baseline)
+    if any(len(contrast.pairs("raw")) for contrast in contrasts):
         return "No verdict: the expected tools are unknown, so no answer is known to be grounded."
+    if any(np.isin(each.baseline["task"], each.treatment["task"]).any() for each in contrasts):
+        return "No verdict: the SOP has no answer, and too little is known of its paths to judge compliance."
     return f"No verdict: no task was scored under both {options.baseline} and another mode."
-
-
-# A mishap in this share of trials is worth a warning even where no lift is shown.
-_NOTABLE_SHARE = 0.05
-
-
-def points(value: float) -> str:
-    return f"{100 * value:+z.1f}"
-
-
-def is_shown(row: Row) -> bool:
-    """True if a lift is significant after Holm's correction."""
-    return row["p_holm"] is not None and row["p_holm"] < ALPHA
-
-
-def about_trials(trials: Trials) -> list[str]:
-    """Return the warnings that hold for every table of these trials."""
-    frame = trials.frame
-    counted = frame[frame["status"] != "error"]
-    caveats = list(trials.warnings)
-    if frame.empty and trials.experiments.empty:
-        caveats.append("There are no trials.")
-    if errors := len(frame) - len(counted):
-        caveats.append(f"{errors:,} of {len(frame):,} trials ended in an error, and are in no figure.")
-    if unknown := int(counted["coverage"].isna().sum()):
-        caveats.append(
-            f"Expected tools are unknown for {unknown:,} of {len(counted):,} trials. A rate that needs them "
-            "is a dash, and lifts leave those tasks out. --expected-tools majority estimates them."
-        )
-    if vacuous := sum(tools == () for tools in counted["expected_tools"]):
-        caveats.append(f"{vacuous:,} of {len(counted):,} trials expect no tool, and so are always adherent.")
-    return caveats
-
-
-def by_construction(frame: pd.DataFrame) -> list[str]:
-    modes = " and ".join(sorted(frame.loc[frame["verified"], "mode"].unique()))
-    note = (
-        f"Under {modes} the server checks each step, so adherence holds by construction on the branch that "
-        "a trial takes. Only a wrong branch or an unfinished trial lowers it. Read raw TSR too."
-    )
-    return [note] if modes else []
-
-
-def about_blind_answers(name: str, sample: TrialGroup) -> Iterator[str]:
-    """Yield a warning about answers given before their calls' results, which coverage cannot see."""
-    grounded = sample["grounded"] == 1
-    # A verifying mode sends such an answer back.
-    if blind := int((grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).sum()):
-        yield (
-            f"Under {name}, {blind:,} of {grounded.sum():,} grounded answers came in the same turn as tool "
-            "calls, before their results. Limit the model to one call a turn, or use mcp-verified."
-        )
-
-
-def about_mode(name: str, sample: TrialGroup, margin: float = _NOTABLE_SHARE) -> Iterator[str]:
-    """Yield warnings of set-up problems that cost a mode at least `margin` of its trials."""
-    failed = (sample["raw"] == 0) | (sample["grounded"] == 0)
-    status, unparsed = sample["status"], sample["unparsed_calls"] > 0
-    mishaps = [
-        ("were cut off by the output cap", status == "truncated", "Raise --max-tokens."),
-        ("hit the limit on turns, context or time", np.isin(status, STOPPED), "See --table limits."),
-        ("failed after a tool call that could not be parsed", unparsed, "Check the endpoint."),
-        (
-            "gave no readable answer, or had a step refused too often",
-            status == "no_answer",
-            "Read one with `sopeval show`, and compare with --prose-answers.",
-        ),
-    ]
-    affected = failed & np.any([happened for _, happened, _ in mishaps], axis=0)
-    if affected.sum() >= margin * len(sample):
-        for what, happened, remedy in mishaps:
-            if count := int((failed & happened).sum()):
-                yield (
-                    f"Under {name}, {count:,} of {len(sample):,} trials {what}, "
-                    f"which could explain the result. {remedy}"
-                )
-
-
-def about_comparison(contrast: Contrast, row: Row) -> Iterator[str]:
-    """Yield the caveats of a contrast. `row` is its pooled lift, with `p_holm`."""
-    mode, baseline, lift = contrast.treatment_label, contrast.baseline_label, row["lift"]
-    sides = [(baseline, contrast.baseline, lift > 0), (mode, contrast.treatment, lift < 0)]
-    for name, sample, behind in sides:
-        if not is_shown(row):
-            yield from about_mode(name, sample)
-        elif behind:  # only the loser's mishaps can make a gap, and they need only close it to chance
-            yield from about_mode(name, sample, max(0.0, row["ci_low"] if lift > 0 else -row["ci_high"]))
-    yield from _missing(contrast, row)
-    if (raw := compare([contrast.pairs("raw")]))["p_value"] < ALPHA and raw["lift"] < 0 <= lift:
-        yield f"{mode} gives fewer correct answers than {baseline}: {points(raw['lift'])} points of raw TSR."
-    yield from _across_domains(contrast, row)
-
-
-def _missing(contrast: Contrast, row: Row) -> Iterator[str]:
-    missing = contrast.missing("grounded", [contrast.domains])
-    if not missing["errors"] or missing["lift_min"] is None:
-        return
-    least, most = missing["lift_min"], missing["lift_max"]
-    low, high = row["ci_low"] + least - row["lift"], row["ci_high"] + most - row["lift"]
-    if low <= 0 <= high if is_shown(row) else most - least >= _NOTABLE_SHARE:
-        yield (
-            f"Errors ({missing['baseline_errors']:,} under {contrast.baseline_label}, "
-            f"{missing['mode_errors']:,} under {contrast.treatment_label}) could explain the result: with "
-            f"them the lift could be {points(least)} to {points(most)} points. Run again to retry them."
-        )
-
-
-def _across_domains(contrast: Contrast, row: Row) -> Iterator[str]:
-    domains = contrast.pairs("grounded").by_domain()
-    if len(domains) < 2:
-        return
-    mean = compare(domains, test=False)["lift"]
-    if round(mean, 3) * round(row["lift"], 3) < 0:
-        yield (
-            f"The lift of {contrast.treatment_label} changes sign with the weights: "
-            f"{points(row['lift'])} points over pooled tasks, {points(mean)} as a mean of domains."
-        )
-    rows = [compare([pairs]) | {"domain": pairs.domains[0]} for pairs in domains]
-    apply_holm(rows)
-    exceptions = [r for r in rows if is_shown(r) and not (is_shown(row) and r["lift"] * row["lift"] > 0)]
-    if exceptions:
-        listed = ", ".join(f"{r['domain']} {points(r['lift'])}" for r in exceptions)
-        yield f"The lift of {contrast.treatment_label} departs from this in some domains: {listed}."

@@ -244,4 +244,5 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
         task_hashes=hashes,
         twin_hashes=twins,
         ids_in_file=task_set.ids_in_file,
+        regulated=bool(domain.sop.rules) or any(spec.writes for spec in domain.specs.values()),
     )

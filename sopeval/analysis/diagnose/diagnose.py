@@ -83,7 +83,7 @@ def diagnose(
 ) -> list[Diagnosis]:
     """Diagnose some rows of `trials.frame`, all from one run. No other row is read."""
     counted = scored(rows, threshold)
-    passed = (counted["correct"] & (counted["adherent"] != 0)).to_dict()
+    passed = (counted["grounded"].fillna(counted["raw"]).fillna(counted["compliant"]) != 0).to_dict()
     path = Path(rows["source"].iloc[0])
     by_domain = {
         str(domain): DomainDiagnosis(sops.get(domain), path.parent) for domain in rows["domain"].unique()

@@ -23,6 +23,11 @@ class Report:
     """False where tables were picked by name, and are wanted without the verdict."""
 
     @property
+    def readable(self) -> "Report":
+        """Return the report with each table as people read it."""
+        return replace(self, tables={name: table.readable for name, table in self.tables.items()})
+
+    @property
     def other_tables(self) -> list[str]:
         """Return the names of the tables that apply to the trials and are not in the report."""
         return [n for n, kind in table_kinds().items() if n not in self.tables and kind.applies(self.trials)]
@@ -48,8 +53,13 @@ def build_table(trials: Trials, name: str, options: Options | None = None) -> Ta
     kinds = table_kinds()
     if name not in kinds:
         raise unknown("table", name, kinds)
-    table = _with_scripted_marked(kinds[name].build(trials, options or Options()), trials)
-    return replace(table, notes=[*table.notes, *_reasons_for_dashes(table)])
+    return _annotated(kinds[name].build(trials, options or Options()), trials)
+
+
+def _annotated(table: Table, trials: Trials) -> Table:
+    table = _with_scripted_marked(table, trials)
+    for_people = table.for_people and _annotated(table.for_people, trials)
+    return replace(table, notes=[*table.notes, *_reasons_for_dashes(table)], for_people=for_people)
 
 
 def build_tables(trials: Trials, names: Sequence[str], options: Options) -> dict[str, Table]:
@@ -75,7 +85,7 @@ def _with_scripted_marked(table: Table, trials: Trials) -> Table:
     scripted = {model for frame in frames for model in frame.loc[frame["scripted"], "model"].unique()}
     rows = [row | {"scripted": row["model"] in scripted} for row in table.rows]
     notes = [f"{model} is {SCRIPTED}." for model in sorted(scripted & {row["model"] for row in rows})]
-    return Table(table.title, [*table.columns, _SCRIPTED], rows, [*table.notes, *notes])
+    return replace(table, columns=[*table.columns, _SCRIPTED], rows=rows, notes=[*table.notes, *notes])
 
 
 def _reasons_for_dashes(table: Table) -> Iterator[str]:

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 
+from sopeval.analysis.caveats import Caveat
 from sopeval.analysis.report.build import Report
 from sopeval.analysis.report.cells import UNDEFINED, WORDS, cell, interval, notes, show
 from sopeval.analysis.report.text import table_text, verdict_text, warning_text, wrap
@@ -36,24 +37,35 @@ _NEEDS_ESCAPE = re.compile(r"""[&%$#_{}\\~^<>|`"]|^[\[*]|-(?=-)""")
 _MINUS = re.compile(r"(?<!e)-(?=\d)")
 
 
+def _closing_warnings(report: Report) -> list[Caveat]:
+    """Return the warnings that follow the tables."""
+    verdict = report.verdict
+    return verdict.lesser_warnings if report.whole and verdict.findings else verdict.warnings
+
+
+def _with_evidence(warning: Caveat) -> str:
+    """Return a warning for a reader who has only the file."""
+    return f"{warning.text} (Table: {warning.table}.)" if warning.table else warning.text
+
+
 def as_text(report: Report) -> str:
     width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT)
     verdict = report.verdict
-    blocks = [table_text(table, width) for table in report.tables.values()]
+    blocks = [table_text(table.readable, width) for table in report.tables.values()]
     if report.whole and verdict.findings:
         blocks.insert(0, verdict_text(verdict, width))
-    elif verdict.warnings:
-        blocks.append(warning_text(verdict.warnings, width))
+    if warnings := _closing_warnings(report):
+        blocks.append(warning_text(warnings, width))
     if report.whole and (more := report.other_tables):
         blocks.append(wrap(f"More with `sopeval report --table NAME`, or `all`: {', '.join(more)}.", width))
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
 
 
 def as_markdown(report: Report) -> str:
-    blocks = [block for table in report.tables.values() for block in _markdown_table(table)]
-    warnings = [f"**Warning:** {_escaped(warning)}" for warning in report.verdict.warnings]
+    blocks = [block for table in report.tables.values() for block in _markdown_table(table.readable)]
+    warnings = [f"**Warning:** {_escaped(warning.text)}" for warning in _closing_warnings(report)]
     if report.whole and report.verdict.findings:
-        return "\n\n".join([*_markdown_verdict(report.verdict), *warnings, *blocks]) + "\n"
+        return "\n\n".join([*_markdown_verdict(report.verdict), *blocks, *warnings]) + "\n"
     return "\n\n".join([*blocks, *warnings]) + "\n"
 
 
@@ -65,9 +77,12 @@ def _markdown_verdict(verdict: Verdict) -> Iterator[str]:
     yield "## Verdict"
     for finding in verdict.findings:
         yield f"**{_escaped(finding.model)}**: {_escaped(finding.headline)}"
-        items = [*map(_escaped, finding.details), *(f"**Warning:** {_escaped(w)}" for w in finding.warnings)]
-        if items:
+        warnings = (f"**Warning:** {_escaped(_with_evidence(w))}" for w in finding.warnings if w.decisive)
+        if items := [*map(_escaped, finding.details), *warnings]:
             yield "\n".join(f"- {item}" for item in items)
+    yield from (f"**Warning:** {_escaped(each.text)}" for each in verdict.warnings if each.decisive)
+    yield "What the words mean:"
+    yield "\n".join(f"- **{term}**: {_escaped(gloss)}" for term, gloss in verdict.glossary.items())
 
 
 def _markdown_table(table: Table) -> Iterator[str]:
@@ -87,10 +102,11 @@ def _markdown_cell(row: Row, column: Column) -> str:
 
 def as_latex(report: Report) -> str:
     lines = [_PREAMBLE, *(_latex_verdict(report.verdict) if report.whole else ())]
+    warnings = [warning.text for warning in report.verdict.warnings]
     for name, table in report.tables.items():
-        lines += _latex_table(name, table, report.verdict.warnings)
+        lines += _latex_table(name, table.readable, warnings)
     if not report.tables:
-        lines += map(_tex, report.verdict.warnings)
+        lines += map(_tex, warnings)
     return "\n".join(lines).rstrip() + "\n"
 
 
@@ -101,8 +117,10 @@ def _tex(text: str) -> str:
 def _latex_verdict(verdict: Verdict) -> Iterator[str]:
     for finding in verdict.findings:
         yield rf"\paragraph{{{_tex(finding.model)}}}"
-        yield from map(_tex, [finding.headline, *finding.details, *finding.warnings])
+        yield from map(_tex, [finding.headline, *finding.details, *(each.text for each in finding.warnings)])
         yield ""
+    yield from (_tex(f"{term}: {gloss}") for term, gloss in verdict.glossary.items())
+    yield ""
 
 
 def _latex_table(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
@@ -173,7 +191,7 @@ def _inert(value: Json) -> Json:
 def _as_html(report: Report) -> str:
     from sopeval.analysis.report.html.page import html_report  # which loads the plotting library
 
-    return html_report(report)
+    return html_report(report.readable)
 
 
 FORMATS: dict[str, Callable[[Report], str]] = {

@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from sopeval.analysis.caveats import Caveat
 from sopeval.analysis.report.cells import WORDS, interval, notes, show
 from sopeval.analysis.tables.base import Column, Row, Table
 from sopeval.analysis.verdict import Verdict
@@ -23,17 +24,25 @@ _console = cache(Console)
 
 
 def verdict_text(verdict: Verdict, width: int) -> list[str]:
+    """Return the findings with their decisive warnings, and then the glossary."""
     lines = ["Verdict", "======="]
     for finding in verdict.findings:
         lines += [*wrap(finding.model, width), *wrap(finding.headline, width, _INDENT, _INDENT)]
         lines += [line for detail in finding.details for line in wrap(detail, width, "  - ", "    ")]
-        lines += [line for warning in finding.warnings for line in wrap(warning, width, "  ! ", "    ")]
-        lines.append("")
-    return [*lines, *warning_text(verdict.warnings, width)] if verdict.warnings else lines[:-1]
+        decisive = [warning for warning in finding.warnings if warning.decisive]
+        lines += [*(_INDENT + line for line in warning_text(decisive, width - len(_INDENT))), ""]
+    if general := [warning for warning in verdict.warnings if warning.decisive]:
+        lines += [*warning_text(general, width), ""]
+    glosses = (f"{term}: {gloss}" for term, gloss in verdict.glossary.items())
+    return [*lines, *(line for gloss in glosses for line in wrap(gloss, width, rest=_INDENT))]
 
 
-def warning_text(warnings: Sequence[str], width: int) -> list[str]:
-    return [line for warning in warnings for line in wrap(warning, width, "! ", "  ")]
+def warning_text(warnings: Sequence[Caveat], width: int) -> list[str]:
+    texts = (
+        f"{each} See --table {each.table}." if each.decisive and each.table else str(each)
+        for each in warnings
+    )
+    return [line for text in texts for line in wrap(text, width, "! ", "  ")]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Table:
         columns: Each column's name, heading and unit.
         rows: A dict for each row, by column name. An undefined figure is None.
         notes: Definitions and caveats to print below it.
+        for_people: What the formats that people read show in its place, if that has other rows.
 
     Example:
         build_table(trials, "summary").to_frame()[["mode", "grounded_tsr"]]
@@ -49,6 +50,12 @@ class Table:
     columns: list[Column]
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
+    for_people: "Table | None" = None
+
+    @property
+    def readable(self) -> "Table":
+        """Return the table as people read it."""
+        return self.for_people or self
 
     @property
     def shown(self) -> list[Column]:
@@ -92,6 +99,14 @@ def rate_cells(name: str, hits: float, total: float) -> Row:
 
 def details(*columns: Column) -> list[Column]:
     return [replace(column, detail=True) for column in columns]
+
+
+def shown_if(wanted: bool, *columns: Column) -> list[Column]:
+    return list(columns) if wanted else details(*columns)
+
+
+def has_any(rows: list[Row], name: str) -> bool:
+    return any(row[name] is not None for row in rows)
 
 
 def mean(values: "pd.Series[float]") -> float | None:

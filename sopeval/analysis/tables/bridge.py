@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from sopeval.analysis.compare import Contrast, compare, has_contrast, models
+from sopeval.analysis.compare import Contrast, compare, has_contrast, models, without_unpaired
 from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, with_interval
 from sopeval.analysis.tables.lift import FIGURES, HOLM_NOTE, MEASURE, tested_rows
 from sopeval.analysis.tables.registry import table
@@ -57,7 +57,7 @@ def bridge(trials: Trials, options: Options) -> Table:
     for kind in _KINDS:
         columns.append(Column(f"{kind}_pairs", f"{kind} tasks", "count"))
         columns += with_interval(f"{kind}_lift", f"lift on {kind}", "points", undefined=f"no task is {kind}")
-    return Table("Bridge from the original SOP to step delivery", columns, rows, notes)
+    return without_unpaired(Table("Bridge from the original SOP to step delivery", columns, rows, notes))
 
 
 def _split(rung: Contrast, outcome: str, marks: "pd.Series[bool]") -> Row:

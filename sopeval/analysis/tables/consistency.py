@@ -7,7 +7,15 @@ from statistics import fmean
 
 import numpy as np
 
-from sopeval.analysis.compare import PAIRS, TESTED, apply_holm, contrasts, has_contrast, no_contrast
+from sopeval.analysis.compare import (
+    PAIRS,
+    TESTED,
+    apply_holm,
+    contrasts,
+    has_contrast,
+    no_contrast,
+    without_unpaired,
+)
 from sopeval.analysis.outcomes import TrialGroup, samples
 from sopeval.analysis.stats import paired_p_value
 from sopeval.analysis.tables.base import BASELINE, DOMAIN, MODE, MODEL, Column, Row, Table, details
@@ -159,7 +167,9 @@ def consistency(trials: Trials, options: Options) -> Table:
         "The chance that two adherent trials take the same path, as a mean of domains, on tasks that are "
         "adherent in both modes. Within a branch of the SOP, or a task, a difference is noise."
     )
-    return Table("Path consistency", columns, rows, [note if rows else no_contrast(options)])
+    return without_unpaired(
+        Table("Path consistency", columns, rows, [note if rows else no_contrast(options)])
+    )
 
 
 @table("paths", order=32)

@@ -1,10 +1,12 @@
 """Tables of what a mode spends: `cost`, `latency` and `limits`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from sopeval.analysis.compare import TESTED, Contrast, apply_holm, models
+from sopeval.analysis.floors import floor_cells
 from sopeval.analysis.outcomes import NO_CALLS, STOPPED, TrialGroup, known
 from sopeval.analysis.stats import Floats, cost_interval, signed_rank_p_value
 from sopeval.analysis.tables.base import (
@@ -18,6 +20,7 @@ from sopeval.analysis.tables.base import (
     details,
     rate_columns,
     ratio,
+    shown_if,
     with_interval,
 )
 from sopeval.analysis.tables.registry import table
@@ -52,15 +55,49 @@ def _has(*names: str) -> Callable[[Trials], bool]:
 
 @table("cost", main=True, applies=_has(*(column.name for column in _MEANS)), order=60)
 def cost(trials: Trials, options: Options) -> Table:
-    rows = []
-    for row, sample, contrast in _modes(trials, options):
-        for column in _MEANS:
-            row[column.name] = sample.mean(column.name)
-            row[f"{column.name}_ratio"] = _ratio(contrast, column.name)
-        row |= {"cached_tokens": sample.mean("cached_tokens"), "turns": sample.mean("turns")}
-        row |= {"error_cost_usd": known(float(sample.errors["cost_usd"].sum()))}
-        rows.append(row | sample.rate("grounded_tsr", sample["grounded"]) | _per_grounded(sample))
-    columns = [MODEL, MODE, *details(TRIALS, ERRORS)]
+    rows = [row | _spent(sample, contrast, sample.mean) for row, sample, contrast in _modes(trials, options)]
+    matched = []
+    for model in models(trials, options.threshold):
+        for name, group in model.matched(options.baseline).items():
+            for mode, sample in group.modes.items():
+                contrast = group.contrast(options.baseline, mode) if options.baseline in group.modes else None
+                row = {"model": model.name, "task_set": name, "mode": mode} | floor_cells(sample)
+                row |= {"tasks": len(sample.one_per_task())} | sample.rate(
+                    "compliant_tsr", sample["complied"]
+                )
+                matched.append(row | _spent(sample, contrast, partial(_mean_of_tasks, sample)))
+    notes = [f"Failed trials are included. Each ratio is to {options.baseline}, on the same tasks."]
+    if wasted := sum(row["error_cost_usd"] or 0 for row in rows):
+        notes.append(f"Trials left in error cost at least a further ${wasted:,.4f} in all.")
+    is_split = len({(row["model"], row["task_set"]) for row in matched}) > len({r["model"] for r in matched})
+    names = [MODEL, *shown_if(is_split, Column("task_set", "on", "name")), MODE]
+    names += shown_if(not is_split, Column("tasks", "tasks", "count"))
+    title = "Mean cost of a trial"
+    for_people = Table(title, [*names, *_spent_columns(matched, options)], matched, notes)
+    return Table(
+        title,
+        [MODEL, MODE, *details(TRIALS, ERRORS), *_spent_columns(rows, options)],
+        rows,
+        notes,
+        for_people,
+    )
+
+
+def _mean_of_tasks(sample: TrialGroup, name: str) -> float | None:
+    """Return a mean in which each task counts once, as it does in a ratio."""
+    return known(float(sample.task_means(name).mean())) if len(sample) else None
+
+
+def _spent(sample: TrialGroup, contrast: Contrast | None, mean: Callable[[str], float | None]) -> Row:
+    row = {name: mean(name) for name in (*(column.name for column in _MEANS), "cached_tokens", "turns")}
+    row |= {f"{column.name}_ratio": _ratio(contrast, column.name) for column in _MEANS}
+    row |= {"error_cost_usd": known(float(sample.errors["cost_usd"].sum()))}
+    answered = sample.having("raw")
+    return row | answered.rate("grounded_tsr", answered["grounded"]) | _per_grounded(answered)
+
+
+def _spent_columns(rows: list[Row], options: Options) -> list[Column]:
+    columns = []
     for column in _MEANS:
         name = f"{column.name}_ratio"
         idle = all(row[name] is None for row in rows if row["mode"] != options.baseline)
@@ -68,16 +105,12 @@ def cost(trials: Trials, options: Options) -> Table:
     columns += with_interval(
         "cost_per_grounded", "cost per grounded", "usd", undefined="it needs a price and a grounded answer"
     )
-    columns += details(
+    return columns + details(
         Column("cached_tokens", "cached tokens", "number"),
         Column("turns", "turns", "number"),
         Column("error_cost_usd", "cost of errors", "usd"),
         *rate_columns("grounded_tsr", "grounded TSR"),
     )
-    notes = [f"Failed trials are included. Each ratio is to {options.baseline}, on the tasks that have both."]
-    if wasted := sum(row["error_cost_usd"] or 0 for row in rows):
-        notes.append(f"Trials left in error cost at least a further ${wasted:,.4f} in all.")
-    return Table("Mean cost of a trial", columns, rows, notes)
 
 
 def _per_grounded(sample: TrialGroup) -> Row:

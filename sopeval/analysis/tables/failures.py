@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 
-from sopeval.analysis.outcomes import samples, scored
+from sopeval.analysis.outcomes import NO_ANSWER, samples, scored
 from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import (
     ERRORS,
@@ -20,14 +20,14 @@ from sopeval.analysis.tables.base import (
     ratio,
 )
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Trials
+from sopeval.analysis.trials import Options, Trials, answered_only, has_answer
 from sopeval.core.records import ToolCall, Trial
 from sopeval.sop.conformance import MISSES
 
 _KEYS = ["model", "mode"]
 
 
-@table("failures", order=40)
+@table("failures", applies=has_answer, order=40)
 def failures(trials: Trials, options: Options) -> Table:
     rows = [
         names
@@ -37,7 +37,7 @@ def failures(trials: Trials, options: Options) -> Table:
         | sample.rate("adherent_wrong", sample["adherent"] * (1 - sample["raw"]))
         | sample.rate("not_adherent_wrong", (1 - sample["adherent"]) * (1 - sample["raw"]))
         | sample.rate("no_tool_called", sample["calls"] == 0)
-        for names, sample in samples(trials.frame, options.threshold, _KEYS)
+        for names, sample in samples(answered_only(trials).frame, options.threshold, _KEYS)
     ]
     columns = [
         *(MODEL, MODE, TRIALS, *details(ERRORS)),
@@ -53,7 +53,7 @@ def failures(trials: Trials, options: Options) -> Table:
 @table("causes", main=True, applies=lambda trials: bool(trials.frame["cause"].notna().any()), order=42)
 def causes(trials: Trials, options: Options) -> Table:
     rows = []
-    for names, sample in samples(trials.frame, options.threshold, _KEYS):
+    for names, sample in samples(answered_only(trials).frame, options.threshold, _KEYS):
         counts = {cause: int((sample["cause"] == cause).sum()) for cause in CAUSES}
         rows.append(names | sample.counts | {"failed": int((sample["raw"] == 0).sum())} | counts)
     # Most runs have neither of these, and a column of zeros would only take room.
@@ -74,13 +74,14 @@ def strict(trials: Trials, options: Options) -> Table:
     rows = []
     for names, sample in samples(trials.frame, options.threshold, _KEYS):
         row = names | sample.counts | sample.rate("strict_adherence", sample["strict"])
-        row |= sample.rate("strict_tsr", sample["strict"] * sample["raw"])
+        answered = sample.having("raw")
+        row |= answered.rate("strict_tsr", answered["strict"] * answered["raw"])
         known = row["strict_adherence"] is not None
         rows.append(row | {m: int((sample["strict_miss"] == m).sum()) if known else None for m in MISSES})
     columns = [
         *(MODEL, MODE, TRIALS, *details(ERRORS)),
         *rate_columns("strict_adherence", "strictly adherent", "the records lack the expected calls"),
-        *rate_columns("strict_tsr", "and correct"),
+        *rate_columns("strict_tsr", "and correct", f"the records lack the expected calls, or {NO_ANSWER}"),
         *(Column(miss, words, "count") for miss, words in MISSES.items()),
     ]
     note = "The counts are of trials, each under its first breach. Extra calls and retries are no breach."

@@ -2,24 +2,28 @@
 
 from dataclasses import replace
 
-import pandas as pd
-
+from sopeval.analysis.caveats import by_construction, points
 from sopeval.analysis.compare import (
+    AGREED,
     COMPARISON,
-    LIFT,
     P_VALUE,
     PAIRS,
+    SIDES,
     TESTED,
+    TESTED_LIFT,
     Contrast,
     Pairs,
     apply_holm,
     compare,
     contrasts,
     has_contrast,
+    models,
     no_contrast,
+    without_unpaired,
 )
-from sopeval.analysis.outcomes import scored
-from sopeval.analysis.stats import lift_interval, new_domain_interval, paired_p_value
+from sopeval.analysis.floors import paired_floors, script_gain
+from sopeval.analysis.outcomes import GROUNDED, Metric
+from sopeval.analysis.stats import new_domain_interval
 from sopeval.analysis.tables.base import (
     BASELINE,
     DOMAIN,
@@ -32,11 +36,13 @@ from sopeval.analysis.tables.base import (
     Row,
     Table,
     details,
+    has_any,
+    shown_if,
     with_interval,
 )
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Trials
-from sopeval.analysis.verdict import by_construction, points, verdict
+from sopeval.analysis.trials import Options, Trials, answered_only, has_answer
+from sopeval.analysis.verdict import verdict
 
 _MISSING = details(
     ERRORS,
@@ -53,27 +59,75 @@ def _is_expected(trials: Trials) -> bool:
     return has_contrast(trials) or (not trials.frame.empty and trials.experiments.empty)
 
 
-@table("lift", main=True, applies=_is_expected, order=20)
+def _compares_answers(trials: Trials) -> bool:
+    return has_contrast(trials) and has_answer(trials)
+
+
+_FLOORS = [
+    Column("baseline_floor", "baseline floor", "rate"),
+    Column("mode_floor", "mode floor", "rate"),
+    Column("script_lift", "a script's lift", "points", undefined="floor scripts did not run those tasks"),
+]
+
+
+@table("lift", main=True, applies=lambda t: _is_expected(t) and has_answer(t), order=20)
 def lift(trials: Trials, options: Options) -> Table:
+    return lifts(answered_only(trials), options, GROUNDED)
+
+
+def lifts(trials: Trials, options: Options, metric: Metric) -> Table:
+    """Return each mode's lift in a metric: by domain, pooled, and as a mean of domains."""
     rows: list[Row] = []
-    pooled, means, notes = [], [], []
+    pooled, means, shown, missing = [], [], [], []
     for contrast in contrasts(trials, options):
-        pairs, domains = contrast.pairs("grounded"), contrast.domains
-        by_domain = [_lift_row(contrast, name, [pairs.of(name)], [[name]]) for name in domains]
+        pairs, domains = contrast.pairs(metric.column), contrast.domains
+        by_domain = [_lift_row(contrast, metric, name, [pairs.of(name)], [[name]]) for name in domains]
         apply_holm(by_domain)
-        pooled.append(_lift_row(contrast, POOLED, [pairs], [domains]))
-        means.append(_lift_row(contrast, DOMAIN_MEAN, pairs.by_domain(), [[name] for name in domains]))
+        pooled.append(_lift_row(contrast, metric, POOLED, [pairs], [domains]))
+        means.append(_lift_row(contrast, metric, DOMAIN_MEAN, pairs.by_domain(), [[n] for n in domains]))
         rows += [*by_domain, pooled[-1], means[-1]]
-        notes += _missing_note(pooled[-1])
+        # With one domain, the three rows hold the same tasks.
+        shown += [*by_domain, pooled[-1], means[-1]] if len(set(pairs.domains)) > 1 else pooled[-1:]
+        missing += _missing_note(pooled[-1]) if len(pairs) else []
     apply_holm(pooled)
     apply_holm(means)
-    note = f"Lift is in points. {POOLED} pools the tasks, and {DOMAIN_MEAN} averages the domains."
-    columns = [MODEL, DOMAIN, MODE, BASELINE, *COMPARISON, *TESTED, *_MISSING]
-    return Table("Lift in grounded TSR", columns, rows, [note, *notes] if rows else [no_contrast(options)])
+    notes = [f"Lift is in points. {POOLED} pools the tasks"]
+    if any(row["domain"] == DOMAIN_MEAN for row in shown):
+        notes[0] += (
+            f", and {DOMAIN_MEAN} averages the domains. A domain's p is corrected for the other domains"
+        )
+    notes[0] += f". The p of {POOLED} is corrected for the other models and modes."
+    if has_scripts := has_any(rows, "script_lift"):
+        notes.append("A script's lift: the most that a script which applies no rule gains on the same tasks.")
+    columns = [MODEL, DOMAIN, MODE, BASELINE, *SIDES, *TESTED_LIFT, *TESTED, *_MISSING, *AGREED]
+    columns += [*details(*_FLOORS[:2]), *shown_if(has_scripts, _FLOORS[2])]
+    whole = Table(
+        f"Lift in {metric.name}", columns, rows, [*notes, *missing] if rows else [no_contrast(options)]
+    )
+    return without_unpaired(replace(whole, for_people=replace(whole, rows=shown)))
 
 
-def _lift_row(contrast: Contrast, name: str, groups: list[Pairs], domains: list[list[str]]) -> Row:
-    return {"domain": name} | contrast.names | compare(groups) | contrast.missing("grounded", domains)
+def _lift_row(
+    contrast: Contrast, metric: Metric, name: str, groups: list[Pairs], domains: list[list[str]]
+) -> Row:
+    row = {"domain": name} | contrast.names | compare(groups) | contrast.missing(metric.column, domains)
+    if name == DOMAIN_MEAN:
+        return row | dict.fromkeys(column.name for column in _FLOORS)
+    if name != POOLED:
+        baseline, treatment = (
+            side.where(side["domain"] == name) for side in (contrast.baseline, contrast.treatment)
+        )
+        contrast = replace(contrast, baseline=baseline, treatment=treatment)
+    return row | _floors(contrast, metric)
+
+
+def _floors(contrast: Contrast, metric: Metric) -> Row:
+    before, after = paired_floors(contrast, metric)
+    return {
+        "baseline_floor": before.rate,
+        "mode_floor": after.rate,
+        "script_lift": script_gain(before, after),
+    }
 
 
 def _missing_note(row: Row) -> list[str]:
@@ -86,7 +140,7 @@ def _missing_note(row: Row) -> list[str]:
     ]
 
 
-@table("pooling", applies=lambda t: has_contrast(t) and t.frame["domain"].nunique() > 1, order=52)
+@table("pooling", applies=lambda t: _compares_answers(t) and t.frame["domain"].nunique() > 1, order=52)
 def pooling(trials: Trials, options: Options) -> Table:
     rows = []
     for contrast in contrasts(trials, options):
@@ -99,7 +153,7 @@ def pooling(trials: Trials, options: Options) -> Table:
             "domain_mean": (mean["lift"], mean["ci_low"], mean["ci_high"]),
             "new_domains": (mean["lift"], *new) if new else (None, None, None),
         }
-        row = contrast.names | {"domains": len(domains)}
+        row = contrast.names | {"domains": len(domains), "pairs": len(pairs)}
         row |= {"better": sum(x > 1e-12 for x in lifts), "worse": sum(x < -1e-12 for x in lifts)}
         for name, values in figures.items():
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
@@ -115,21 +169,28 @@ def pooling(trials: Trials, options: Options) -> Table:
         "Lift in grounded TSR, in points. Large domains dominate the pooled lift. The domain mean's interval "
         "is for these domains; the last is for the mean over others like them."
     )
-    return Table("Pooled against domain mean", columns, rows, [note if rows else no_contrast(options)])
+    notes = [note if rows else no_contrast(options)]
+    return without_unpaired(Table("Pooled against domain mean", columns, rows, notes))
 
 
-@table("thresholds", applies=has_contrast, order=50)
+@table("thresholds", applies=_compares_answers, order=50)
 def thresholds(trials: Trials, options: Options) -> Table:
-    rows = [
-        contrast.names | {"threshold": float(threshold)} | compare([contrast.pairs("grounded")])
-        for threshold in options.sweep
-        for contrast in contrasts(trials, replace(options, threshold=threshold))
-    ]
+    rows = []
+    for threshold in options.sweep:
+        for model in models(trials, threshold):
+            sets = {m: name for name, group in model.matched(options.baseline).items() for m in group.modes}
+            for contrast in model.against(options.baseline):
+                row = contrast.names | {
+                    "threshold": float(threshold),
+                    "task_set": sets.get(contrast.treatment_label),
+                }
+                rows.append(row | compare([contrast.pairs("grounded")]) | _floors(contrast, GROUNDED))
     rows.sort(key=lambda row: (row["model"], row["mode"]))
     note = "Every row scores the same trials, so none is a further test. At 0, grounded TSR is raw TSR."
     columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *COMPARISON]
-    columns += details(P_VALUE)
-    return Table("Lift by adherence threshold", columns, rows, [note if rows else no_contrast(options)])
+    columns += details(P_VALUE, *_FLOORS)
+    notes = [note if rows else no_contrast(options)]
+    return without_unpaired(Table("Lift by adherence threshold", columns, rows, notes))
 
 
 MEASURE = Column("measure", "measure", "name")
@@ -137,18 +198,20 @@ FIGURES = [
     PAIRS,
     Column("baseline_rate", "baseline", "rate"),
     Column("mode_rate", "this mode", "rate"),
-    *LIFT,
+    *TESTED_LIFT,
     *details(*with_interval("domain_mean", "domain mean", "points")),
     *TESTED,
+    *AGREED,
 ]
 HOLM_NOTE = "Lift is in points, over the pooled tasks. Holm's correction is over the rows of one measure."
 
 
-@table("accuracy", applies=has_contrast, order=22)
+@table("accuracy", applies=_compares_answers, order=22)
 def accuracy(trials: Trials, options: Options) -> Table:
     rows = tested_rows(contrasts(trials, options), {name: name for name in ("raw", "grounded", "ungrounded")})
     columns = [MODEL, MODE, BASELINE, MEASURE, *FIGURES]
-    return Table("Raw and grounded accuracy", columns, rows, [HOLM_NOTE if rows else no_contrast(options)])
+    notes = [HOLM_NOTE if rows else no_contrast(options)]
+    return without_unpaired(Table("Raw and grounded accuracy", columns, rows, notes))
 
 
 @table("adherence", applies=has_contrast, order=24)
@@ -158,7 +221,7 @@ def adherence(trials: Trials, options: Options) -> Table:
         "Strict: every expected call succeeded, with the task's arguments, in an order that the SOP allows."
     )
     notes = [note, HOLM_NOTE, *by_construction(trials.frame)] if rows else [no_contrast(options)]
-    return Table("Adherence", [MODEL, MODE, BASELINE, MEASURE, *FIGURES], rows, notes)
+    return without_unpaired(Table("Adherence", [MODEL, MODE, BASELINE, MEASURE, *FIGURES], rows, notes))
 
 
 def tested_rows(compared: list[Contrast], measures: dict[str, str]) -> list[Row]:
@@ -174,64 +237,11 @@ def tested_rows(compared: list[Contrast], measures: dict[str, str]) -> list[Row]
     return rows
 
 
-_ABLATION_MODES = ["prompt", "chunked", "prompt-meta", "mcp"]
-# Each part, as a weighted sum of the modes' grounded success on one task.
-_DELIVERY_PARTS = {
-    "presentation": {"chunked": 1, "prompt": -1},
-    "instructions": {"prompt-meta": 1, "prompt": -1},
-    "enforcement": {"mcp": 1, "chunked": -1, "prompt-meta": -1, "prompt": 1},
-    "total": {"mcp": 1, "prompt": -1},
-}
-_DELIVERY_COLUMNS = [
-    MODEL,
-    Column("part", "part", "name"),
-    Column("contrast", "measured as", "text"),
-    PAIRS,
-    *with_interval("lift", "lift", "points", ("ci_low", "ci_high")),
-    Column("p_value", "p", "p"),
-]
-
-
-def _has_ablations(trials: Trials) -> bool:
-    return any(set(_ABLATION_MODES) <= set(modes) for _, modes in trials.frame.groupby("model")["mode"])
-
-
-@table("delivery", applies=_has_ablations, main=True, order=25)
-def delivery(trials: Trials, options: Options) -> Table:
-    rows = []
-    for model, own in scored(trials.frame, options.threshold).groupby("model"):
-        means = own.groupby(["domain", "task_id", "mode"])["grounded"].mean().unstack("mode")
-        tasks = means.reindex(columns=_ABLATION_MODES).dropna()
-        if not tasks.empty:
-            rows += [{"model": model, "part": part} | _part(tasks, part) for part in _DELIVERY_PARTS]
-    notes = [
-        "The three parts add up to the total, on the tasks that have all four modes. Enforcement is the "
-        "remainder, so it also holds any interaction of the other two. The p-values are not corrected."
-    ]
-    lacking = f"The split needs one model's trials of the same tasks under {', '.join(_ABLATION_MODES)}."
-    return Table("Parts of the mcp lift", _DELIVERY_COLUMNS, rows, notes if rows else [lacking])
-
-
-def _part(tasks: pd.DataFrame, part: str) -> Row:
-    weights = _DELIVERY_PARTS[part]
-    changes = tasks[list(weights)].to_numpy(dtype=float) @ list(weights.values())
-    reach = len(weights) / 2  # the largest change on one task; the interval is for changes of at most 1
-    low, high = lift_interval([changes / reach])
-    terms = (f"{'+' if weight > 0 else '-'} {mode}" for mode, weight in weights.items())
-    return {
-        "contrast": " ".join(terms).removeprefix("+ "),
-        "pairs": len(changes),
-        "lift": float(changes.mean()),
-        "ci_low": low * reach,
-        "ci_high": high * reach,
-        "p_value": paired_p_value(changes),
-    }
-
-
 _VERDICT_COLUMNS = [
     MODEL,
     *details(Column("mode", "use", "text"), Column("tasks_needed", "tasks needed", "count")),
     *(Column(name, name, "text") for name in ("headline", "details", "warnings")),
+    Column("metric", "compared on", "text", detail=True),
 ]
 
 
@@ -239,7 +249,8 @@ _VERDICT_COLUMNS = [
 @table("verdict", applies=lambda trials: False, order=0)
 def verdict_table(trials: Trials, options: Options) -> Table:
     rows = [
-        vars(finding) | {"details": " ".join(finding.details), "warnings": " ".join(finding.warnings)}
+        vars(finding)
+        | {"details": " ".join(finding.details), "warnings": " ".join(map(str, finding.warnings))}
         for finding in verdict(trials, options).findings
     ]
     return Table("Verdict", _VERDICT_COLUMNS, rows)

@@ -1,12 +1,16 @@
 """Tables of success and adherence rates: ours, their decomposition, pass^k, and SOP-Bench's own."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 from scipy.special import comb
 
-from sopeval.analysis.compare import TESTED, Contrast, Pairs, apply_holm, compare, models
-from sopeval.analysis.outcomes import NO_CALLS, TrialGroup, samples
+from sopeval.analysis.caveats import by_construction
+from sopeval.analysis.compare import AGREED, TESTED, TESTED_LIFT, Contrast, Pairs, apply_holm, compare, models
+from sopeval.analysis.floors import COMPLIANT_FLOOR, FLOOR, FLOOR_BY, floor_cells, floor_note
+from sopeval.analysis.glossary import GLOSSES
+from sopeval.analysis.outcomes import COMPLIANT, NO_ANSWER, NO_CALLS, TrialGroup, samples
 from sopeval.analysis.scoring import has_answers
 from sopeval.analysis.stats import Floats
 from sopeval.analysis.tables.base import (
@@ -20,19 +24,19 @@ from sopeval.analysis.tables.base import (
     Row,
     Table,
     details,
+    has_any,
     rate_cells,
     rate_columns,
-    with_interval,
+    shown_if,
 )
 from sopeval.analysis.tables.consistency import NO_ADHERENT, average, branch_share, modal_share, path_counts
 from sopeval.analysis.tables.registry import table
-from sopeval.analysis.trials import Options, Trials
-from sopeval.analysis.verdict import by_construction
+from sopeval.analysis.trials import Options, Trials, answered_only, has_answer, is_regulated
 from sopeval.core.records import Trial
 from sopeval.core.values import to_text
 
 _COUNTS = [TRIALS, ERRORS]
-_RAW = rate_columns("raw_tsr", "raw TSR")
+_RAW = rate_columns("raw_tsr", "raw TSR", f"{NO_ANSWER}, or no trial was scored")
 _GROUNDED = rate_columns("grounded_tsr", "grounded TSR")
 _UNGROUNDED = rate_columns("ungrounded_rate", "ungrounded rate")
 _SHARE = rate_columns("ungrounded_share", "ungrounded share", "no answer is known to be correct")
@@ -40,6 +44,9 @@ _ADHERENCE = rate_columns("adherence", "adherence")
 _ACCURACY = rate_columns("acc_given_adherent", "right if adherent", NO_ADHERENT)
 _STRICT = rate_columns("strict_adherence", "strictly adherent", "the records lack the expected calls")
 _STRICT_TSR = rate_columns("strict_tsr", "strict TSR")
+_COMPLIANT = rate_columns("compliant_tsr", "compliant TSR", "a record lacks compliance, or its task's path")
+_SERVER = Column("server_decided", "server decided", "rate", undefined="the records do not say who decided")
+_TASK_SET = Column("task_set", "on", "name")
 _PATHS = [
     Column("path_consistency", "on one path", "rate", undefined=NO_ADHERENT),
     Column("distinct_paths", "paths", "number", undefined=NO_ADHERENT),
@@ -51,24 +58,71 @@ _REST = details(
 
 @table("summary", main=True, order=10)
 def summary(trials: Trials, options: Options) -> Table:
-    columns = [MODEL, MODE, *_COUNTS, *_RAW, *_GROUNDED, *_ADHERENCE, *_STRICT, *_REST, *details(*_PATHS)]
-    return Table("Summary", columns, _rows(trials, options, ["model", "mode"]), _notes(trials, options))
+    rows = _rows(trials, options, ["model", "mode"])
+    rest = [*_ADHERENCE, *_STRICT, *_REST, *details(*_PATHS)]
+    return _scores("Summary", [MODEL, MODE, *_COUNTS], rest, rows, _notes(trials, options), trials)
 
 
 @table("cells", order=30)
 def cells(trials: Trials, options: Options) -> Table:
-    shown = [*_COUNTS, *_RAW, *_GROUNDED, *_ADHERENCE, *_PATHS]
     note = "On one path: the share of adherent trials on their commonest sequence of tools."
     rows = _rows(trials, options, ["model", "domain", "mode"])
-    columns = [MODEL, DOMAIN, MODE, *shown, *details(*_STRICT), *_REST]
-    return Table("Summary by domain", columns, rows, [*_notes(trials, options), note])
+    names, rest = [MODEL, DOMAIN, MODE, *_COUNTS], [*_ADHERENCE, *_PATHS, *details(*_STRICT), *_REST]
+    return _scores("Summary by domain", names, rest, rows, [*_notes(trials, options), note], trials)
 
 
-@table("ungrounded", order=46)
+def _has_uneven_tasks(trials: Trials) -> bool:
+    """True if some mode of a model lacks a score on a task that another has."""
+    scored = trials.frame[trials.frame["status"] != "error"].drop_duplicates(["model", "mode", "task"])
+    sizes = scored.groupby("model").agg(modes=("mode", "nunique"), tasks=("task", "nunique"))
+    return bool((sizes["modes"] * sizes["tasks"]).sum() != len(scored))
+
+
+@table("matched", applies=_has_uneven_tasks, order=12)
+def matched(trials: Trials, options: Options) -> Table:
+    rows = [
+        {"model": model.name, "task_set": name, "mode": mode} | _rates(sample)
+        for model in models(trials, options.threshold)
+        for name, group in model.matched(options.baseline).items()
+        for mode, sample in group.modes.items()
+    ]
+    notes = [
+        f"Each mode is beside {options.baseline}, on the tasks that they share.",
+        *_notes(trials, options),
+    ]
+    names, rest = [MODEL, _TASK_SET, MODE, TRIALS], [*_ADHERENCE, *details(*_UNGROUNDED)]
+    return _scores("Summary on the same tasks", names, rest, rows, notes, trials)
+
+
+def _scores(
+    title: str, names: list[Column], rest: list[Column], rows: list[Row], notes: list[str], trials: Trials
+) -> Table:
+    """Return a table of scores. People see each beside its floor, and compliance first where it leads."""
+    answers = shown_if(has_answer(trials) or not rows, *_RAW, *_GROUNDED)
+    floor = shown_if(has_any(rows, FLOOR.name), FLOOR)
+    leads = is_regulated(trials) and (has_any(rows, "compliant_tsr") or not has_answer(trials))
+    compliance = shown_if(leads, *_COMPLIANT, *shown_if(has_any(rows, COMPLIANT_FLOOR.name), COMPLIANT_FLOOR))
+    server = shown_if(any(row[_SERVER.name] for row in rows), _SERVER)
+    notes = [*notes, *floor_note(rows)]
+    if leads:
+        notes.append(f"Compliant TSR: {GLOSSES[COMPLIANT.name]}")
+    if has_answer(trials) and (unanswered := int(trials.frame["correct"].isna().sum())):
+        notes.append(
+            f"{unanswered:,} trials are of an SOP with no answer, and are in no raw or grounded TSR."
+        )
+    # Scripts may read CSV by position, so there the columns that 0.2.0 had come first.
+    added = [*floor, FLOOR_BY, *compliance, *server, Column("tasks", "tasks", "count", detail=True)]
+    for_people = Table(title, [*names, *compliance, *answers, *floor, *rest, *server], rows, notes)
+    return Table(title, [*names, *answers, *rest, *added], rows, notes, for_people)
+
+
+@table("ungrounded", applies=has_answer, order=46)
 def ungrounded(trials: Trials, options: Options) -> Table:
     rows = [
         names | sample.counts | {"correct": int(sample["raw"].sum())} | _ungrounded(sample)
-        for names, sample in samples(trials.frame, options.threshold, ["model", "domain", "mode"])
+        for names, sample in samples(
+            answered_only(trials).frame, options.threshold, ["model", "domain", "mode"]
+        )
     ]
     columns = [MODEL, DOMAIN, MODE, *_COUNTS, Column("correct", "correct", "count"), *_UNGROUNDED, *_SHARE]
     note = "Ungrounded: correct and not adherent. The rate is of all trials, and the share of correct ones."
@@ -88,21 +142,26 @@ def _rows(trials: Trials, options: Options, keys: list[str]) -> list[Row]:
 
 
 def _ungrounded(sample: TrialGroup) -> Row:
+    sample = sample.having("raw")
     hits = sample["ungrounded"]
     return sample.rate("ungrounded_rate", hits) | sample.rate("ungrounded_share", hits, among=sample["raw"])
 
 
 def _rates(sample: TrialGroup) -> Row:
-    paths = path_counts(sample, "domain").values()
+    paths, answered = path_counts(sample, "domain").values(), sample.having("raw")
     return {
         **sample.counts,
-        **sample.rate("raw_tsr", sample["raw"]),
-        **sample.rate("grounded_tsr", sample["grounded"]),
+        "tasks": len(sample.one_per_task()),
+        **answered.rate("raw_tsr", answered["raw"]),
+        **answered.rate("grounded_tsr", answered["grounded"]),
+        **sample.rate("compliant_tsr", sample[COMPLIANT.column]),
+        **floor_cells(sample),
+        "server_decided": sample.mean("by_server"),
         **_ungrounded(sample),
         **sample.rate("adherence", sample["adherent"]),
-        **sample.rate("acc_given_adherent", sample["grounded"], among=sample["adherent"]),
+        **answered.rate("acc_given_adherent", answered["grounded"], among=answered["adherent"]),
         **sample.rate("strict_adherence", sample["strict"]),
-        **sample.rate("strict_tsr", sample["strict"] * sample["raw"]),
+        **answered.rate("strict_tsr", answered["strict"] * answered["raw"]),
         "path_consistency": average(map(modal_share, paths)),
         "distinct_paths": average(map(len, paths)),
         "branch_consistency": branch_share(sample),
@@ -120,10 +179,10 @@ _DECOMPOSITION_COLUMNS = [
 ]
 
 
-@table("decomposition", order=48)
+@table("decomposition", applies=has_answer, order=48)
 def decomposition(trials: Trials, options: Options) -> Table:
     rows = []
-    for model in models(trials, options.threshold):
+    for model in models(answered_only(trials), options.threshold):
         parts = {contrast.treatment_label: _parts(contrast) for contrast in model.against(options.baseline)}
         for mode, sample in model.modes.items():
             rows.append(
@@ -161,12 +220,12 @@ _REPEATS_COLUMNS = [
     Column("k", "k", "name"),
     Column("tasks", "tasks", "count"),
     Column("left_out", "left out", "count"),
-    *rate_columns("raw_pass", "raw pass^k", "no task has k scored repeats"),
+    *rate_columns("raw_pass", "raw pass^k", "no task with an answer has k scored repeats"),
     *rate_columns("grounded_pass", "grounded pass^k"),
-    *with_interval(
-        "lift", "lift", "points", ("ci_low", "ci_high"), "the row is the baseline, or has no pair"
-    ),
+    replace(TESTED_LIFT[0], undefined="the row is the baseline, or has no pair"),
+    *TESTED_LIFT[1:],
     *TESTED,
+    *AGREED,
 ]
 
 
@@ -179,8 +238,9 @@ def repeats(trials: Trials, options: Options) -> Table:
             tried = len({*sample["task"], *sample.errors["task"]})
             for k in range(1, np.bincount(sample["task"]).max(initial=1) + 1):
                 raw, grounded = _passes(sample, "raw", k, size), _passes(sample, "grounded", k, size)
-                counted = ~np.isnan(raw)
-                tasks = int(counted.sum())
+                complied = _passes(sample, COMPLIANT.column, k, size)
+                counted = np.bincount(sample["task"], minlength=size) >= k
+                answered, tasks = ~np.isnan(raw), int(counted.sum())
                 row: Row = {
                     "model": model.name,
                     "mode": mode,
@@ -189,7 +249,8 @@ def repeats(trials: Trials, options: Options) -> Table:
                     "left_out": tried - tasks,
                 }
                 for name, chances in (("raw_pass", raw), ("grounded_pass", grounded)):
-                    row |= rate_cells(name, float(chances[counted].sum()), tasks)
+                    row |= rate_cells(name, float(chances[answered].sum()), int(answered.sum()))
+                row |= rate_cells("compliant_pass", float(complied[counted].sum()), tasks)
                 pairs = []
                 if mode != options.baseline and (baseline := model.modes.get(options.baseline)):
                     before = _passes(baseline, "grounded", k, size)
@@ -204,7 +265,8 @@ def repeats(trials: Trials, options: Options) -> Table:
         "pass^k is the chance that k repeats of a task all succeed. Tasks with fewer than k scored repeats "
         f"are left out. Lift is in points of grounded pass^k over {options.baseline}."
     )
-    return Table("Reliability over repeats", _REPEATS_COLUMNS, rows, [note])
+    compliant = shown_if(is_regulated(trials), *rate_columns("compliant_pass", "compliant pass^k"))
+    return Table("Reliability over repeats", [*_REPEATS_COLUMNS, *compliant], rows, [note])
 
 
 def _passes(sample: TrialGroup, outcome: str, k: int, size: int) -> Floats:
@@ -247,12 +309,12 @@ def _overlap(given: str, wanted: str) -> bool:
     return a in b or b in a
 
 
-@table("sop-bench", derive={"lenient": _lenient}, order=70)
+@table("sop-bench", applies=has_answer, derive={"lenient": _lenient}, order=70)
 def sop_bench(trials: Trials, options: Options) -> Table:
     rows = [
         {"domain": POOLED} | names | _sop_bench_rates(sample)
         for keys in (["model", "domain", "mode"], ["model", "mode"])
-        for names, sample in samples(trials.frame, options.threshold, keys)
+        for names, sample in samples(answered_only(trials).frame, options.threshold, keys)
     ]
     rows.sort(key=lambda row: row["model"])
     notes = [

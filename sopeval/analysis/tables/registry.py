@@ -12,9 +12,12 @@ from sopeval.core.records import Trial
 
 _MODULES = (
     "analysis.tables.bridge",
+    "analysis.tables.compliance",
     "analysis.tables.consistency",
     "analysis.tables.cost",
+    "analysis.tables.delivery",
     "analysis.tables.failures",
+    "analysis.tables.floor",
     "analysis.tables.lift",
     "analysis.tables.rates",
     "analysis.tables.twins",

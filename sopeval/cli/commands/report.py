@@ -89,5 +89,5 @@ def execute(args: argparse.Namespace) -> int:
     write_result(FORMATS[args.format](report), args.out, args.sources)
     if args.format in _FOR_SCRIPTS:  # which have no place for them
         for warning in report.verdict.warnings:
-            notice(warning)
+            notice(str(warning))
     return 0

@@ -35,6 +35,8 @@ class DomainEntry(BaseModel):
     """For each task run with `--twins`, its twin's hash, or None if it has no twin."""
     ids_in_file: frozenset[str] | None = Field(default=None, exclude=True)
     """The id of every task in the domain's file, chosen or not. None for generated tasks."""
+    regulated: bool = False
+    """Whether the SOP has Rules or a tool writes, so that a report leads with compliance."""
 
 
 class Manifest(BaseModel):

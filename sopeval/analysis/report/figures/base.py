@@ -84,6 +84,11 @@ def models(rows: Iterable[Row]) -> dict[str, str]:
     return {row["model"]: row["model"] + (" (scripted)" if row.get("scripted") else "") for row in rows}
 
 
+def group_of(row: Row) -> tuple[str, str]:
+    """Return a row's model and the name of its tasks, if it has one. Only rows of one group are compared."""
+    return models([row])[row["model"]], row.get("task_set", "")
+
+
 def baseline_of(tables: Mapping[str, Table]) -> str | None:
     return next((row["baseline"] for row in tables["lift"].rows), None) if "lift" in tables else None
 
@@ -128,15 +133,15 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def panels(
-    count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True
+    count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True, sharey: bool = True
 ) -> tuple[Figure, list[Axes]]:
-    """Return small multiples on one y scale, at most `across` in a row, each `height` inches tall."""
+    """Return small multiples, at most `across` in a row, each `height` inches tall."""
     if count > _MOST_PANELS:
         raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
     rows = math.ceil(count / across)
     across = math.ceil(count / rows)
     figure = new_figure(width, rows * height + 0.4)
-    grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=True, squeeze=False).flat)
+    grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=sharey, squeeze=False).flat)
     for spare in grid[count:]:
         spare.remove()
     for axes in grid[:count]:
@@ -146,15 +151,17 @@ def panels(
 
 def model_panels(
     rows: Sequence[Row], baseline: str | None, *, sharex: bool = True
-) -> tuple[Figure, dict[str, Axes], dict[str, tuple[str, str]]]:
-    """Return a titled panel of grounded TSR for each model, and each mode's colour and marker."""
-    names, others = models(rows), sorted({row["mode"] for row in rows} - {baseline})
+) -> tuple[Figure, dict[tuple[str, str], Axes], dict[str, tuple[str, str]]]:
+    """Return a titled panel of grounded TSR for each `group_of`, and each mode's colour and marker."""
+    names = list(dict.fromkeys(map(group_of, rows)))
+    others = sorted({row["mode"] for row in rows} - {baseline})
     styles = {} if baseline is None else {baseline: (MUTED, "o")}
     styles |= zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False)
     narrow = len(names) == 1 and sum(len(mode) + 8 for mode in styles) < 56  # unless its legend needs room
     figure, grid = panels(len(names), 4, 2.3, width=_NARROW if narrow else WIDTH, sharex=sharex)
-    for axes, name in zip(grid, names.values(), strict=True):
-        axes.set_title(label(name, min(48, 80 // min(4, len(grid)))), fontsize=7.5)
+    for axes, group in zip(grid, names, strict=True):
+        lines = (label(part, min(48, 80 // min(4, len(grid)))) for part in group if part)
+        axes.set_title("\n".join(lines), fontsize=7.5)
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="y")
@@ -165,12 +172,12 @@ def model_panels(
 
 
 def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict[int, Row]]:
-    """Return axes that list each row's mode under its model, and the rows by their height."""
+    """Return axes that list each row's mode under its `group_of`, and the rows by their height."""
     headings: dict[int, str] = {}
     placed: dict[int, Row] = {}
-    for model, name in models(rows).items():
-        headings[len(headings) + len(placed)] = name
-        for row in (row for row in rows if row["model"] == model):
+    for group in dict.fromkeys(map(group_of, rows)):
+        headings[len(headings) + len(placed)] = ", on ".join(label(p, LONGEST_NAME) for p in group if p)
+        for row in (row for row in rows if group_of(row) == group):
             placed[len(headings) + len(placed)] = row
     figure = new_figure(WIDTH, spare + 0.22 * (len(headings) + len(placed)))
     axes = figure.subplots()
@@ -182,7 +189,7 @@ def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict
         axes.text(
             0,
             y,
-            label(name, LONGEST_NAME),
+            name,
             transform=axes.get_yaxis_transform(),
             va="center",
             weight="bold",

@@ -1,12 +1,15 @@
 """Figures that compare modes: their lift, their outcomes and their cost."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
+from sopeval.analysis.caveats import is_shown
+from sopeval.analysis.compare import count_tasks
 from sopeval.analysis.report.cells import UNDEFINED, show, trials_link
 from sopeval.analysis.report.figures.base import (
     GAIN,
@@ -18,6 +21,7 @@ from sopeval.analysis.report.figures.base import (
     NothingToDraw,
     baseline_of,
     distinct,
+    group_of,
     label,
     link,
     list_by_model,
@@ -26,22 +30,33 @@ from sopeval.analysis.report.figures.base import (
     panels,
 )
 from sopeval.analysis.report.figures.registry import figure_kind
-from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED, Row, Table
-from sopeval.analysis.verdict import is_shown
+from sopeval.analysis.tables.base import POOLED, Row, Table
 
 _NO_PAIRS = "No task has a scored trial under both the baseline and another mode."
-_KEY = "Lines are 95% intervals. A filled mark is significant at 5% after Holm's correction."
+_KEY = (
+    "Lines are 95% intervals. A filled mark is significant at 5% after Holm's correction. "
+    "Where floor scripts ran, a cross is the most that a script gains."
+)
+_FLOOR = "The floor is the score of a script that applies no rule, or else of the commonest answer."
 
 
 def _scored(table: Table) -> list[Row]:
-    if rows := [row for row in table.rows if row["grounded_tsr"] is not None]:
+    if rows := [row for row in table.readable.rows if row["grounded_tsr"] is not None]:
         return rows
-    raise NothingToDraw("No mode has scored trials whose expected tools are known.")
+    raise NothingToDraw("No mode has scored trials with an answer, whose expected tools are known.")
+
+
+def _on_task_sets(rows: list[Row]) -> list[Row]:
+    """Return the rows, each with the name of its tasks. A table without one has the same for a model."""
+    return [row | {"task_set": row.get("task_set") or count_tasks(row["tasks"])} for row in rows]
 
 
 def _extent(rows: Sequence[Row]) -> tuple[float, float]:
     """Return axis limits that hold every interval, and zero."""
-    ends = [row[name] for row in rows if row["lift"] is not None for name in ("ci_low", "lift", "ci_high")]
+    ends = [
+        row[name] for row in rows if row["lift"] is not None for name in ("agreed_low", "lift", "agreed_high")
+    ]
+    ends += [row["script_lift"] for row in rows if row["script_lift"] is not None]
     if not ends:
         raise NothingToDraw(_NO_PAIRS)
     low, high = min(0, *ends), max(0, *ends)
@@ -59,13 +74,12 @@ def _plot(axes: Axes, rows: Mapping[int, Row], limits: tuple[float, float], tick
     axes.spines["left"].set_visible(False)
     axes.tick_params(axis="y", length=0)
     for y, row in rows.items():
-        if row["lift"] is None:
-            axes.text(0, y, "  no pairs", color=MUTED, va="center")
-        else:
-            clear = is_shown(row)
-            colour = MUTED if not clear else GAIN if row["lift"] > 0 else LOSS
-            axes.plot([row["ci_low"], row["ci_high"]], [y, y], color=colour, linewidth=1.4)
-            axes.plot(row["lift"], y, "o", color=colour, markerfacecolor=colour if clear else "white", ms=5)
+        clear = is_shown(row)
+        colour = MUTED if not clear else GAIN if row["lift"] > 0 else LOSS
+        axes.plot([row["agreed_low"], row["agreed_high"]], [y, y], color=colour, linewidth=1.4)
+        axes.plot(row["lift"], y, "o", color=colour, markerfacecolor=colour if clear else "white", ms=5)
+        if row["script_lift"] is not None:
+            axes.plot(row["script_lift"], y, "x", color=INK, ms=4, markeredgewidth=0.8)
         link(axes, row, (limits[0], y - 0.5), limits[1] - limits[0], 1)
 
 
@@ -77,7 +91,22 @@ def _plot(axes: Axes, rows: Mapping[int, Row], limits: tuple[float, float], tick
     order=10,
 )
 def draw_lift(tables: Mapping[str, Table]) -> Figure:
-    pooled = [row for row in tables["lift"].rows if row["domain"] == POOLED]
+    return _forest(tables["lift"])
+
+
+@figure_kind(
+    "compliance",
+    table="compliance",
+    title="What each mode gains in compliance",
+    caption=f"Lift in compliant TSR over the baseline, on the tasks that ran in both modes. {_KEY}",
+    order=5,
+)
+def draw_compliance(tables: Mapping[str, Table]) -> Figure:
+    return _forest(tables["compliance"])
+
+
+def _forest(table: Table) -> Figure:
+    pooled = [row for row in table.readable.rows if row["domain"] == POOLED]
     limits = _extent(pooled)
     figure, axes, rows = list_by_model(pooled, spare=0.55)
     _plot(axes, rows, limits, ticks=8)
@@ -88,8 +117,8 @@ def draw_lift(tables: Mapping[str, Table]) -> Figure:
 
 
 def _figures(row: Row) -> str:
-    lift, low, high = (show(row[name], "points") for name in ("lift", "ci_low", "ci_high"))
-    return lift if row["lift"] is None else f"{lift} [{low}, {high}]  n = {row['pairs']:,}"
+    lift, low, high = (show(row[name], "points") for name in ("lift", "agreed_low", "agreed_high"))
+    return f"{lift} [{low}, {high}]  n = {row['pairs']:,}"
 
 
 @figure_kind(
@@ -100,25 +129,27 @@ def _figures(row: Row) -> str:
     order=30,
 )
 def draw_lift_by_domain(tables: Mapping[str, Table]) -> Figure:
-    rows = [row for row in tables["lift"].rows if row["domain"] != POOLED]
-    limits = _extent(rows)
-    domains = sorted({row["domain"] for row in rows} - {DOMAIN_MEAN})
-    if len(domains) == 1:
-        raise NothingToDraw("There is one domain, so its lift is the pooled one.")
-    heights = {domain: y for y, domain in enumerate([*domains, DOMAIN_MEAN])}
-    comparisons = list(dict.fromkeys((row["model"], row["mode"]) for row in rows))
+    shown = tables["lift"].readable.rows
+    rows = [row for row in shown if row["domain"] != POOLED]
+    if shown and not rows:
+        raise NothingToDraw("Each comparison has one domain, so its lift is the pooled one.")
+    limits, names = _extent(rows), models(rows)
+    comparisons: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        comparisons.setdefault((row["model"], row["mode"]), []).append(row)
+    # Panels share their labels only if they have the same domains, so that none has an empty row.
+    listed = {tuple(row["domain"] for row in own) for own in comparisons.values()}
     modes = len({mode for _, mode in comparisons})
-    across = 3 if modes % 3 == 0 else 4  # so that a row tends to hold one model
-    names = models(rows)
-    figure, grid = panels(len(comparisons), across, 0.75 + 0.17 * len(heights))
-    for axes, (model, mode) in zip(grid, comparisons, strict=True):
-        own = {heights[row["domain"]]: row for row in rows if (row["model"], row["mode"]) == (model, mode)}
-        axes.axhline(len(domains) - 0.5, color=MUTED, linewidth=0.4)
-        _plot(axes, own, limits, ticks=5)
-        width = 68 // min(across, len(grid))
+    across = 2 if len(listed) > 1 else 3 if modes % 3 == 0 else 4  # so that a row tends to hold one model
+    height = 0.75 + 0.17 * max(map(len, listed))
+    figure, grid = panels(len(comparisons), across, height, sharey=len(listed) == 1)
+    for axes, ((model, mode), own) in zip(grid, comparisons.items(), strict=True):
+        axes.axhline(len(own) - 1.5, color=MUTED, linewidth=0.4)
+        _plot(axes, dict(enumerate(own)), limits, ticks=5)
+        width = (68 if len(listed) == 1 else 52) // min(across, len(grid))
         axes.set_title(f"{label(names[model], width)}\n{label(mode, width)}", fontsize=7.5)
-    grid[0].set_yticks(range(len(heights)), [*map(label, domains), "mean of domains"])
-    grid[0].set_ylim(len(heights) - 0.4, -0.6)
+        axes.set_yticks(range(len(own)), [*(label(row["domain"]) for row in own[:-1]), "mean of domains"])
+        axes.set_ylim(len(own) - 0.4, -0.6)
     figure.supxlabel(f"lift over {label(rows[0]['baseline'])}, in points", fontsize=8, color=MUTED)
     return figure
 
@@ -131,12 +162,16 @@ _NARROWEST_LABELLED = 0.09
     "outcomes",
     table="summary",
     title="Right answers, and how they were reached",
-    caption="An ungrounded answer is correct, but came without the tool calls that the SOP asks for.",
+    caption=(
+        "An ungrounded answer is correct, but came without the tool calls that the SOP asks for. Bars under "
+        f"one heading hold the same tasks. {_FLOOR}"
+    ),
     order=20,
 )
 def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
-    known = _scored(tables["summary"])
-    known.sort(key=lambda row: (row["model"], row["mode"] != baseline_of(tables)))
+    known = _on_task_sets(_scored(tables["matched" if "matched" in tables else "summary"]))
+    groups = list(dict.fromkeys(map(group_of, known)))
+    known.sort(key=lambda row: (groups.index(group_of(row)), row["mode"] != baseline_of(tables)))
     figure, axes, rows = list_by_model(known, spare=0.6)
     shares = [(row["grounded_tsr"], row["ungrounded_rate"], 1 - row["raw_tsr"]) for row in rows.values()]
     for place, (name, fill, ink) in enumerate(_PARTS):
@@ -144,11 +179,14 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
         bars = axes.barh(list(rows), widths, left=starts, height=0.78, color=fill, label=name)
         texts = [show(width, "rate") if width >= _NARROWEST_LABELLED else "" for width in widths]
         axes.bar_label(bars, texts, label_type="center", color=ink, fontsize=7.5)
+    if floors := {y: row["floor_tsr"] for y, row in rows.items() if row["floor_tsr"] is not None}:
+        lows, highs = ([y + side for y in floors] for side in (-0.48, 0.48))
+        axes.vlines(list(floors.values()), lows, highs, color=INK, lw=1.4, label="floor", clip_on=False)
     for y, row in rows.items():
         link(axes, row, (0, y - 0.5), 1, 1)
     axes.set_xlim(0, 1)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside upper right", ncols=len(_PARTS))
+    figure.legend(loc="outside upper right", ncols=len(_PARTS) + 1)
     return figure
 
 
@@ -158,33 +196,36 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     title="Does the threshold matter?",
     caption=(
         "Grounded TSR as a trial must call more of its expected tools. At 0 it is raw TSR. "
-        "A mode's line holds the tasks that it shares with the baseline."
+        f"A panel holds the tasks that its modes share, and a dotted line is a mode's floor. {_FLOOR}"
     ),
     order=50,
 )
 def draw_thresholds(tables: Mapping[str, Table]) -> Figure:
-    rows = [row for row in tables["thresholds"].rows if row["lift"] is not None]
+    rows = _on_task_sets([row for row in tables["thresholds"].rows if row["lift"] is not None])
     if not rows:
         raise NothingToDraw(_NO_PAIRS)
     baseline = rows[0]["baseline"]
     figure, grid, styles = model_panels(rows, baseline)
-    for model, axes in grid.items():
-        # Modes that share different tasks with the baseline each have a baseline curve of their own.
-        curves: dict[tuple[str, tuple[tuple[float, float], ...]], None] = {}
+    for group, axes in grid.items():
+        # Errors can leave modes with slightly different tasks, and so with a baseline curve each.
+        curves: dict[tuple[str, bool, tuple[tuple[float, float], ...]], None] = {}
         for mode in styles:
-            if own := [row for row in rows if (row["model"], row["mode"]) == (model, mode)]:
-                for name, column in ((baseline, "baseline_tsr"), (mode, "mode_tsr")):
-                    curves[name, tuple((row["threshold"], row[column]) for row in own)] = None
-        for mode, points in curves:
+            own = [row for row in rows if (group_of(row), row["mode"]) == (group, mode)]
+            for kind, (name, side) in product(("tsr", "floor"), ((baseline, "baseline"), (mode, "mode"))):
+                curve = tuple((row["threshold"], row[f"{side}_{kind}"]) for row in own)
+                if curve and all(rate is not None for _, rate in curve):
+                    curves[name, kind == "floor", curve] = None
+        for mode, is_floor, points in curves:
             colour, marker = styles[mode]
-            axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=3.5, linewidth=1.2)
+            style = ":" if is_floor else f"{marker}-"
+            axes.plot(*zip(*points, strict=True), style, color=colour, markersize=3.5, linewidth=1.2)
         axes.set(xlim=(-0.05, 1.05))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", ".25", ".5", ".75", "1"])
     figure.supxlabel("threshold: the share of expected tools that must be called", fontsize=8, color=MUTED)
     return figure
 
 
-_COLUMNS_ACROSS = 12
+_COLUMNS_ACROSS = 10
 _NAMES_WIDTH = 1.9  # inches
 _CHARACTERS_AN_INCH = 13
 _DARK = 0.6
@@ -194,7 +235,10 @@ _DARK = 0.6
     "heat_map",
     table="cells",
     title="Grounded TSR by domain and model",
-    caption="The percentage of trials that are correct and adherent. A dash has no scored trial.",
+    caption=(
+        "The percentage of trials that are correct and adherent, with its floor in brackets. "
+        f"A dash has no scored trial. {_FLOOR}"
+    ),
     order=40,
 )
 def draw_heat_map(tables: Mapping[str, Table]) -> Figure:
@@ -228,6 +272,8 @@ def _heat_panel(axes: Axes, rows: Sequence[Row], domains: list[str], modes: list
         if rate is not None:
             rates[y, x] = rate
         text, dark = (UNDEFINED, False) if rate is None else (f"{100 * rate:.0f}", rate > _DARK)
+        if rate is not None and (floor := cells[y, x]["floor_tsr"]) is not None:
+            text += f" ({100 * floor:.0f})"
         axes.text(
             x, y, text, ha="center", va="center_baseline", color="white" if dark else INK, in_layout=False
         )
@@ -245,17 +291,18 @@ def _heat_panel(axes: Axes, rows: Sequence[Row], domains: list[str], modes: list
     title="What it costs",
     caption=(
         "Grounded TSR, with its 95% interval, against the mean cost of a trial. Up and to the left is "
-        "better. A model with no known price is drawn against its tokens."
+        "better. A panel holds the tasks that its modes share, and a dash is a mode's floor. A model with "
+        "no known price is drawn against its tokens."
     ),
     order=60,
 )
 def draw_cost(tables: Mapping[str, Table]) -> Figure:
-    scored = _scored(tables["cost"])
+    scored = _on_task_sets(_scored(tables["cost"]))
     if all(row["cost_usd"] is None and _tokens(row) is None for row in scored):
         raise NothingToDraw("The trials hold neither prices nor token counts.")
     figure, grid, styles = model_panels(scored, baseline_of(tables), sharex=False)
-    for model, axes in grid.items():
-        _cost_panel(axes, [row for row in scored if row["model"] == model], styles)
+    for name, axes in grid.items():
+        _cost_panel(axes, [row for row in scored if group_of(row) == name], styles)
     return figure
 
 
@@ -273,6 +320,8 @@ def _cost_panel(axes: Axes, rows: Sequence[Row], styles: Mapping[str, tuple[str,
             colour, marker = styles[row["mode"]]
             axes.plot([cost, cost], [row["grounded_tsr_low"], row["grounded_tsr_high"]], color=colour, lw=1)
             axes.plot(cost, row["grounded_tsr"], marker, color=colour, ms=6, url=trials_link(row), zorder=3)
+            if row["floor_tsr"] is not None:
+                axes.plot(cost, row["floor_tsr"], "_", color=colour, ms=12, markeredgewidth=1.4)
     unit = "dollars" if priced else "tokens"
     unknown = [row["mode"] for row, cost in zip(rows, costs, strict=True) if cost is None]
     axes.set_xlabel(

@@ -47,8 +47,8 @@ def drawings(tables: Mapping[str, Table]) -> Iterator[Drawing]:
     for kind in sorted(declared(FigureKind, _MODULES), key=lambda kind: (kind.order, kind.name)):
         if kind.table in tables:
             try:
-                if not tables[kind.table].rows:
-                    raise NothingToDraw(" ".join(tables[kind.table].notes[:1]))
+                if not tables[kind.table].readable.rows:
+                    raise NothingToDraw(" ".join(tables[kind.table].readable.notes[:1]))
                 yield Drawing(kind.name, kind.title, kind.caption, kind.draw(tables))
             except NothingToDraw as reason:
                 yield Drawing(kind.name, kind.title, str(reason), None)

@@ -34,7 +34,7 @@ from sopeval.version import __version__
 
 _SCRIPTS = ("dom.js", "store.js", "trials.js", "trace.js", "main.js")
 # Their figures are always in the page, or else the reason why they cannot be.
-_DRAWN = ("summary", "cells", "lift", "thresholds", "cost")
+_DRAWN = ("summary", "matched", "cells", "lift", "thresholds", "cost")
 
 
 def html_report(report: Report) -> str:

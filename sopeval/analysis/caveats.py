@@ -1,0 +1,181 @@
+"""Find what could make a report's figures mislead."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from sopeval.analysis.compare import Contrast, apply_holm, compare
+from sopeval.analysis.outcomes import STOPPED, Metric, TrialGroup
+from sopeval.analysis.stats import ALPHA
+from sopeval.analysis.tables.base import Row
+from sopeval.analysis.trials import Trials
+
+# A mishap in this share of trials is worth a warning even where no lift is shown.
+_NOTABLE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """A warning. As a string, it is its text and its hint."""
+
+    text: str
+    table: str | None = None
+    """The name of the table that is its evidence."""
+    hint: str = ""
+    """What to do about it, for a reader who has the run and the command line."""
+    decisive: bool = False
+    """Whether it is one of the few that could change the decision, and stand beside it."""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.hint}".rstrip()
+
+
+def points(value: float) -> str:
+    return f"{100 * value:+z.1f}"
+
+
+def is_shown(row: Row) -> bool:
+    """True if a lift is significant after Holm's correction."""
+    return row["p_holm"] is not None and row["p_holm"] < ALPHA
+
+
+def about_trials(trials: Trials) -> Iterator[Caveat]:
+    """Yield the warnings that hold for every table of these trials."""
+    frame = trials.frame
+    counted = frame[frame["status"] != "error"]
+    # These say that the trials are not what they seem: runs that differ, or tools that broke.
+    yield from (Caveat(warning, decisive=True) for warning in trials.warnings)
+    if frame.empty and trials.experiments.empty:
+        yield Caveat("There are no trials.")
+    if errors := len(frame) - len(counted):
+        yield Caveat(
+            f"{errors:,} of {len(frame):,} trials ended in an error, and are in no figure.", "summary"
+        )
+    if unknown := int(counted["coverage"].isna().sum()):
+        yield Caveat(
+            f"Expected tools are unknown for {unknown:,} of {len(counted):,} trials. A rate that needs them "
+            "is a dash, and lifts leave those tasks out.",
+            "cells",
+            "--expected-tools majority estimates them.",
+        )
+    if vacuous := sum(tools == () for tools in counted["expected_tools"]):
+        yield Caveat(f"{vacuous:,} of {len(counted):,} trials expect no tool, and so are always adherent.")
+
+
+def by_construction(frame: pd.DataFrame) -> list[str]:
+    modes = " and ".join(sorted(frame.loc[frame["verified"] & frame["correct"].notna(), "mode"].unique()))
+    note = (
+        f"Under {modes} the server checks each step, so adherence holds by construction on the branch that "
+        "a trial takes. Only a wrong branch or an unfinished trial lowers it. Read raw TSR too."
+    )
+    return [note] if modes else []
+
+
+def about_blind_answers(name: str, sample: TrialGroup) -> Iterator[Caveat]:
+    """Yield a warning about answers given before their calls' results, which coverage cannot see."""
+    grounded = sample["grounded"] == 1
+    # A verifying mode sends such an answer back.
+    if blind := int((grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).sum()):
+        yield Caveat(
+            f"Under {name}, {blind:,} of {grounded.sum():,} grounded answers came in the same turn as tool "
+            "calls, before their results.",
+            hint="Limit the model to one call a turn, or use mcp-verified.",
+        )
+
+
+def about_mode(
+    name: str, sample: TrialGroup, metric: Metric, margin: float = _NOTABLE_SHARE
+) -> Iterator[Caveat]:
+    """Yield one warning of the set-up problems that cost a mode at least `margin` of its trials."""
+    failed = (sample["raw"] == 0) | (sample[metric.column] == 0)
+    status, refused = sample["status"], pd.notna(sample["final_refusal"])
+    mishaps = [
+        ("were cut off by the output cap", status == "truncated", "limits", "Raise --max-tokens."),
+        ("hit the limit on turns, context or time", np.isin(status, STOPPED), "limits", ""),
+        (
+            "had a tool call that could not be parsed",
+            sample["unparsed_calls"] > 0,
+            "limits",
+            "Check the endpoint.",
+        ),
+        ("had a step refused too often", refused, "refusals", ""),
+        (
+            "gave no readable answer",
+            (status == "no_answer") & ~np.isnan(sample["raw"]),
+            "causes",
+            "Read one with `sopeval show`, and compare with --prose-answers.",
+        ),
+    ]
+    met, left = [], failed
+    for what, happened, table, hint in mishaps:
+        if count := int((left & happened).sum()):
+            met.append((count, what, table, hint))
+        left = left & ~happened
+    met.sort(reverse=True)
+    if met and (total := sum(count for count, *_ in met)) >= margin * len(sample):
+        listed = "; ".join(f"{count:,} {what}" for count, what, *_ in met)
+        start = f"Under {name}, {total:,} of {len(sample):,} trials"
+        explains = "which could explain the result"
+        text = (
+            f"{start} {met[0][1]}, {explains}."
+            if len(met) == 1
+            else f"{start} broke down, {explains}: {listed}."
+        )
+        yield Caveat(text, met[0][2], " ".join(hint for *_, hint in met if hint))
+
+
+def about_comparison(contrast: Contrast, row: Row, metric: Metric) -> Iterator[Caveat]:
+    """Yield the caveats of a contrast, the gravest first. `row` is its pooled lift, with `p_holm`."""
+    mode, baseline, lift = contrast.treatment_label, contrast.baseline_label, row["lift"]
+    yield from _missing(contrast, row, metric)
+    raw = compare([contrast.pairs("raw")])
+    if raw["pairs"] and raw["p_value"] < ALPHA and raw["lift"] < 0 <= lift:
+        text = f"{mode} gives fewer correct answers than {baseline}: {points(raw['lift'])} points of raw TSR."
+        yield Caveat(text, "accuracy")
+    sides = zip((baseline, mode), contrast.shared(metric.column), (lift > 0, lift < 0), strict=True)
+    for name, sample, behind in sorted(sides, key=lambda side: not side[2]):
+        if not is_shown(row):
+            yield from about_mode(name, sample, metric)
+        elif behind:  # only the loser's mishaps can make a gap, and they need only close it to chance
+            yield from about_mode(
+                name, sample, metric, max(0.0, row["ci_low"] if lift > 0 else -row["ci_high"])
+            )
+    yield from _across_domains(contrast, row, metric)
+
+
+def _missing(contrast: Contrast, row: Row, metric: Metric) -> Iterator[Caveat]:
+    missing = contrast.missing(metric.column, [contrast.domains])
+    if not missing["errors"] or missing["lift_min"] is None:
+        return
+    least, most = missing["lift_min"], missing["lift_max"]
+    low, high = row["ci_low"] + least - row["lift"], row["ci_high"] + most - row["lift"]
+    if low <= 0 <= high if is_shown(row) else most - least >= _NOTABLE_SHARE:
+        yield Caveat(
+            f"Errors ({missing['baseline_errors']:,} under {contrast.baseline_label}, "
+            f"{missing['mode_errors']:,} under {contrast.treatment_label}) could explain the result: with "
+            f"them the lift could be {points(least)} to {points(most)} points.",
+            metric.table,
+            "Run again to retry them.",
+        )
+
+
+def _across_domains(contrast: Contrast, row: Row, metric: Metric) -> Iterator[Caveat]:
+    domains = contrast.pairs(metric.column).by_domain()
+    if len(domains) < 2:
+        return
+    mean = compare(domains, test=False)["lift"]
+    if round(mean, 3) * round(row["lift"], 3) < 0:
+        yield Caveat(
+            f"The lift of {contrast.treatment_label} changes sign with the weights: "
+            f"{points(row['lift'])} points over pooled tasks, {points(mean)} as a mean of domains.",
+            metric.table,
+        )
+    rows = [compare([pairs]) | {"domain": pairs.domains[0]} for pairs in domains]
+    apply_holm(rows)
+    exceptions = [r for r in rows if is_shown(r) and not (is_shown(row) and r["lift"] * row["lift"] > 0)]
+    if exceptions:
+        listed = ", ".join(f"{r['domain']} {points(r['lift'])}" for r in exceptions)
+        text = f"The lift of {contrast.treatment_label} departs from this in some domains: {listed}."
+        yield Caveat(text, metric.table)

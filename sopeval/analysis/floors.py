@@ -1,0 +1,134 @@
+"""Find the floor of a score: what a script that applies no rule of the SOP gets on the same tasks."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from sopeval.analysis.compare import Contrast, Pairs, compare
+from sopeval.analysis.outcomes import COMPLIANT, GROUNDED, Metric, TrialGroup, known, reaches
+from sopeval.analysis.stats import Floats
+from sopeval.analysis.tables.base import Column, Row
+from sopeval.core.errors import UsageError
+from sopeval.core.files import first_problem
+from sopeval.core.records import FloorTrial
+from sopeval.core.store.reader import FLOORS_FILE, Warn, read_lines
+
+STAND_IN = "commonest answer"
+FLOOR = Column("floor_tsr", "floor", "rate", undefined="it needs floor scripts, or the expected answers")
+COMPLIANT_FLOOR = Column("compliant_floor", "its floor", "rate", undefined="it needs floor scripts")
+FLOOR_BY = Column("floor_by", "floor set by", "text", detail=True)
+Scripts = dict[str, FloorTrial]
+
+
+def read_floors(folder: Path, warn: Warn) -> dict[tuple[str, str, str], Scripts]:
+    """Return the scripts' trials by domain, task and mode. A folder without floors has none."""
+    path = folder / FLOORS_FILE
+    found: dict[tuple[str, str, str], Scripts] = defaultdict(dict)
+    for line, row in read_lines(path, warn) if path.is_file() else ():
+        try:
+            floor = FloorTrial.model_validate(row)
+        except ValidationError as error:
+            raise UsageError(f"{path}, line {line}: {first_problem(error)}. Mend that row.") from None
+        found[floor.domain, floor.task_id, floor.mode][floor.script] = floor
+    return dict(found)
+
+
+@dataclass(frozen=True)
+class Floor:
+    """A group's score on each task, beside that of each domain's best script."""
+
+    pairs: Pairs
+    """The floor is the baseline. It is NaN in a domain where it is unknown."""
+    setters: list[str]
+    """The names of the best scripts, or `STAND_IN`."""
+    scripts: dict[str, Floats]
+    """Each script's score on each task, NaN where it did not run."""
+
+    @property
+    def rate(self) -> float | None:
+        return known(float(self.pairs.baseline.mean())) if len(self.pairs) else None
+
+    @property
+    def name(self) -> str | None:
+        return None if self.rate is None else ", ".join(self.setters)
+
+    @property
+    def is_measured(self) -> bool:
+        """True if scripts set it in every domain."""
+        return self.rate is not None and STAND_IN not in self.setters
+
+    def margin(self) -> Row:
+        """Return how far the score is above the floor, as `compare` gives a lift."""
+        return compare([] if self.rate is None else [self.pairs])
+
+
+def floor_of(sample: TrialGroup, metric: Metric = GROUNDED) -> Floor:
+    """Return the floor of one model's trials under one mode, on the tasks that have a score.
+
+    Where a script lacks one of a domain's tasks, the best is unknown, and the commonest answer stands in.
+    """
+    sample = sample.having(metric.column)
+    tasks = sample.one_per_task()
+    domains, labels, ran = tasks["domain"], tasks["label"], [each or {} for each in tasks["floors"]]
+    scripts = {
+        name: np.array([_score(each.get(name), metric, sample.threshold) for each in ran])
+        for name in sorted(set().union(*ran))
+    }
+    floor, setters = np.full(len(tasks), np.nan), set()
+    for domain in set(domains):
+        own = domains == domain
+        scores = {name: each[own] for name, each in scripts.items() if not np.isnan(each[own]).all()}
+        if scores and not np.isnan(list(scores.values())).any():
+            best = max(scores, key=lambda name: scores[name].sum())
+            floor[own] = scores[best]
+            setters.add(best)
+        elif metric is GROUNDED and all(isinstance(label, str) for label in labels[own]):
+            floor[own] = labels[own] == Counter(labels[own]).most_common(1)[0][0]
+            setters.add(STAND_IN)
+    means = sample.task_means(metric.column)
+    return Floor(Pairs(domains, floor, means, means - floor), sorted(setters), scripts)
+
+
+def _score(trial: FloorTrial | None, metric: Metric, threshold: float) -> float:
+    if trial is None:
+        return np.nan
+    if metric is COMPLIANT:
+        return np.nan if trial.compliant is None else float(trial.compliant and trial.correct is not False)
+    if trial.correct is None or trial.pa_coverage is None:
+        return np.nan
+    return float(trial.correct and reaches(trial.pa_coverage, threshold))
+
+
+def floor_cells(sample: TrialGroup) -> Row:
+    """Return the cells of `FLOOR`, `FLOOR_BY` and `COMPLIANT_FLOOR`."""
+    floor, compliant = floor_of(sample), floor_of(sample, COMPLIANT)
+    return {FLOOR.name: floor.rate, FLOOR_BY.name: floor.name, COMPLIANT_FLOOR.name: compliant.rate}
+
+
+def floor_note(rows: list[Row]) -> list[str]:
+    """Return the note that says what these rows' floors are, if they have any."""
+    setters = {name for row in rows for name in (row[FLOOR_BY.name] or "").split(", ") if name}
+    scripted = "Floor: the best score of a script that applies no rule of the SOP, on the same tasks."
+    if STAND_IN not in setters:
+        return [scripted] if setters or any(row[COMPLIANT_FLOOR.name] is not None for row in rows) else []
+    if setters == {STAND_IN}:
+        return ["Floor: no floor scripts were run, so the commonest answer's share stands in."]
+    return [f"{scripted} Where none was run, the commonest answer's share stands in."]
+
+
+def paired_floors(contrast: Contrast, metric: Metric) -> tuple[Floor, Floor]:
+    """Return the floors of the baseline and of the mode, on the tasks that both have."""
+    before, after = contrast.shared(metric.column)
+    return floor_of(before, metric), floor_of(after, metric)
+
+
+def script_gain(before: Floor, after: Floor) -> float | None:
+    """Return the most that any script, or the floor itself, gains from one mode to the other."""
+    if not (before.is_measured and after.is_measured):
+        return None
+    changes = [after.scripts[name] - before.scripts[name] for name in before.scripts.keys() & after.scripts]
+    changes.append(after.pairs.baseline - before.pairs.baseline)
+    return float(np.nanmax(np.mean(changes, axis=1)))

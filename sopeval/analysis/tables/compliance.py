@@ -1,0 +1,116 @@
+"""Tables of compliance: its lift, the rules that were broken, other breaches, and the server's refusals."""
+
+import re
+from collections import Counter
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+
+from sopeval.analysis.compare import has_contrast
+from sopeval.analysis.outcomes import COMPLIANT, samples
+from sopeval.analysis.tables.base import DOMAIN, MODE, MODEL, TRIALS, Column, Row, Table, rate_columns
+from sopeval.analysis.tables.lift import lifts
+from sopeval.analysis.tables.registry import table
+from sopeval.analysis.trials import Options, Trials, is_regulated
+from sopeval.core.records import Breach
+
+_NOT_RECORDED = "These records do not hold compliance. Those of sopeval 0.2.0 and of other harnesses lack it."
+
+
+def _is_judged(trials: Trials) -> bool:
+    return bool(trials.frame["compliant"].notna().any())
+
+
+def _leads(trials: Trials) -> bool:
+    return is_regulated(trials) and _is_judged(trials)
+
+
+@table("compliance", applies=lambda t: _leads(t) and has_contrast(t), main=True, order=15)
+def compliance(trials: Trials, options: Options) -> Table:
+    return lifts(trials, options, COMPLIANT)
+
+
+_VIOLATIONS_COLUMNS = [
+    *(MODEL, DOMAIN, MODE, Column("rule", "rule", "text"), TRIALS),
+    *rate_columns("rate", "of all trials"),
+    Column("attempts", "attempts", "count"),
+    Column("prevented", "prevented", "count"),
+    Column("not_prevented", "not prevented", "count"),
+]
+
+
+@table("violations", applies=lambda t: bool((t.frame["breach"] == "violation").any()), main=True, order=16)
+def violations(trials: Trials, options: Options) -> Table:
+    rows = []
+    for names, sample in samples(trials.frame, options.threshold, ["model", "domain", "mode"]):
+        sample = sample.where(pd.notna(sample["violations"]))
+        attempts = Counter(each.rule for found in sample["violations"] for each in found)
+        prevented = Counter(each.rule for found in sample["violations"] for each in found if each.prevented)
+        for rule, count in sorted(attempts.items(), key=lambda item: (-item[1], item[0])):
+            broke = np.array([any(each.rule == rule for each in found) for found in sample["violations"]])
+            row: Row = {"rule": rule, "trials": int(broke.sum()), "attempts": count}
+            row |= {"prevented": prevented[rule], "not_prevented": count - prevented[rule]}
+            rows.append(names | row | sample.rate("rate", broke))
+    note = (
+        "An attempt is a call, or a missing call, that breaks the rule. A prevented one was refused by the "
+        "server before it ran. Either way the trial is not compliant."
+    )
+    lacking = "No trial broke a rule." if trials.frame["violations"].notna().any() else _NOT_RECORDED
+    return Table("Violations", _VIOLATIONS_COLUMNS, rows, [note if rows else lacking])
+
+
+@table("breaches", applies=lambda t: _leads(t) and bool(t.frame["breach"].notna().any()), main=True, order=17)
+def breaches(trials: Trials, options: Options) -> Table:
+    rows = []
+    for names, sample in samples(trials.frame, options.threshold, ["model", "mode"]):
+        if len(judged := sample.having("compliant")):
+            counts = {breach: int((judged["breach"] == breach).sum()) for breach in get_args(Breach)}
+            rows.append(names | {"trials": len(judged), "breached": sum(counts.values())} | counts)
+    columns = [MODEL, MODE, TRIALS, Column("breached", "not compliant", "count")]
+    columns += [Column(breach, breach.replace("_", " "), "count") for breach in get_args(Breach)]
+    note = "Each trial is under its first breach, whether or not its answer is correct."
+    return Table("Why trials are not compliant", columns, rows, [note if rows else _NOT_RECORDED])
+
+
+ANY = "ALL"
+# A record holds a refusal as the words that the model got.
+_REASONS = {
+    "breaks a rule": r"^This call would break a rule",
+    "write out of place": r"changes things",
+    "tool not called": r"is not done: it needs|gave no result",
+    "tool outside its step": r"^No step is open|does not use|passes over",
+    "wrong argument": r"is not this task's|is not the value that step",
+    "early answer": r"^It is too early|^The SOP has not ended",
+    "report against a result": r"does not agree with what",
+    "unusable report": r"^The report | must be ",
+}
+_REFUSALS_COLUMNS = [
+    *(MODEL, MODE, Column("reason", "reason", "name"), Column("refusals", "refusals", "count"), TRIALS),
+    *rate_columns("rate", "of all trials"),
+    Column("ended", "ended by it", "count"),
+]
+
+
+def refusal_kind(reason: str) -> str:
+    return next((kind for kind, words in _REASONS.items() if re.search(words, reason)), "other")
+
+
+@table("refusals", applies=lambda trials: any(trials.frame["refusals"]), order=43)
+def refusals(trials: Trials, options: Options) -> Table:
+    rows = []
+    for names, sample in samples(trials.frame, options.threshold, ["model", "mode"]):
+        kinds = [Counter(map(refusal_kind, reasons)) for reasons in sample["refusals"]]
+        ended = Counter(refusal_kind(last) for last in sample["final_refusal"] if isinstance(last, str))
+        met = sorted({*ended, *(kind for each in kinds for kind in each)})
+        for name, among in [*((kind, [kind]) for kind in met), (ANY, met)] if met else []:
+            counts = np.array([sum(each[kind] for kind in among) for each in kinds])
+            row: Row = {"reason": name, "refusals": int(counts.sum()), "trials": int((counts > 0).sum())}
+            rows.append(
+                names | row | sample.rate("rate", counts > 0) | {"ended": sum(map(ended.__getitem__, among))}
+            )
+    note = (
+        "A verifying server refuses a call, a step's report or an answer, and says why. Too many in one step "
+        "end the trial with no answer, and it is counted under the last reason."
+    )
+    return Table("Refusals", _REFUSALS_COLUMNS, rows, [note if rows else "No server refused anything."])
