@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from sopeval.api import run
     from sopeval.core.errors import BadCall, ToolError, UsageError
     from sopeval.domain.tools.tool import Dataset, State, Tool, tool
+    from sopeval.logs.check import CheckResult, check
     from sopeval.runner.agent import Episode, Guide, Outcome, converse
     from sopeval.sop.rules import Facts, Rules
 
 __all__ = [
     "BadCall",
+    "CheckResult",
     "Dataset",
     "Episode",
     "Facts",
@@ -39,6 +41,7 @@ __all__ = [
     "__version__",
     "authoring",
     "build_table",
+    "check",
     "compare",
     "converse",
     "load_trials",
@@ -56,6 +59,7 @@ _HOMES = {
     "api": ["run"],
     "core.errors": ["BadCall", "ToolError", "UsageError"],
     "domain.tools.tool": ["Dataset", "State", "Tool", "tool"],
+    "logs.check": ["CheckResult", "check"],
     "runner.agent": ["Episode", "Guide", "Outcome", "converse"],
     "sop.rules": ["Facts", "Rules"],
 }

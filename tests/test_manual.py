@@ -54,7 +54,9 @@ def test_the_commands_of_each_page_and_of_each_help_run_in_order(name, cli, endp
     with Reader(cli, endpoint, monkeypatch) as reader:
         for line in SCRIPTS[name]:
             status, output = reader.types(line)
-            assert status == (2 if "# lists the trials" in line else 0), f"{line}\n{output}"
+            assert status == (2 if "# lists the trials" in line else int("# exits 1" in line)), (
+                f"{line}\n{output}"
+            )
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -70,6 +70,8 @@ class ToolCall(BaseModel, frozen=True):
     """A successful call's result as the model was shown it. It is stored with the transcript."""
     bad_call: bool = Field(default=False, exclude=True)
     """Whether the caller could have mended the failure."""
+    returned: int | None = Field(default=None, exclude=True)
+    """In an imported log, the `turn` in which its result came back, which may be later than its own."""
     refused: bool = Field(default=False, exclude_if=operator.not_)
     """Whether a verifying server kept it from running, as a breach of a rule or a write out of place."""
 

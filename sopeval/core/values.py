@@ -59,7 +59,7 @@ def _canonical_text(text: str) -> object:
 
 def values_equal(a: Json, b: Json) -> bool:
     """True if two whole values are equal, apart from case, quoting, and `_` or `-` for a space."""
-    return canonical(a) == canonical(b)
+    return (type(a) is type(b) is str and a == b) or canonical(a) == canonical(b)
 
 
 def structure(text: str) -> list[Json] | dict[str, Json] | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from enum import Enum
+from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
 from sopeval.core.values import Json, normalize_name, number, structure, to_text, values_equal
@@ -60,6 +61,11 @@ class Comparison:
         """The first operand as it is written, if there is one."""
         return self.operands[0].text if self.operands else ""
 
+    @cached_property
+    def names(self) -> list[str]:
+        """The name that is tested, and each operand that can only be a name."""
+        return [self.name, *(operand.text for operand in self.operands if operand.kind == "name")]
+
     @property
     def is_ordering(self) -> bool:
         return self.operator in ORDERS
@@ -73,11 +79,16 @@ class Comparison:
         """Return the test's truth. On a fact that is absent, only `is missing` and `is empty` hold."""
         test = OPPOSITES.get(self.operator, self.operator)
         name = failure_of(self.name) if self.tests_failure else normalize_name(self.name)
-        named = [normalize_name(each.text) for each in self.operands if each.is_named_in(facts)]
-        if test not in ("is missing", "is empty") and not all(each in facts for each in (name, *named)):
+        is_absent, values = name not in facts, []
+        for operand in self.operands:
+            if operand.is_named_in(facts):
+                is_absent |= (key := normalize_name(operand.text)) not in facts
+                values.append(facts.get(key))
+            else:
+                values.append(operand.text)
+        if is_absent and test not in ("is missing", "is empty"):
             return False
-        actual, values = facts.get(name), self.values(facts)
-        if any(each is UNKNOWN for each in (actual, *values)):
+        if (actual := facts.get(name)) is UNKNOWN or UNKNOWN in values:
             return UNKNOWN
         if self.is_ordering:
             if pair := _comparable(actual, values[0]):
@@ -159,6 +170,8 @@ def as_list(value: Json) -> list[Json] | None:
 
 def _comparable(*values: Json) -> Sequence[Any]:
     """Return two values in a form that can be ordered, or nothing. Against a date, a moment is its day."""
+    if type(values[0]) is type(values[1]) is int:
+        return values
     pair = [ordinal(value) for value in values]
     if {type(each) for each in pair} == {date, datetime}:
         return [each.date() if isinstance(each, datetime) else each for each in pair]

@@ -131,7 +131,7 @@ def wrong_arguments(call: ToolCall, expected: ToolCall) -> list[str]:
         name
         for name, value in expected.arguments.items()
         if not values_equal(call.arguments.get(name), value)
-        and not (_can_be_reworded(value) and _same_result(call, expected))
+        and not (can_be_reworded(value) and _same_result(call, expected))
     ]
 
 
@@ -142,7 +142,7 @@ def fulfils(call: ToolCall, expected: ToolCall) -> bool:
     return call.ok or not (expected.ok or call.fault)
 
 
-def _can_be_reworded(value: Json) -> bool:
+def can_be_reworded(value: Json) -> bool:
     if isinstance(value, str):
         return not value or len(value.split()) >= _FEWEST_WORDS_OF_PROSE or value.startswith(("[", "{"))
     return value is None or isinstance(value, list | dict)

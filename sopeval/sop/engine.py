@@ -77,7 +77,12 @@ class Progress:
 
 def start(sop: Sop, inputs: Mapping[str, Json]) -> Progress:
     """Return the state before any step. Raises CannotFollow if step 1 loops over what is no list."""
-    return _arrive(sop, Progress(None, {normalize_name(name): value for name, value in inputs.items()}), 1)[0]
+    return starts(sop, inputs)[0]
+
+
+def starts(sop: Sop, inputs: Mapping[str, Json]) -> list[Progress]:
+    """Return each possible first state. There are several only where step 1 loops over an UNKNOWN list."""
+    return _arrive(sop, Progress(None, {normalize_name(name): value for name, value in inputs.items()}), 1)
 
 
 def possible_exits(

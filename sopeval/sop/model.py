@@ -60,6 +60,8 @@ def find_field(value: Json, path: Sequence[str]) -> Json:
 
 def _search(value: Json, wanted: str) -> Json:
     """Return the value under a name, at the shallowest depth where the name stands."""
+    if isinstance(value, dict) and wanted in value:
+        return value[wanted]
     level = [value]
     while level := [item for item in level if isinstance(item, dict)]:
         for name, item in (pair for mapping in level for pair in mapping.items()):
@@ -232,6 +234,10 @@ class Sop:
         for rule in self.rules:
             by_tool.setdefault(rule.tool, []).append(rule)
         return by_tool
+
+    @cached_property
+    def rules_by_kind(self) -> dict[str, list[Rule]]:
+        return {rule.kind: [each for each in self.rules if each.kind == rule.kind] for rule in self.rules}
 
     @cached_property
     def loops(self) -> list[Loop]:

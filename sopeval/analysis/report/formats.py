@@ -96,6 +96,12 @@ def _markdown_table(table: Table) -> Iterator[str]:
         yield _escaped(" ".join(explained))
 
 
+def markdown_tables(lead: list[str], tables: list[Table], warnings: list[str]) -> str:
+    """Render tables that are no report of trials, between some opening lines and the warnings."""
+    blocks = [*map(_escaped, lead), *(block for table in tables for block in _markdown_table(table))]
+    return "\n\n".join([*blocks, *(f"**Warning:** {_escaped(warning)}" for warning in warnings)]) + "\n"
+
+
 def _markdown_cell(row: Row, column: Column) -> str:
     return _escaped(cell(row, column)) if column.unit in WORDS else cell(row, column).replace("$", r"\$")
 
@@ -145,6 +151,12 @@ def _latex_table(name: str, table: Table, warnings: list[str]) -> Iterator[str]:
         yield from (r"\end{table}", "")
 
 
+def latex_tables(tables: dict[str, Table], warnings: list[str]) -> str:
+    """Render tables that are no report of trials."""
+    lines = (line for name, table in tables.items() for line in _latex_table(name, table, warnings))
+    return "\n".join([_PREAMBLE, *lines]).rstrip() + "\n"
+
+
 def _alignment(column: Column) -> str:
     return {"name": "l", "text": "p{9cm}"}.get(column.unit, "r")
 
@@ -168,7 +180,10 @@ def as_json(report: Report) -> str:
 
 
 def as_csv(report: Report) -> str:
-    (table,) = report.tables.values()
+    return csv_table(*report.tables.values())
+
+
+def csv_table(table: Table) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(column.name for column in table.columns)

@@ -1,0 +1,78 @@
+"""Say which conversations in your logs broke which rule of an SOP. No model is called.
+
+examples:
+  sopeval check examples/support.jsonl --sop examples/support.sop.md --by agent    # exits 1
+  sopeval check examples/support.jsonl --sop examples/support.sop.md --format html --out check.html  # exits 1
+"""
+
+import argparse
+from pathlib import Path
+
+from sopeval.cli import options
+from sopeval.cli.output import write_result
+from sopeval.core.errors import UsageError, notice
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "logs",
+        nargs="+",
+        type=Path,
+        metavar="LOG",
+        help="a file of OpenAI or Anthropic messages or OTLP spans, a run folder, or an audit trail",
+    )
+    add("--sop", type=Path, metavar="FILE", help="Rules, steps or both (default: that of --domain)")
+    add("--messages", metavar="KEY", help="the field that holds the messages (default: messages)")
+    add("--by", metavar="KEY", help="a field to group by, such as model or metadata.team")
+    add("--outcome", metavar="KEY", help="a field that is true or 1 where the outcome was right")
+    add(
+        "--writes",
+        action="append",
+        metavar="TOOL,...",
+        help="every tool that changes things, so that a call off the path can be judged; '' for none",
+    )
+    add(
+        "--table",
+        action="append",
+        default=[],
+        choices=["rules", "groups", "conversations"],
+        help="may be repeated (default: groups and rules)",
+    )
+    options.add_format(add, ["markdown", "csv", "json", "latex", "html"])
+    add("--out", type=Path, metavar="FILE", help="default: stdout")
+    options.add_task_flags(parser, "none", split=False)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from sopeval.logs.check import Checker
+    from sopeval.logs.tables import render
+
+    if args.format == "csv" and len(set(args.table)) != 1:
+        raise UsageError("A CSV file holds one table. Name it with --table, such as --table rules.")
+    if len(args.domains or ()) > 1:
+        raise UsageError("--domain: a log is checked against one domain. Name one.")
+    sources = [*args.logs, *filter(None, [args.sop])]
+    if args.out and any(
+        args.out.resolve() in (path.resolve(), path.resolve() / "calls.jsonl") for path in sources
+    ):
+        raise UsageError(f"--out: {args.out} is being checked, and would be lost. Name another file.")
+    writes = args.writes and [tool for given in args.writes for tool in given.replace(",", " ").split()]
+    checker = Checker(
+        args.sop, args.domains and args.domains[0], writes, args.domains and options.selection(args)
+    )
+    if args.format == "html":
+        from sopeval.logs.page import Page
+
+        page = Page()
+        result = checker.run(args.logs, args.messages, args.by, args.outcome, page.keep)
+        content = page.render(result)
+    else:
+        result = checker.run(args.logs, args.messages, args.by, args.outcome)
+        content = render(result, args.table, args.format)
+    write_result(content, args.out, sources)
+    for warning in result.warnings if args.out or args.format in ("csv", "json") else ():
+        notice(warning)
+    if any(each.violations for each in result.conversations):
+        return 1
+    return 0 if all(each.is_read for each in result.conversations) else 2

@@ -1,0 +1,196 @@
+"""Build the tables of `sopeval check`, and render them in each format but HTML."""
+
+import json
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from sopeval.analysis.report import formats
+from sopeval.analysis.report.cells import show
+from sopeval.analysis.report.text import table_text, wrap
+from sopeval.analysis.tables.base import POOLED, Column, Row, Table, details, rate_cells, rate_columns
+from sopeval.logs.check import Checked, CheckResult, lines_of
+from sopeval.sop.follower import Finding
+
+_EXAMPLES = 3
+_WIDEST_TEXT = 120
+_NO_GROUP = "(none)"
+
+
+def _counts(*names: str) -> list[Column]:
+    return [Column(name, name.replace("_", " "), "count") for name in names]
+
+
+def _outcome_columns(result: CheckResult, *columns: Column) -> list[Column]:
+    has_outcomes = any(each.right_outcome is not None for each in result.conversations)
+    return list(columns) if has_outcomes else details(*columns)
+
+
+def rules_table(result: CheckResult) -> Table:
+    broken: dict[str, list[Checked]] = defaultdict(list)
+    undecided: Counter[str] = Counter()
+    for each in result.conversations:
+        if each.violations or each.undecided:
+            lines = dict.fromkeys(finding.rule for finding in each.violations)
+            undecided.update({finding.rule for finding in each.undecided}.difference(lines))
+            for line in lines:
+                broken[line].append(each)
+    rows, has_outcomes = [], any(each.right_outcome is not None for each in result.conversations)
+    for line in dict.fromkeys([*lines_of(result.sop), *broken, *undecided]):
+        applied, breakers = result.applied[line], broken.get(line, [])
+        examples = ", ".join(str(each.id) for each in breakers[:_EXAMPLES])
+        rows.append(
+            {"rule": line, "applied": applied, "broken": len(breakers), "undecided": undecided[line]}
+            | rate_cells("rate", len(breakers), applied - undecided[line])
+            | {
+                "right_outcome": sum(bool(each.right_outcome) for each in breakers) if has_outcomes else None,
+                "note": f"For example: {examples}" if examples else None if applied else "It never applied.",
+            }
+        )
+    columns = [
+        Column("rule", "rule", "name"),
+        *_counts("applied", "broken"),
+        *(_counts("undecided") if undecided else details(*_counts("undecided"))),
+        *rate_columns("rate", "rate"),
+        *_outcome_columns(result, Column("right_outcome", "yet right", "count")),
+        Column("note", "note", "text"),
+    ]
+    notes = ["Each count is of conversations. The rate leaves the undecided ones out."]
+    return Table("By rule", columns, rows, notes)
+
+
+def groups_table(result: CheckResult) -> Table:
+    read = [each for each in result.conversations if each.is_read]
+    groups: dict[str, list[Checked]] = defaultdict(list)
+    for each in read if result.by else ():
+        groups[_NO_GROUP if each.group is None else each.group].append(each)
+    rows = [_group_row(name, members) for name, members in [*sorted(groups.items()), (POOLED, read)]]
+    columns = [
+        Column("group", result.by or "group", "name"),
+        Column("conversations", "checked", "count"),
+        *details(*_counts("compliant")),
+        *_counts("broken", "undecided"),
+        *rate_columns("rate", "rate"),
+        *_outcome_columns(
+            result,
+            Column("right_outcome", "right outcome", "count"),
+            Column("right_but_broken", "right but broken", "count"),
+            *rate_columns("right_but_broken_rate", "share of right"),
+        ),
+    ]
+    notes = ["A rate is the share that broke the SOP, of the conversations that could be decided."]
+    return Table("By group" if result.by else "Overall", columns, rows, notes)
+
+
+def _group_row(name: str, members: Sequence[Checked]) -> Row:
+    verdicts = Counter(each.compliant for each in members)
+    right = Counter(each.compliant for each in members if each.right_outcome)
+    is_known = any(each.right_outcome is not None for each in members)
+    return (
+        {"group": name, "conversations": len(members), "compliant": verdicts[True]}
+        | {"broken": verdicts[False], "undecided": verdicts[None]}
+        | rate_cells("rate", verdicts[False], verdicts[False] + verdicts[True])
+        | {"right_outcome": right.total() if is_known else None}
+        | {"right_but_broken": right[False] if is_known else None}
+        | rate_cells("right_but_broken_rate", right[False], right[False] + right[True])
+    )
+
+
+def conversations_table(result: CheckResult) -> Table:
+    rows: list[Row] = [
+        {
+            "id": each.id,
+            "compliant": each.compliant,
+            "violations": list(map(Finding._asdict, each.violations)),
+            "undecided": list(map(Finding._asdict, each.undecided)),
+            "reason": each.reason if each.is_read else f"Unreadable: {each.reason}.",
+            "group": each.group,
+            "right_outcome": each.right_outcome,
+            "source": each.place,
+        }
+        for each in result.conversations
+    ]
+    shown = ("compliant", "violations", "reason")
+    columns = [Column(name, name, "text", detail=name not in shown) for name in list(rows[0])[1:]]
+    return Table("By conversation", [Column("id", "id", "name"), *columns], rows)
+
+
+TABLES: dict[str, Callable[[CheckResult], Table]] = {
+    "groups": groups_table,
+    "rules": rules_table,
+    "conversations": conversations_table,
+}
+
+
+def headline(result: CheckResult) -> str:
+    """Return the main finding in a sentence or two."""
+    read = [each for each in result.conversations if each.is_read]
+    row = _group_row(POOLED, read)
+    parts = [f"{row['broken']:,} of {len(read):,} conversations broke the SOP."]
+    if row["undecided"]:
+        parts.append(f"Undecided: {row['undecided']:,}.")
+    if unread := len(result.conversations) - len(read):
+        parts.append(f"Unreadable: {unread:,}.")
+    if row["right_but_broken_rate"] is not None:
+        share = show(row["right_but_broken_rate"], "rate")
+        parts.append(
+            f"Of {row['right_outcome']:,} with a right outcome, {row['right_but_broken']:,} did ({share})."
+        )
+    return " ".join(parts)
+
+
+def describe(finding: Finding) -> str:
+    return f"{'Missing' if finding.call is None else f'Call {finding.call}'}: {finding.rule}"
+
+
+def worst_first(table: Table) -> Table:
+    return replace(table, rows=sorted(table.rows, key=lambda row: (-row["broken"], not row["applied"])))
+
+
+def _in_words(name: str, table: Table, *, is_csv: bool) -> Table:
+    """Return a table with text in place of its lists and, for people, with the rules most broken first."""
+    if name != "conversations":
+        return worst_first(table) if name == "rules" and not is_csv else table
+    for row in table.rows:
+        for key in ("violations", "undecided"):
+            row[key] = " ".join(describe(Finding(**finding)) for finding in row[key])
+        if not is_csv:
+            row["compliant"] = {True: "compliant", False: "broken", None: "undecided"}[row["compliant"]]
+    return table
+
+
+def render(result: CheckResult, names: Sequence[str], form: str) -> str:
+    """Render the named tables. By default JSON has them all, and the others `groups` and `rules`."""
+    chosen = names or (list(TABLES) if form == "json" else ["groups", "rules"])
+    tables = {name: result.table(name) for name in chosen}
+    if form == "json":
+        return _as_json(tables, alone=len(tables) == 1)
+    tables = {name: _in_words(name, table, is_csv=form == "csv") for name, table in tables.items()}
+    lead = [] if names else [headline(result)]
+    if form == "csv":
+        return formats.csv_table(*tables.values())
+    if form == "latex":
+        return formats.latex_tables(tables, result.warnings)
+    if form == "markdown":
+        return formats.markdown_tables(lead, list(tables.values()), result.warnings)
+    width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT)
+    blocks = [*(wrap(line, width) for line in lead), *(_text(name, t, width) for name, t in tables.items())]
+    blocks.append([line for warning in result.warnings for line in wrap(warning, width, "! ", "  ")])
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def _text(name: str, table: Table, width: int) -> list[str]:
+    """Return a table for a terminal. Conversations get a line each, which `grep` can pick."""
+    if name != "conversations":
+        return table_text(table, width)
+    cells = ([row[column.name] for column in table.shown] for row in table.rows)
+    return ["  ".join(show(cell, "text") for cell in row if cell not in (None, "")) for row in cells]
+
+
+def _as_json(tables: Mapping[str, Table], *, alone: bool) -> str:
+    """Write a row on each line. Indenting 100,000 of them would take longer than checking them."""
+    lists = {name: "[\n" + ",\n".join(map(json.dumps, table.rows)) + "\n]" for name, table in tables.items()}
+    if alone:
+        return "".join(lists.values()) + "\n"
+    return "{\n" + ",\n".join(f'"{name}": {rows}' for name, rows in lists.items()) + "\n}\n"

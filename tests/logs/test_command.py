@@ -1,0 +1,110 @@
+"""`sopeval check` as a user runs it: tables, warnings, exit statuses and the page."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from sopeval.logs import page as html
+from tests.logs.support import BEFORE, NEVER, Use, chat, jsonl, sop_file
+from tests.support.runs import ROOT, assert_refused
+from tests.test_html import HOSTILE, browser  # noqa: F401
+
+EXAMPLE = f"check {ROOT}/examples/support.jsonl --sop {ROOT}/examples/support.sop.md"
+
+
+def test_the_tables_of_the_example(cli):
+    result = cli(f"{EXAMPLE} --by agent --outcome resolved --format json")
+    tables = json.loads(result.out)
+    assert result.status == 1
+    assert [(r["applied"], r["broken"], r["rate"]) for r in tables["rules"]] == [
+        (7, 2, 2 / 7),
+        (7, 2, 2 / 7),
+        (7, 0, 0),
+    ]
+    groups = [(r["group"], r["rate"], r["right_but_broken_rate"]) for r in tables["groups"]]
+    assert groups == [("v1", 3 / 4, 2 / 3), ("v2", 1 / 4, 1 / 4), ("ALL", 1 / 2, 3 / 7)]
+    assert tables["groups"][-1]["rate_low"] == pytest.approx(0.2152, abs=1e-4)
+    rule = "Before `refund`, call `verify_customer`."
+    assert tables["conversations"][1]["violations"] == [{"rule": rule, "call": 1, "tool": "refund"}]
+
+
+def test_the_manual_quotes_the_examples_finding(cli):
+    headline = cli(f"{EXAMPLE} --by agent --outcome resolved").out.splitlines()[0]
+    assert headline.startswith("4 of 8") and headline in (ROOT / "docs/check.md").read_text()
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "csv", "latex"])
+@pytest.mark.parametrize("table", ["rules", "groups", "conversations"])
+def test_text_from_a_log_stays_text_in_each_table_and_format(cli, form, table):
+    name = "=1+1\x1b[31m\ud83d"
+    log = jsonl([{"id": name, "meta": {"team": name}, "messages": chat([[Use("wipe")]])}])
+    result = cli(f"check {log} --sop {sop_file()} --by meta.team --table {table} --format {form} --out out")
+    text = Path("out").read_text()
+    assert result.status == 1 and "1+1" in text and "\x1b" not in text
+    assert form != "csv" or not any(
+        cell.startswith("=") for row in csv.reader(io.StringIO(text)) for cell in row
+    )
+
+
+def test_a_rule_that_never_applied_is_said_to_be_so_with_the_likely_spelling(cli):
+    line = f"check {jsonl([chat([[Use('refunds')]])])} --sop {sop_file()}"
+    result = cli(line)
+    text = " ".join(result.out.split())
+    assert result.status == 0
+    assert "4 of 5 rules never applied" in text and "`refund` (did you mean `refunds`?)" in text
+    rows = json.loads(cli(f"{line} --table rules --format json").out)
+    assert {row["rule"]: row["rate"] for row in rows}.items() >= {(BEFORE, None), (NEVER, 0)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--by agnet", "Did you mean 'agent'"),
+        ("--outcome agent", "--outcome"),
+        ("--messages traj", "Try --messages messages"),
+        ("--format csv", "--table"),
+        ("--domain all", "one domain"),
+    ],
+)
+def test_bad_flags_are_refused(cli, flags, words):
+    assert_refused(cli(f"{EXAMPLE} {flags}"), words)
+
+
+def test_bad_files_are_refused_and_a_log_is_never_overwritten(cli):
+    log, sop = jsonl([chat([])]), sop_file()
+    assert_refused(cli(f"check {log} --sop {sop} --out {log}"), "would be lost")
+    assert_refused(cli(f"check {log}"), "--sop")
+    assert_refused(cli(f"check gone.jsonl --sop {sop}"), "gone.jsonl")
+    assert_refused(cli(f"check . --sop {sop}"), "no run folder")
+    assert_refused(cli(f"check {jsonl([])} --sop {sop}"), "No conversation")
+
+
+@pytest.mark.slow
+def test_the_page_opens_a_conversation_at_its_offending_call(cli, browser, monkeypatch):  # noqa: F811
+    monkeypatch.setitem(html.ROOM, False, 5_000)
+    wipe = chat([[Use("look", {"q": HOSTILE}, HOSTILE)], [Use("wipe")]])
+    entries = [{"id": f"{n}{HOSTILE}", "team": HOSTILE, "messages": wipe} for n in range(50)]
+    entries += [{"id": "late", "messages": chat([[Use("refund")]])}, {"messages": chat([])}, HOSTILE]
+    assert (
+        cli(f"check {jsonl(entries)} --sop {sop_file()} --by team --format html --out page.html").status == 1
+    )
+    context = browser.new_context(offline=True)
+    page, requests = context.new_page(), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(Path("page.html").resolve().as_uri())
+    expect(page.locator("#broken .warning")).to_contain_text("The tables count them all")
+    assert page.locator(".conversation.broken").count() < 10
+    expect(page.locator("#unreadable")).to_contain_text("line 53")
+    expect(page.locator(".event.bad:visible")).to_have_count(0)
+    page.get_by_role("link", name=f"3{HOSTILE}").click()
+    expect(page.locator(".event.bad:visible")).to_contain_text(f"Breaks: {NEVER}")
+    expect(page.locator(".event.bad:visible")).to_be_in_viewport()
+    expect(page.locator(".result:visible").first).to_have_text(HOSTILE)
+    page.get_by_role("link", name="late").first.click()  # it was kept, as the first to break its rule
+    expect(page.locator(".event:target")).to_contain_text(BEFORE)
+    assert page.locator("script, img").count() == 0 and len(requests) == 1
+    context.close()
