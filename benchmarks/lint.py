@@ -3,7 +3,7 @@
     python benchmarks/lint.py
 
 Every step calls a tool, yields an output of its own and one that all steps share, and branches on both.
-That SOP is timed as it is, with errors in every step, and in language 2 with Rules and a loop in every step.
+It is timed as it is, with errors in every step, and in language 2 with Rules and a loop in every other step.
 """
 
 import tempfile
@@ -57,7 +57,9 @@ def main() -> None:
         (folder / "tasks.csv").write_text("id,items,status,decision\n1,[1],open,yes\n")
         for variant, (front, step) in VARIANTS.items():
             for steps in (2, 200, 2000):
-                text = "".join(step.format(n=n) for n in range(1, steps)) + LAST.format(n=steps)
+                text = "".join(
+                    (STEP if step is LOOPING and n % 2 else step).format(n=n) for n in range(1, steps)
+                ) + LAST.format(n=steps)
                 (folder / "long.sop.md").write_text(f"{front}# Long\n\n## Steps\n{text}")
                 start = time.process_time()
                 findings = lint_path(folder)

@@ -26,7 +26,7 @@ def successors(sop: Sop, step: Step, branch: Branch | None) -> set[int]:
     found: set[int] = set()
     is_jump, arrival = bool(branch and branch.go_to), successor(sop, step, branch) or len(sop.steps) + 1
     while True:
-        ending = (loop for loop in sop.loops if loop.last == arrival - 1 and loop.holds(step.number))
+        ending = (loop for loop in sop.loops_around.get(step.number, []) if loop.last == arrival - 1)
         found.update(() if is_jump else (loop.first for loop in ending))
         found.add(arrival if arrival <= len(sop.steps) else END)
         loop = sop.steps[arrival - 1].loop if arrival <= len(sop.steps) else None
@@ -37,7 +37,7 @@ def successors(sop: Sop, step: Step, branch: Branch | None) -> set[int]:
 
 def _passed(sop: Sop, step: Step, branch: Branch | None) -> int:
     """Return the last step that an exit without a jump leaves behind."""
-    around = (loop.last for loop in reversed(sop.loops) if branch and loop.holds(step.number))
+    around = (loop.last for loop in reversed(sop.loops_around.get(step.number, [])) if branch)
     return next(around, step.number)
 
 

@@ -106,8 +106,8 @@ def _read(lines: Sequence[Line], index: int) -> Heading | None:
         return None
     number = int(found["number"]) if found["number"].isdigit() else _SPELLED[found["number"].casefold()]
     title = found["title"].replace("**", "").strip(" \t_*")
-    traits = (found["word"], found["mark"], found["part"], struck)
-    return Heading(index, line.number, level, title, number, *map(bool, traits))
+    says_step, is_punctuated, is_part = map(bool, found.group("word", "mark", "part"))
+    return Heading(index, line.number, level, title, number, says_step, is_punctuated, is_part, bool(struck))
 
 
 def _likeliest(headings: list[Heading]) -> list[Heading]:

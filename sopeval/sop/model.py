@@ -244,6 +244,16 @@ class Sop:
         return [step.loop for step in self.steps if step.loop]
 
     @cached_property
+    def loops_around(self) -> dict[int, list[Loop]]:
+        """The for-each loops that each step is in, the innermost last."""
+        around: dict[int, list[Loop]] = {}
+        open_loops: list[Loop] = []
+        for step in self.steps:
+            open_loops = [loop for loop in (*open_loops, step.loop) if loop and loop.holds(step.number)]
+            around[step.number] = open_loops
+        return around
+
+    @cached_property
     def repeats_steps(self) -> bool:
         """True if a task may visit a step more than once."""
         return bool(self.loops) or any(b.limit is not None for step in self.steps for b in step.branches)

@@ -184,7 +184,7 @@ def _gaps(subject: Subject, step: Step, probes: list[_Probe]) -> Iterator[Findin
             any(output.name.casefold() not in prose for output in answers) and "otherwise" not in prose
         )
     else:  # at a loop's end, a jump to the following step leaves the loop, and no match takes the next item
-        ends_loop = any(loop.last == step.number for loop in subject.sop.loops)
+        ends_loop = any(loop.last == step.number for loop in subject.sop.loops_around[step.number])
         meant_to_cover = not ends_loop and any(branch.go_to == following for branch in step.branches)
     case = _between_bounds(step, missed)
     if case is None and meant_to_cover:

@@ -93,15 +93,6 @@ class Subject(Source):
         return {normalize_name(loop.item): loop for loop in self.sop.loops}
 
     @cached_property
-    def loops_around(self) -> dict[int, list[Loop]]:
-        """Return the for-each loops that each step is in, the innermost last."""
-        around: dict[int, list[Loop]] = {0: []}
-        for step in self.sop.steps:
-            outer = [loop for loop in around[step.number - 1] if loop.holds(step.number)]
-            around[step.number] = [*outer, step.loop] if step.loop else outer
-        return around
-
-    @cached_property
     def lines(self) -> list[Line]:
         return markdown_lines(self.text.split("\n"))
 

@@ -46,7 +46,7 @@ class _Flow:
     def is_available(self, name: str, step: Step) -> bool:
         """True if the name is an input or a loop's item here, or some path has yielded it by now."""
         name = normalize_name(name)
-        if any(normalize_name(loop.item) == name for loop in self.subject.loops_around[step.number]):
+        if any(normalize_name(loop.item) == name for loop in self.subject.sop.loops_around[step.number]):
             return True
         return name in self.subject.inputs or bool(self.masks[step.number][1] & self._bits.get(name, 0))
 
@@ -60,7 +60,7 @@ class _Flow:
         """Return the available names to suggest. Only recent outputs count, so that time stays linear."""
         steps = self.subject.sop.steps[max(0, step.number - _STEPS_SEARCHED) : step.number]
         names = (*self.subject.inputs, *(normalize_name(o.name) for each in steps for o in each.outputs))
-        items = (loop.item for loop in self.subject.loops_around[step.number])
+        items = (loop.item for loop in self.subject.sop.loops_around[step.number])
         return [name for name in (*names, *items) if self.is_available(name, step)]
 
     def why_missing(self, name: str, step: Step) -> str:
@@ -131,7 +131,7 @@ def _unset_answers(subject: Subject, step: Step, flow: _Flow) -> Iterator[Findin
             fix = f"Finish with `{unset[0]}` = a value, or make it an output on this path."
             # A loop's list may never be empty in any task.
             needs_empty_list = successor(subject.sop, step, branch) != END or all(
-                subject.loops_around[subject.first_yield[normalize_name(name)]]
+                subject.sop.loops_around[subject.first_yield[normalize_name(name)]]
                 and flow.is_available(name, step)
                 for name in unset
             )

@@ -25,7 +25,7 @@ def check(subject: Subject) -> Iterator[Finding]:
     back_to = len(subject.sop.steps) + 1  # the earliest step that this one or a later one goes back to
     for step in reversed(subject.sop.steps):
         back_to = min([back_to, *(b.go_to for b in step.branches if b.go_to and b.limit is not None)])
-        if not subject.loops_around[step.number]:
+        if not subject.sop.loops_around[step.number]:
             yield from _in_prose(subject, step, is_repeated=back_to <= step.number)
         yield from _early_exits(subject, step)
         output = subject.sop.outputs_by_name.get(normalize_name(step.loop.source)) if step.loop else None
@@ -54,7 +54,7 @@ def _in_prose(subject: Subject, step: Step, is_repeated: bool) -> Iterator[Findi
 
 
 def _early_exits(subject: Subject, step: Step) -> Iterator[Finding]:
-    for loop in subject.loops_around[step.number][-1:]:
+    for loop in subject.sop.loops_around[step.number][-1:]:
         for branch in (branch for branch in step.branches if branch.go_to == loop.last + 1):
             message = (
                 f"Going to step {branch.go_to} leaves the loop, with the rest of `{loop.source}` undone."
