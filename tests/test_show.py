@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.analysis.load import load_trials
 from sopeval.analysis.report.trace import trace
 from sopeval.analysis.schema import served_trial
 from sopeval.runner.modes.registry import MODES
@@ -186,3 +187,8 @@ def test_a_step_that_is_visited_twice_has_each_call_and_report_set_against_its_o
     record = {"expected_steps": visits, "steps": reports, "tool_calls": [made("poll") | {"step": 1}] * 3}
     notes = [note for *_, note in laid_out(record) if note]
     assert notes == ["as expected", "as expected", "called again", "expected done = true"]
+
+
+def test_the_frame_names_the_tools_that_each_trial_skipped():
+    path = write_trials([trial(1, called="b", expected="abc"), trial(2), trial(3) | {"expected_tools": None}])
+    assert load_trials(path).frame["skipped_tools"].tolist() == [("a", "c"), (), None]

@@ -13,7 +13,7 @@ import pandas as pd
 
 from sopeval.analysis.floors import read_floors
 from sopeval.analysis.foreign import read_rows, read_trials
-from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of
+from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of, skipped_tools
 from sopeval.analysis.schema import is_experiment, to_record, to_trial
 from sopeval.analysis.scoring import Rescorer
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
@@ -373,6 +373,7 @@ def _with_estimated_tools(frame: pd.DataFrame, warnings: list[str]) -> pd.DataFr
     return frame.assign(
         expected_tools=column,
         branch=frame["branch"].where(frame["branch"].notna(), column),
+        skipped_tools=pd.Series(list(map(skipped_tools, expected, frame["path"])), frame.index, object),
         coverage=pd.Series(covered, index=frame.index, dtype=float),
     )
 

@@ -16,7 +16,7 @@ NUMBERS = [
 COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
     "scripted", "verified", "winnable", "transcript_at", "label", "decided_by", "breach", "violations",
-    "refusals", "final_refusal", "state_ok", "twin_of", *NUMBERS,
+    "refusals", "final_refusal", "state_ok", "twin_of", "skipped_tools", *NUMBERS,
 ]  # fmt: skip
 # Why a trial lacks the right answer, in the order in which the causes are looked for.
 CAUSES: dict[str, str] = {
@@ -34,6 +34,11 @@ _ENDED_BY_REFUSAL = re.compile(r"Refused \d+ times in a row\. The last reason: (
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     """Intern a tuple that thousands of trials share."""
     return names
+
+
+def skipped_tools(expected: tuple[str, ...] | None, called: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Return the expected tools that were never called, or None where none are known."""
+    return None if expected is None else _shared(tuple(name for name in expected if name not in called))
 
 
 def row_of(trial: Trial) -> tuple[object, ...]:
@@ -69,6 +74,7 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         ended and ended[1],
         trial.state_ok,
         trial.twin_of,
+        skipped_tools(tools, path),
         coverage(tools, path),
         None if trial.expected_steps is None else miss is None,
         usage.input_tokens,
