@@ -22,7 +22,7 @@ from sopeval.core.records import DEFAULT_THRESHOLD
 METRICS = {
     "grounded": ("grounded", "Its tasks need expected tools; or use --metric raw."),
     "raw": ("raw", "Its SOP needs an answer; or use --metric compliant."),
-    "compliant": ("right_and_compliant", "Both runs must record compliance, which 0.2.0 did not."),
+    "compliant": ("complied", "Both runs must record compliance, which 0.2.0 did not."),
     "twin": ("both_grounded", "Make both runs with --twins."),
 }
 _COLUMNS = [
@@ -205,12 +205,6 @@ class _Side:
     def rows(self) -> pd.DataFrame:
         """Return the rows to pair. For twin TSR, each stands for a task and its twin."""
         rows = self.own(self.trials.frame)
-        if self.metric == "compliant":
-            trials = self.trials.typed(rows[rows["status"] != "error"])
-            outcomes = {label: trial.compliant and trial.correct is not False for label, trial in trials}
-            # A breach can be known where compliance cannot, so the known trials alone are the worse ones.
-            known = {} if None in outcomes.values() else outcomes
-            return rows.assign(right_and_compliant=pd.Series(known, index=rows.index, dtype=float))
         if self.metric != "twin":
             return rows
         twins, keys = self.own(self.trials.twins), [*_TASK, "repeat"]
@@ -284,9 +278,7 @@ def _breaches(trials: Trials, rows: pd.DataFrame) -> Iterator[Row]:
     """Yield the breaches of the trials that were grounded, in which `diagnose` finds no failure."""
     found: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], str] = {}
-    for _, trial in trials.typed(rows[rows["grounded"] != 0]):
-        if trial.compliant:
-            continue
+    for _, trial in trials.typed(rows[(rows["complied"] == 0) & (rows["grounded"] != 0)]):
         breach = (trial.breach or "breach").replace("_", " ")
         place = trial.domain, f"it broke: {trial.violations[0].rule}" if trial.violations else breach
         found[place] += 1
