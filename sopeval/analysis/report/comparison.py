@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from sopeval.analysis.compare_runs import Comparison
 from sopeval.analysis.report.cells import cell
 from sopeval.analysis.report.formats import _escaped, _markdown_table
-from sopeval.analysis.report.text import table_text, warning_text, wrap
+from sopeval.analysis.report.text import table_text, wrap
 from sopeval.analysis.tables.base import Row
 from sopeval.core.errors import printable
 
@@ -58,7 +58,7 @@ def as_text(comparison: Comparison) -> str:
     blocks = [table_text(comparison.table, width)]
     for heading, items in _sections(comparison):
         blocks.append([*wrap(heading, width), *(x for i in items for x in wrap(i, width, "  - ", "    "))])
-    blocks.append(warning_text(comparison.warnings, width))
+    blocks.append([line for each in comparison.warnings for line in wrap(each, width, "! ", "  ")])
     blocks.append([line for said in gate_lines(comparison) for line in wrap(said, width, rest="  ")])
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
