@@ -3,6 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Constraints do not reach an isolated build, so the build backend is installed first.
 INSTALL := $(PIP) hatchling editables && $(PIP) --no-build-isolation --editable
+AGENTS := examples/agents
 
 # The engine, modes, records and tables.
 QUICK := tests/analysis/test_tables.py \
@@ -21,7 +22,7 @@ demo: .venv/run
 quick: .venv/quick
 	$(BIN)/pytest -n 2 -m "not slow" $(QUICK)
 
-test: .venv/dev
+test: .venv/dev build/agents/ready
 	$(BIN)/pytest -n 2
 
 check: .venv/quick
@@ -47,6 +48,15 @@ lock:
 	build/lock/bin/pip install --quiet --no-compile ".[local,dask,dev]" editables $$(grep '^torch==' constraints.txt)
 	build/lock/bin/pip list --format=freeze --exclude sopeval --exclude pip --exclude setuptools \
 		| sed 's/+.*//' > constraints.txt
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet --no-compile --requirement $(AGENTS)/requirements.txt
+	build/lock/bin/pip freeze > $(AGENTS)/constraints.txt
+
+# The example agents have an environment of their own, as openai-agents needs an older openai than our pin.
+build/agents/ready: $(AGENTS)/requirements.txt $(AGENTS)/constraints.txt
+	$(PYTHON) -m venv --clear build/agents
+	build/agents/bin/pip install --quiet --requirement $< --constraint $(AGENTS)/constraints.txt
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -36,7 +36,8 @@ def run(
         config: A study file, as TOML.
         quiet: Print only the closing notices, and no progress. Both go to stderr.
         **settings: Keys of a study file, such as `models`, `domains`, `modes` and `limit`. They
-            override those of `config`.
+            override those of `config`. `agent` may also be an async function of `system`, `task` and
+            `mcp_url`.
 
     Raises:
         UsageError: For bad input, or a model that had to stop. Every finished trial is kept.

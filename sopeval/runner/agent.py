@@ -89,7 +89,9 @@ class Episode:
     decided_by: Decider = "model"
     """Set by a mode whose server works out the whole answer, and shows it to the model."""
     skips_transport: bool = False
-    """True for a floor script, which calls a step server directly and not through the MCP SDK."""
+    """True if a step server is called directly, and not through the MCP SDK, as by a floor script."""
+    turn_results: list[ToolResult] = field(default_factory=list)
+    """The result of each call of the latest turn."""
 
     def open(self, system: str, after_task: str) -> list[Message]:
         """Start a conversation with a system prompt and the task."""
@@ -226,7 +228,9 @@ async def _make_calls(
     if len(names := {call.name for call in reply.calls}) > 1 and SUBMIT_ANSWER in names:
         reply.anomalies.append("answer_beside_calls")  # it was written before their results were seen
     unseen = False  # whether this turn has had a result, which the rest of it cannot rest on
-    for call in reply.calls:  # in the order given: the order is the measured path
+    episode.turn_results = []
+    # In the order given: the order is the measured path. An outside agent may add calls while one runs.
+    for call in reply.calls:
         if episode.verified and unseen and call.name in HARNESS_TOOLS:
             result = ToolResult.failure(UNSEEN)
         elif call.name == SUBMIT_ANSWER and call.arguments is not None:
@@ -237,10 +241,12 @@ async def _make_calls(
             else:
                 result = await tools.call(SUBMIT_ANSWER, call.arguments | answer)
                 if result.ok:
+                    episode.turn_results.append(result)
                     return Outcome("ok", answer)
         else:
             result = await _run(episode, tools, call)
             unseen |= call.name not in HARNESS_TOOLS
+        episode.turn_results.append(result)
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
     return None
 

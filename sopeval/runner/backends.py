@@ -12,6 +12,7 @@ from sopeval.core.store.spend import Event
 from sopeval.models.base import Model, ModelSettings, ModelUnusable, Prices
 from sopeval.models.cost import Meter, Metered
 from sopeval.models.remote import RemoteModel, tool_call_warning
+from sopeval.runner.outside.agent import OutsideAgent
 from sopeval.runner.plan import Plan
 
 _RATE_LIMITS = {"requests_per_minute", "tokens_per_minute"}
@@ -73,11 +74,11 @@ async def start_local(
             model = plan.make_model(settings.model_copy(update=shares))
             stack.push_async_callback(model.close)
             meter = Meter(settings, note, model.list_prices)
-            if isinstance(model, RemoteModel):
+            if is_remote := isinstance(model, RemoteModel | OutsideAgent):
                 model.meter = meter
-            models[label] = model if isinstance(model, RemoteModel) else Metered(model, meter)
+            models[label] = model if is_remote else Metered(model, meter)
             prices = settings.prices or model.list_prices
-            model_info[label] = ModelInfo(isinstance(model, RemoteModel), model.max_concurrency, prices)
+            model_info[label] = ModelInfo(is_remote, model.max_concurrency, prices)
         await start_all(model.start() for model in models.values())
         yield LocalBackend(plan, models, model_info)
 

@@ -190,7 +190,8 @@ class _Batch:
                     self._stop(
                         queue,
                         f"--max-cost has no price to go by for {self._budget.unpriced(label)[0]}, or no "
-                        "count of its tokens. Give --price IN,OUT, or leave out --max-cost.",
+                        "count of its tokens. Give --price IN,OUT, or leave out --max-cost. An outside agent "
+                        "must print its spend: see docs/agents.md.",
                     )
         return False
 

@@ -24,6 +24,7 @@ from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.runner.floors import add_floors
 from sopeval.runner.modes.registry import INFORMAL, Mode, find_modes
+from sopeval.runner.outside.agent import OutsideAgent, with_agent
 from sopeval.runner.reference_agent import ReferenceModel
 from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import Job, run_trial
@@ -115,7 +116,9 @@ class SopPlan(Plan):
         cap = next(model.output_cap for model in settings.models if model.label == key.model)
         job = Job(key, task_set, task, self.modes[key.mode], settings, cap)
         executor = models[settings.executor_model.label] if settings.executor_model else None
-        return await run_trial(job, models[key.model], executor)
+        if isinstance(model := models[key.model], OutsideAgent):
+            return await model.run_trial(job)
+        return await run_trial(job, model, executor)
 
     async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
         (task_set,) = [each for each in self.task_sets if each.domain.name == domain]
@@ -137,7 +140,8 @@ class SopPlan(Plan):
 
     def make_model(self, settings: ModelSettings) -> Model:
         if not settings.is_reference:
-            return make_model(settings)
+            agent = self.settings.agent
+            return OutsideAgent(agent, settings) if agent else make_model(settings)
         return ReferenceModel([each.domain for each in self.task_sets])
 
     def describe(self) -> list[str]:
@@ -149,10 +153,11 @@ class SopPlan(Plan):
         if _PLANNER in self.modes:
             conditions["executor_model"] = executor and executor.conditions
         informal = any(mode in INFORMAL for mode in self.modes)
+        agent = settings.agent and {"name": "an outside agent", **settings.model_dump(include={"agent"})}
         return Manifest(
             settings=settings.model_dump(mode="json"),
             conditions=conditions,
-            models={model.label: model.conditions for model in settings.models},
+            models={model.label: agent or model.conditions for model in settings.models},
             modes=list(self.modes),
             domains={task_set.domain.name: _entry(task_set, informal) for task_set in self.task_sets},
         )
@@ -167,7 +172,7 @@ def make_plan(settings: RunSettings, dry_run: bool = False) -> SopPlan:
     """Return a run's plan. That of a `dry_run` can only be estimated: it calls none of a user's code."""
     if settings.executor_model and _PLANNER not in settings.modes:
         raise UsageError(f"--executor-model is for the {_PLANNER} mode. Add --mode {_PLANNER}.")
-    settings = _with_request_timeouts(settings)
+    settings = _with_request_timeouts(with_agent(settings))
     domains = load_domains(settings.domains)
     task_sets = _task_sets(settings, [stubbed(domain) if dry_run else domain for domain in domains])
     for domain, task_set in zip(domains, task_sets, strict=True) if settings.lint else ():

@@ -24,6 +24,7 @@ _WARNINGS = {
     "context_shrank": "the server seems to have cut the conversation short. Raise its context size.",
     "unparsed_tool_call": "a tool call came as text and was not run. Check the server's tool parser.",
     "dropped_temperature": "the model takes no temperature, so the provider's own was used.",
+    "unreadable_spend": "the agent's last line held no valid `usage` or `cost_usd`. See docs/agents.md.",
     "lowered_output_cap": "the output cap did not fit, so a lower one was sent. Lower --max-tokens.",
 }
 

@@ -1,19 +1,24 @@
 """The settings of a run, and the study file that may hold them."""
 
+import shlex
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from sopeval.core.errors import UsageError
 from sopeval.core.files import read_toml
 from sopeval.core.records import FAULT_KINDS
+from sopeval.core.secrets import Redactor
 from sopeval.core.values import Json
 from sopeval.domain.loader import builtin_folders
 from sopeval.domain.tasks import MOST_DIFFICULT, Selection
 from sopeval.models.base import DEFAULT_MODEL, ModelSettings
+
+AgentFunction = Callable[..., Awaitable[object]]
 
 
 class BatchOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -29,6 +34,9 @@ class BatchOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 class RunSettings(BatchOptions, frozen=True):
     models: list[ModelSettings] = Field(default=[ModelSettings(name=DEFAULT_MODEL)], min_length=1)
     executor_model: ModelSettings | None = None
+    agent: list[str] | AgentFunction | None = None
+    """An outside agent, in the place of `models`: a command's words, or an async function."""
+    agent_name: str | None = Field(default=None, min_length=1)
     domains: list[str] = Field(default=["order_fulfillment"], min_length=1)
     modes: list[str] = Field(default=["prompt", "mcp"], min_length=1)
     data: Path | None = None
@@ -56,6 +64,27 @@ class RunSettings(BatchOptions, frozen=True):
         if round(sum(faults.values()), 9) > 1:
             raise ValueError("the rates add up to more than 1")
         return faults
+
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _split_command(cls, agent: object) -> object:
+        if agent is None or callable(agent):
+            return agent
+        try:
+            words = shlex.split(agent) if isinstance(agent, str) else agent
+        except ValueError as error:
+            raise ValueError(f"{error}. Quote the command as a shell would need it") from None
+        if not (words and isinstance(words, list | tuple)):
+            raise ValueError("give the command that starts your agent, as in 'python agent.py'")
+        return [str(word) if isinstance(word, Path) else word for word in words]
+
+    @field_serializer("agent")
+    def _describe_agent(self, agent: list[str] | AgentFunction | None) -> str | None:
+        """Return the command without any key, or the function's name."""
+        if callable(agent):
+            function = getattr(agent, "func", agent)  # of a `partial`
+            return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__qualname__)}"
+        return None if agent is None else shlex.join(map(Redactor().error, agent))
 
     @property
     def selection(self) -> Selection:

@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
+import pytest
 from mcp import Client, StdioServerParameters
 
 from sopeval.core.tools import ToolSpec
@@ -25,7 +26,7 @@ from sopeval.experiments.knowing.plan import KnowingReference
 from sopeval.models.remote import TOOL
 from tests.support.endpoint import error, faithful, say
 from tests.support.folders import bench_folder, starter
-from tests.support.runs import ROOT
+from tests.support.runs import AGENTS_PYTHON, ROOT
 
 PARCELS = """\
 # Parcels
@@ -136,6 +137,9 @@ class Reader(ExitStack):
             "--model M", "--model m --base-url URL"
         )
         line = re.sub(r"(?<=--base-url )\S+", self._url, line).replace("--http 8765", "--http 0")
+        if "build/agents/" in line and not AGENTS_PYTHON.exists():
+            pytest.skip("`make test` installs the example agents' packages")
+        line = line.replace("build/agents/bin/python", str(AGENTS_PYTHON))
         if "--scheduler" in line:
             import distributed
 
@@ -156,6 +160,8 @@ class Reader(ExitStack):
             more += ["--data", "SOP-Bench"]
         elif is_published_study:
             more += ["--data", "SOP-Bench", "--model", "m", "--base-url", self._url, "--price", "0,0"]
+        elif "--agent" in words:
+            more += ["--limit", "1", "--mode", "prompt"]
         elif words[0] == "run" and not {"--model", "--config"} & set(words):
             more += ["--model", "m", "--base-url", self._url]
         if words[0] in ("run", "knowing") and (is_published_study or "all" in words):

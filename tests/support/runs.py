@@ -11,6 +11,8 @@ ROOT = Path(__file__).parents[2]
 BENCH = Path(os.environ.get("SOP_BENCH_FIXTURES", ROOT.parent / "shared" / "sop-bench"))
 DATA = BENCH / "data"
 needs_bench = pytest.mark.skipif(not DATA.is_dir(), reason="SOP-Bench's data is not beside the checkout")
+AGENTS_PYTHON = ROOT / "build/agents/bin/python"
+"""That of the example agents' environment, which `make test` creates."""
 
 
 def read_jsonl(path):

@@ -179,6 +179,9 @@ def _from_messages(
                 yield Event("system", f"System prompt{context}", text, step=step)
             elif role == "user":
                 yield Event("user", "User", text, step=_step_given(text, delivered) or step)
+            elif role in ("stdout", "stderr") or message.get("name") == "stdout":
+                kind: Kind = "user" if role == "stderr" else "model"
+                yield Event(kind, f"Agent's {message.get('name', role)}", text.rstrip(), step=ENDING)
             elif role == "assistant":
                 if thoughts := message.get("reasoning_content"):
                     yield Event("model", "Model's reasoning", to_text(thoughts))

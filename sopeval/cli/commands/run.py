@@ -54,6 +54,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     options.add_task_flags(parser, "order_fulfillment")
     options.add_model_flags(parser)
+    add = parser.add_argument_group("your own agent, in place of a model").add_argument
+    add(
+        "--agent",
+        metavar="COMMAND",
+        help="started for each trial, with system, task and mcp_url as JSON on stdin; "
+        "--max-turns then limits calls, and --timeout defaults to 600",
+    )
+    add("--agent-name", metavar="NAME", help="its name in records (default: agent)")
     options.add_batch_flags(parser)
 
 
@@ -78,10 +86,15 @@ def execute(args: argparse.Namespace) -> int:
 def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
     """Return the run's settings: the flags override the study file, which overrides the defaults."""
     from sopeval.models.base import ModelSettings
+    from sopeval.runner.outside.agent import DEFAULT_NAME
     from sopeval.runner.settings import RunSettings
 
     if args.scheduler or args.workers:
         study = study | {"scheduler": None, "workers": None}
+    if args.model_names:
+        study = study | {"agent": None, "agent_name": None}
+    elif args.agent is not None:
+        study = study | {"models": []}
     values = study | options.given(args, RunSettings)
     if args.fault:
         values["faults"] = dict(args.fault)
@@ -96,6 +109,8 @@ def _settings(args: argparse.Namespace, study: dict[str, Any]) -> "RunSettings":
 
     if listed and not args.model_names:
         values["models"] = [with_flags(model) for model in study["models"]]
+    elif values.get("agent") is not None and not args.model_names:
+        values["models"] = [with_flags(values.get("agent_name") or DEFAULT_NAME)]
     else:
         values["models"] = [with_flags(model.name) for model in options.model_settings(args)]
     if executor := args.executor or study.get("executor_model"):

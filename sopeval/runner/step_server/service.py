@@ -154,7 +154,7 @@ class Service:
         try:
             if self._broken:
                 raise ToolError("The audit trail cannot be written, so this server takes no more calls.")
-            _refuse_unfit(arguments)
+            refuse_unfit(arguments)
             self.expire()
             rest = dict(arguments)
             run_id = rest.pop(_OTHER_RUN_ID if name in self._own_run_id else RUN_ID, None)
@@ -271,7 +271,7 @@ class Service:
         return _changed(spec, _properties(spec) | added, spec.required)
 
 
-def _refuse_unfit(arguments: Mapping[str, Json]) -> None:
+def refuse_unfit(arguments: Mapping[str, Json]) -> None:
     """Refuse arguments that the audit trail could not hold."""
     try:
         written = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()

@@ -1,0 +1,334 @@
+"""`run --agent`: commands and functions that reach a trial's tools over real HTTP."""
+
+import asyncio
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from mcp import Client
+
+import sopeval
+from sopeval.core.tools import ToolSpec
+from sopeval.runner.outside import launch, relay
+from tests.support.endpoint import call, faithful, say
+from tests.support.procedures import RETAIL, write
+from tests.support.runs import AGENTS_PYTHON, ROOT, assert_refused, read_jsonl, table, trials
+
+ONE = "run --out run --limit 1 --mode prompt --no-floors"
+ANSWER = "<final_answer>cancelled</final_answer>"
+
+
+def python(code, *arguments):
+    Path("agent.py").write_text(f"import json, os, subprocess, sys, time\n{code}")
+    return shlex.join([sys.executable, "-S", "agent.py", *arguments])
+
+
+def run(agent, **settings):
+    sopeval.run("run", agent=agent, quiet=True, **{"modes": "prompt", "floors": False} | settings)
+    return trials()
+
+
+def retail(agent, files=RETAIL, **settings):
+    """The record of the one task, whose order may be cancelled."""
+    tasks = "".join(files["tasks.csv"].splitlines(keepends=True)[:2])
+    (record,) = run(agent, domains=write(files | {"tasks.csv": tasks}), **settings)
+    return record
+
+
+async def follower(system, task, mcp_url):
+    """Follow a built-in SOP, from nothing but what the trial sends."""
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": task}]
+    async with Client(mcp_url) as client:
+        listed = (await client.list_tools()).tools
+        specs = [ToolSpec(name=t.name, description=t.description, parameters=t.input_schema) for t in listed]
+        while True:
+            messages.append(faithful({"messages": messages, "tools": [spec.wire for spec in specs]}))
+            for made in messages[-1]["tool_calls"]:
+                name, arguments = made["function"]["name"], json.loads(made["function"]["arguments"])
+                result = await client.call_tool(name, arguments)
+                if name == "submit_answer":
+                    return {"usage": {"prompt_tokens": 7, "completion_tokens": 3}, "cost_usd": 0.25}
+                messages.append(
+                    {"role": "tool", "tool_call_id": made["id"], "content": result.content[0].text}
+                )
+
+
+@pytest.mark.slow
+def test_an_agent_gets_the_messages_results_and_scores_of_our_own_loop(cli):
+    study = {"modes": ["prompt", "prompt-meta", "mcp", "mcp-lookahead", "mcp-verified"], "limit": 1}
+    study |= {"twins": True, "faults": {"timeout": 0.3}, "floors": True}
+    run(follower, agent_name="mine", **study)
+    sopeval.run("own", models="reference", quiet=True, **study)
+
+    def seen(folder):
+        fields = ["status", "correct", "compliant", "tool_calls", "steps", "verified", "twin_of", "turns"]
+        return {
+            (record["task_id"], record["mode"]): (
+                [record[name] for name in fields],
+                [
+                    message["content"]
+                    for message in talk["conversations"][0]
+                    if message["role"] != "assistant"
+                ],
+            )
+            for record, talk in zip(trials(folder), read_jsonl(f"{folder}/transcripts.jsonl"), strict=True)
+        }
+
+    assert seen("run") == seen("own") and len(seen("run")) == 10
+    assert any(made["fault"] for record in trials() for made in record["tool_calls"])
+    facts = {
+        (r["model"], r["correct"], r["scripted"], r["cost_usd"], r["usage"]["input_tokens"]) for r in trials()
+    }
+    assert facts == {("mine", True, False, 0.25, 7)}
+    assert read_jsonl("run/floors.jsonl") == read_jsonl("own/floors.jsonl")
+
+
+@pytest.mark.parametrize("mode", ["prompt", "mcp-verified"])
+@pytest.mark.parametrize("gap_s", [None, 0, 0.2])
+def test_calls_that_overlap_are_one_turn(mode, gap_s):
+    slow = RETAIL["tools.py"].replace("    row = data", "    __import__('time').sleep(0.4)\n    row = data")
+
+    async def agent(system, task, mcp_url):
+        async with Client(mcp_url) as client:
+            if mode != "prompt":
+                await client.call_tool("run_sop", {"sop_name": "retail"})
+            await client.call_tool("verify_email", {"caller_id": "ann"})
+            if mode != "prompt":
+                await client.call_tool(
+                    "run_sop", {"sop_name": "retail", "current_step": 1, "step_output": "{}"}
+                )
+            looking = asyncio.create_task(client.call_tool("get_order", {"order_id": "own"}))
+            await (looking if gap_s is None else asyncio.sleep(gap_s))
+            if mode != "prompt" and gap_s is None:
+                report = '{"owner": "ann", "status": "pending"}'
+                await client.call_tool(
+                    "run_sop", {"sop_name": "retail", "current_step": 2, "step_output": report}
+                )
+            cancelled = await client.call_tool("cancel_order", {"order_id": "own"})
+            assert cancelled.is_error == (mode != "prompt" and gap_s is not None)
+            assert "pending" in (await looking).content[0].text
+        return ANSWER
+
+    record = retail(agent, RETAIL | {"tools.py": slow} if gap_s else RETAIL, modes=mode)
+    broken = [each for each in record["violations"] if each["rule"].startswith("Before")]
+    assert [each["prevented"] for each in broken] == ([] if gap_s is None else [mode != "prompt"])
+    assert record["compliant"] == (gap_s is None)
+    is_stopped = mode != "prompt" and gap_s is not None  # and the answer on stdout is refused too
+    assert (record["status"], record["state_ok"]) == (("no_answer", False) if is_stopped else ("ok", True))
+
+
+def test_calls_are_limited_and_the_server_closes_with_the_trial():
+    urls = []
+
+    async def agent(system, task, mcp_url):
+        urls.append(mcp_url)
+        if len(urls) > 1:
+            with pytest.raises(urllib.error.HTTPError, match="404"):
+                urllib.request.urlopen(urls[0], b"{}")
+        async with Client(mcp_url) as client:
+            while True:
+                await client.call_tool("no_such_tool", {})
+
+    records = run(agent, limit=2, max_turns=3, concurrency=1)
+    assert [(record["status"], len(record["tool_calls"])) for record in records] == [("max_turns", 3)] * 2
+
+
+def test_a_function_that_raises_is_an_error_and_one_that_blocks_times_out():
+    behaviours = [lambda: sys.exit("no model"), lambda: time.sleep(1)]
+
+    async def agent(system, task, mcp_url):
+        behaviours.pop(0)()
+
+    raised, blocked = run(agent, limit=2, concurrency=1, timeout=0.5)
+    assert (raised["status"], blocked["status"]) == ("error", "timeout")
+    assert raised["error"] == "The agent raised SystemExit: SystemExit: no model"
+
+
+@pytest.mark.parametrize("agent", [lambda system, task, mcp_url: None, asyncio.sleep])
+def test_a_function_of_the_wrong_shape_is_refused(agent):
+    with pytest.raises(sopeval.UsageError, match=r"async def agent\(system, task, mcp_url\)"):
+        run(agent)
+
+
+def test_a_command_gets_the_request_on_stdin_and_once_in_its_arguments():
+    code = f"json.dump([json.load(sys.stdin), sys.argv[1:]], open('got', 'w'))\nprint({ANSWER!r})"
+    odd = "{mcp_url} $(touch x) \\1 'é"
+    files = RETAIL | {"retail.sop.md": RETAIL["retail.sop.md"].replace("Be polite.", odd)}
+    record = retail(python(code, "--system={system}", "{task}{task}", "{mcp_url}", "{other}"), files)
+    request, arguments = json.loads(Path("got").read_text())
+    system, task, url = (request.pop(name) for name in ("system", "task", "mcp_url"))
+    assert odd in system and url.startswith("http://127.0.0.1:") and not request
+    assert arguments == [f"--system={system}", task * 2, url, "{other}"]
+    assert (record["model"], record["correct"], record["compliant"]) == ("agent", True, False)
+    assert (record["cost_usd"], record["usage"]["input_tokens"], record["reminded"]) == (None, None, False)
+
+
+CHILDREN = """
+lasting = "import os, time; {}open('pids', 'a').write(f'{{os.getpid()}} '); print(flush=True); time.sleep(60)"
+for escape in ("", "os.setsid(); os.fork() and os._exit(0); "):
+    command = [sys.executable, "-S", "-c", lasting.format(escape)]
+    subprocess.Popen(command, stdout=subprocess.PIPE, env={}).stdout.readline()  # it keeps our stderr
+open("pids", "a").write(f"{os.getpid()} {os.getppid()} ")
+"""
+
+
+def left_behind():
+    pids = list(map(int, Path("pids").read_text().split()))
+    assert len(pids) == 4
+    return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the process group is ended")
+@pytest.mark.parametrize(
+    ("code", "status", "said"),
+    [
+        (f"print({ANSWER!r})", "ok", None),
+        (f"print({ANSWER!r}); sys.exit(3)", "ok", None),
+        ("print('I give up')", "no_answer", None),
+        ("sys.exit('no key')", "error", "The agent exited with status 1: no key"),
+        ("os.kill(os.getpid(), 9)", "error", "The agent exited with status 137."),
+        ("while True: os.write(1, b'\\xff' * 65536)", "no_answer", "The agent wrote more than"),
+        ("while True: os.write(2, b'x' * 65536)", "no_answer", "The agent wrote more than"),
+        pytest.param(
+            "import signal; signal.signal(15, signal.SIG_IGN); time.sleep(60)",
+            *("timeout", "The agent was stopped after 2 seconds."),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_however_a_command_ends_it_costs_one_trial_and_leaves_no_process(code, status, said, monkeypatch):
+    monkeypatch.setattr(launch, "MOST_OUTPUT", 4 * launch.KEPT_BYTES)
+    record = retail(python(CHILDREN + code), timeout=2 if status == "timeout" else None)
+    assert record["status"] == status and (record["error"] or "").startswith(said or "")
+    assert left_behind() == []
+    assert Path("run/transcripts.jsonl").stat().st_size < 100_000
+
+
+def test_an_answer_stands_if_the_agent_then_hangs(monkeypatch):
+    async def agent(system, task, mcp_url):
+        async with Client(mcp_url) as client:
+            assert not (await client.call_tool("submit_answer", {"decision": "cancelled"})).is_error
+            late.append(await client.call_tool("cancel_order", {"order_id": "own"}))
+        await asyncio.sleep(60)
+
+    late = []
+    monkeypatch.setattr(relay, "SECONDS_TO_EXIT", 0.5)
+    record = retail(agent)
+    assert (record["correct"], record["tool_calls"], late[0].is_error) == (True, [], True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the process group is ended")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_a_stopped_run(number):
+    agent = python(CHILDREN + "open('ready', 'w'); time.sleep(60)")
+    command = [sys.executable, "-m", "sopeval", *ONE.split(), "--agent", agent]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as runner:
+        while runner.poll() is None and not Path("ready").exists():
+            time.sleep(0.05)
+        os.killpg(runner.pid, number)
+        assert "Traceback" not in runner.communicate(timeout=30)[1]
+    deadline = time.monotonic() + (10 if number == signal.SIGKILL else 0)
+    while left_behind() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert left_behind() == [] and trials() == []
+
+
+def test_show_prints_the_end_of_stderr_and_no_key_is_stored(cli, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", key := "sk-0123456789abcdef")
+    code = "print('x' * 50000, sys.argv[1]); sys.exit('log\\n' * 50000 + '\\x1b[31mbad key ' + sys.argv[1])"
+    assert cli(ONE, "--agent", python(code, key)).status == 1
+    shown = cli("show run").out
+    assert "Agent's stderr" in shown and "Agent's stdout" in shown and "bad key [redacted]" in shown
+    assert "\x1b" not in shown and not any(key in file.read_text() for file in Path("run").iterdir())
+
+
+def test_a_run_resumes_unless_the_command_has_changed(cli):
+    agent = python("open('starts', 'a').write('.')")
+    Path("study.toml").write_text(f"agent = {json.dumps(shlex.split(agent))}\nagent_name = 'mine'")
+    assert "1 trials to run" in cli(ONE, "--config", "study.toml", "--dry-run").out
+    assert not Path("starts").exists()
+    assert cli(ONE, "--config", "study.toml").status == 0
+    assert cli(ONE, "--agent", agent, "--agent-name", "mine").status == 0
+    assert Path("starts").read_text() == "."
+    assert_refused(cli(ONE, "--agent", f"{agent} -v", "--agent-name", "mine"), "agent of mine", "agent.py -v")
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "costs"),
+    [
+        ({"cost_usd": 0.4}, [], [0.4, 0.4]),
+        ({"usage": {"input_tokens": 300_000, "output_tokens": 50_000}}, ["--price", "1,2"], [0.4, 0.4]),
+        ({"usage": {"input_tokens": 1, "output_tokens": 1}}, [], [None]),
+        ({"cost_usd": -1}, [], [None]),
+        ("nothing", [], [None]),
+    ],
+)
+def test_max_cost_goes_by_the_reported_spend_or_says_that_it_cannot(line, flags, costs, cli):
+    result = cli(f"{ONE} --limit 5 --max-cost 1", "--agent", python(f"print({json.dumps(line)!r})"), *flags)
+    assert [record["cost_usd"] for record in trials()] == costs
+    assert ("Stopped at --max-cost" if costs[0] else "must print its spend") in result.err
+    assert ("no valid `usage` or `cost_usd`" in result.err) == (line == {"cost_usd": -1})
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        *((["--agent", "true", "--mode", m], [m, "control of the context"]) for m in ("chunked", "planner")),
+        *(
+            (["--agent", "true", "--mode", m], [m, "control of the context"])
+            for m in ("mcp-scoped", "mcp-fresh")
+        ),
+        (["--agent", "no-such-program x"], ["'no-such-program' is not a program"]),
+        (["--agent", "./script"], ["./script cannot start"]),
+        (["--agent", "python 'a"], ["--agent", "No closing quotation"]),
+        (["--agent", " "], ["--agent", "give the command"]),
+        (["--agent", "true", "--model", "reference"], ["--model"]),
+        (["--agent", "true", "--temperature", "1"], ["--model and its settings"]),
+        (["--agent-name", "mine"], ["--agent-name needs --agent"]),
+    ],
+)
+def test_bad_input_is_one_error_and_no_trial(flags, words, cli):
+    Path("script").write_text("#!/no/such/interpreter\n")
+    Path("script").chmod(0o755)
+    assert_refused(cli(f"{ONE} --limit 3", *flags), *words)
+    assert not Path("run/trials.jsonl").exists() or trials() == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not AGENTS_PYTHON.exists(), reason="`make test` installs the example agents' packages")
+@pytest.mark.parametrize("example", ["on_openai_agents.py", "on_pydantic_ai.py"])
+def test_each_example_gets_a_lift_table_from_one_command(example, cli, endpoint, monkeypatch):
+    def respond(request):
+        """Follow the steps that are served, but invent a tool when given the whole SOP."""
+        for message in request["messages"]:
+            if isinstance(message.get("content"), list):
+                message["content"] = "".join(part["text"] for part in message["content"])
+        last = [message for message in request["messages"] if message.get("tool_calls")][-1:]
+        if last and last[0]["tool_calls"][0]["function"]["name"] == "submit_answer":
+            return say("Done.")
+        names = [tool["function"]["name"] for tool in request["tools"]]
+        return faithful(request) if "run_sop" in names else call("no_such_tool")
+
+    server = endpoint(respond)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-a-key-for-the-stand-in")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    agent = shlex.join([str(AGENTS_PYTHON), str(ROOT / "examples/agents" / example), "m"])
+    result = cli("run --out run --limit 1 --agent", agent)
+    assert result.status == 0 and "lift" in result.out.lower(), result.err
+    assert {r["mode"]: r["status"] for r in trials()} == {"prompt": "no_answer", "mcp": "ok"}
+    assert {row["mode"]: row["grounded_tsr"] for row in table(cli, "run", "summary")} == {
+        "prompt": 0,
+        "mcp": 1,
+    }
+    assert sum(record["usage"]["input_tokens"] for record in trials()) == 100 * len(server.requests)
