@@ -336,8 +336,9 @@ def _violations(run: ModelRuns) -> str:
     parts = []
     for mode, sample in run.modes.items():
         if broke := [found for found in sample["violations"] if found]:
-            prevented = sum(violation.prevented for violation in chain(*broke))
-            counts = f"attempts: {sum(map(len, broke)):,}, prevented: {prevented:,}"
+            # A call that breaks two rules is one attempt.
+            calls = {(n, each.call): each.prevented for n, found in enumerate(broke) for each in found}
+            counts = f"attempts: {len(calls):,}, prevented: {sum(calls.values()):,}"
             parts.append(f"{len(broke):,} of {len(sample):,} under {mode} ({counts})")
     return (
         f"Trials that broke a rule, or tried to: {'; '.join(parts)}." if parts else "No trial broke a rule."

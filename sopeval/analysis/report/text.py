@@ -53,6 +53,8 @@ class _Strip:
     cells: list[list[str]]
     width: int
     gap: int = 0
+    is_floor: bool = False
+    """Whether it stays in one grid with the score before it."""
 
 
 def table_text(table: Table, width: int) -> list[str]:
@@ -114,7 +116,7 @@ def _strip(column: Column, rows: list[Row], gap: int, *, stacked: bool) -> _Stri
         cells = [[f"{v} {b:<{room}}" if room else v] for v, b in zip(values, bounds, strict=True)]
     words = column.heading.split()
     width = max(map(cell_len, [*words, *(line for lines in cells for line in lines)]))
-    return _Strip(wrap(column.heading, width), cells, width, gap)
+    return _Strip(wrap(column.heading, width), cells, width, gap, column.heading in ("floor", "its floor"))
 
 
 def _parts(figures: list[Column], rows: list[Row], room: int) -> list[list[_Strip]]:
@@ -133,7 +135,8 @@ def _packed(strips: list[_Strip], room: int) -> list[list[_Strip]]:
     parts: list[list[_Strip]] = [[]]
     for strip in strips:
         if parts[-1] and sum(each.gap + each.width for each in [*parts[-1], strip]) > room:
-            parts.append([])
+            pair = sum(each.gap + each.width for each in (parts[-1][-1], strip))
+            parts.append([parts[-1].pop()] if strip.is_floor and pair <= room else [])
         parts[-1].append(strip)
     return parts
 
