@@ -16,6 +16,7 @@ DEFAULT_THRESHOLD = 0.5
 RUN_SOP = "run_sop"
 REPORT_STEP = "report_step"
 SUBMIT_ANSWER = "submit_answer"
+LOAD_SKILL = "load_skill"
 # These deliver the SOP and take the answer. They are in no path, coverage or `tool_calls` list.
 HARNESS_TOOLS = frozenset({RUN_SOP, REPORT_STEP, SUBMIT_ANSWER})
 
@@ -186,6 +187,10 @@ class Trial(BaseModel):
     measures: dict[str, Json] = {}
     """That experiment's own figures."""
     decided_by: Decider | None = None
+    skills_loaded: list[str] | None = None
+    right_skill: bool | None = None
+    wording: str | None = None
+    """The name of the SOP's other wording that it ran under. Its `task_id` then ends in `@` and that name."""
     tags: list[str] | None = None
     difficulty: int | None = None
     twin_of: str | None = None

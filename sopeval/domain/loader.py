@@ -17,10 +17,11 @@ from sopeval.domain.python_file import import_file
 from sopeval.domain.tools.loader import load_tools
 from sopeval.domain.tools.tool import Tool
 from sopeval.sop.model import Output, Sop
-from sopeval.sop.parser import LARGEST_SOP, read_sop
+from sopeval.sop.parser import LARGEST_SOP, read_prose, read_sop
 from sopeval.sop.rules import Rules
 
 CONFIG_FILE = "domain.toml"
+SKILL_FILE = "SKILL.md"
 _TASK_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 
 
@@ -75,17 +76,30 @@ def is_domain(folder: Path) -> bool:
     return (folder / CONFIG_FILE).is_file() or (folder / sop_bench.METADATA_FILE).is_file()
 
 
-def load_domain(folder: Path) -> Domain:
-    """Load a folder, in our layout or SOP-Bench's. This runs its Python files."""
+def read_config(folder: Path) -> DomainConfig:
     if not is_domain(folder):
         raise UsageError(
             f"{folder} has no {CONFIG_FILE}, nor SOP-Bench's {sop_bench.METADATA_FILE}, so it is no domain. "
             "Check the path, or start one with `sopeval init`."
         )
     ours = (folder / CONFIG_FILE).is_file()
-    config = read_toml(folder / CONFIG_FILE, DomainConfig) if ours else sop_bench.derive_config(folder)
-    sop_file = _sop_file(folder)
-    sop = _informal(sop_file, config) if sop_file.name == sop_bench.INFORMAL_FILE else read_sop(sop_file)
+    return read_toml(folder / CONFIG_FILE, DomainConfig) if ours else sop_bench.derive_config(folder)
+
+
+def read_domain_sop(folder: Path, config: DomainConfig) -> tuple[Path, Sop]:
+    """Return a folder's SOP with its file: a step SOP, or else an informal sop.txt or a SKILL.md."""
+    path = _sop_file(folder)
+    if path.name == sop_bench.INFORMAL_FILE:
+        return path, _informal(path, config, Sop(folder.name, 1, read_text(path, LARGEST_SOP), ()))
+    if path.name == SKILL_FILE and config.answers:
+        return path, _informal(path, config, read_prose(path))
+    return path, read_sop(path)
+
+
+def load_domain(folder: Path) -> Domain:
+    """Load a folder, in our layout or SOP-Bench's. This runs its Python files."""
+    config = read_config(folder)
+    sop_file, sop = read_domain_sop(folder, config)
     if not sop.answer_fields and sop.language == 1:
         raise UsageError(
             f"{sop_file} has no answer. Mark an output, as in: - `decision` (text; answer): why. "
@@ -130,25 +144,26 @@ def stubbed(domain: Domain) -> Domain:
 def _sop_file(folder: Path) -> Path:
     # macOS leaves a hidden `._` twin beside each file that it copies to another kind of disk.
     paths = sorted(path for path in folder.glob("*.sop.md") if not path.name.startswith("."))
-    if not paths and (folder / sop_bench.INFORMAL_FILE).is_file():
-        return folder / sop_bench.INFORMAL_FILE
+    for name in () if paths else (sop_bench.INFORMAL_FILE, SKILL_FILE):
+        if (folder / name).is_file():
+            return folder / name
     if len(paths) != 1:
         raise UsageError(f"{folder} has {len(paths)} files named *.sop.md. It needs exactly one.")
     return paths[0]
 
 
-def _informal(path: Path, config: DomainConfig) -> Sop:
+def _informal(path: Path, config: DomainConfig, prose: Sop) -> Sop:
     if not config.answers:
         raise UsageError(
             f'{path.with_name(CONFIG_FILE)}: name the answer columns, as in: answers = ["decision"]'
         )
-    if not (text := read_text(path, LARGEST_SOP)).strip():
+    if not prose.preamble.strip():
         raise UsageError(f"{path} is empty. Write the procedure in it.")
     # Free text, since labels taken from the answer column would tell the model what it holds.
     answers = tuple(
         Output(normalize_name(name), "text", (), None, (), True, "", 1) for name in config.answers
     )
-    return Sop(name=path.parent.name, version=1, preamble=text, steps=(), informal_answers=answers)
+    return replace(prose, informal_answers=answers)
 
 
 def _refuse_leaks(config: DomainConfig, sop: Sop, path: Path) -> None:

@@ -173,6 +173,7 @@ class Task(BaseModel, frozen=True):
     """Whether a faithful executor gets it right with these tools."""
     added_rules: list[str] | None = None
     """The rules that decide it and that `sop.txt` does not state. None if the domain does not say."""
+    wording: str | None = None
     tags: list[str] = []
     """What it tests, from the row's `tags`."""
     difficulty: int | None = None

@@ -14,7 +14,7 @@ from sopeval.core.values import number
 from sopeval.domain.lint.check import lint_text
 from sopeval.domain.lint.finding import Finding, Source
 from sopeval.domain.lint.wording import PLACEHOLDER, unstated_thresholds
-from sopeval.domain.loader import is_domain, load_domain
+from sopeval.domain.loader import SKILL_FILE, is_domain, load_domain
 from sopeval.domain.model import Domain
 from sopeval.domain.scaffold import sop_path, starter_sop, with_front_matter
 from sopeval.domain.sop_bench import INFORMAL_FILE
@@ -22,7 +22,6 @@ from sopeval.models.base import ContextOverflow, Model, ModelError
 from sopeval.sop.parser import LARGEST_SOP
 
 MOST_ATTEMPTS = 3
-SKILL_FILE = "SKILL.md"
 _FAULTS_SHOWN = 12
 _NUMBER = re.compile(r"(?<![\w.])[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?")
 _NOT_A_FIGURE = re.compile(

@@ -88,6 +88,10 @@ class Episode:
     _began: float = field(default_factory=time.perf_counter)
     decided_by: Decider = "model"
     """Set by a mode whose server works out the whole answer, and shows it to the model."""
+    mode_tools: set[str] = field(default_factory=set)
+    """A mode's own tools, whose calls are in no path."""
+    skills_loaded: list[str] | None = None
+    right_skill: bool | None = None
     skips_transport: bool = False
     """True if a step server is called directly, and not through the MCP SDK, as by a floor script."""
     turn_results: list[ToolResult] = field(default_factory=list)
@@ -273,6 +277,6 @@ async def _run(episode: Episode, tools: Toolbox, call: RequestedCall) -> ToolRes
         result = ToolResult.failure("The arguments are not a valid JSON object. Call the tool again.")
     else:
         result = await tools.call(call.name, call.arguments)
-    if call.name not in HARNESS_TOOLS:
+    if call.name not in HARNESS_TOOLS and call.name not in episode.mode_tools:
         episode.tool_calls.append(result.of_call(call.name, call.arguments or {}, len(episode.replies), step))
     return result

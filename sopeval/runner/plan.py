@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +20,7 @@ from sopeval.domain.tasks import TaskSet, load_tasks
 from sopeval.domain.tools.loader import tools_hash
 from sopeval.domain.tools.sources import source_hashes
 from sopeval.domain.twins import add_twins, describe_twins
+from sopeval.domain.wordings import load_wordings
 from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.registry import make_model
 from sopeval.runner.floors import add_floors
@@ -84,6 +85,7 @@ class SopPlan(Plan):
     settings: RunSettings
     modes: dict[str, Mode]
     task_sets: list[TaskSet]
+    wordings: Mapping[str, TaskSet] = field(default_factory=dict)
     calls_tools: ClassVar[bool] = True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +95,15 @@ class SopPlan(Plan):
             each.name if builtin_folders(each.name) == [each.folder] else str(each.folder) for each in domains
         ]
         data = self.settings.data if self.settings.tasks == "generated" else data_folder(self.settings.data)
-        return _load, (self.settings.model_copy(update={"domains": names, "data": data}),)
+        return _load, (
+            self.settings.model_copy(
+                update={
+                    "domains": names,
+                    "data": data,
+                    "wordings": [path.resolve() for path in self.settings.wordings],
+                }
+            ),
+        )
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -152,6 +162,10 @@ class SopPlan(Plan):
         conditions = settings.model_dump(include={"tools", "seed", "max_turns", "timeout", "faults"})
         if _PLANNER in self.modes:
             conditions["executor_model"] = executor and executor.conditions
+        if "skill" in self.modes:
+            conditions["skills"] = settings.skills
+        for name, reworded in self.wordings.items():
+            conditions[f"the hash of the wording {name}"] = digest(reworded.domain.sop.source)
         informal = any(mode in INFORMAL for mode in self.modes)
         agent = settings.agent and {"name": "an outside agent", **settings.model_dump(include={"agent"})}
         return Manifest(
@@ -164,8 +178,14 @@ class SopPlan(Plan):
 
     @cached_property
     def _tasks(self) -> dict[tuple[str, str], tuple[TaskSet, Task]]:
-        sets = self.task_sets
-        return {(each.domain.name, task.id): (each, task) for each in sets for task in each.tasks_and_twins}
+        found = {}
+        reworded = [(each, {task.id: task for task in each.tasks}) for each in self.wordings.values()]
+        for each in self.task_sets:
+            for task in each.tasks_and_twins:
+                found[each.domain.name, task.id] = each, task
+                for other, tasks in reworded if task.twin_of is None else ():
+                    found[each.domain.name, f"{task.id}@{tasks[task.id].wording}"] = other, tasks[task.id]
+        return found
 
 
 def make_plan(settings: RunSettings, dry_run: bool = False) -> SopPlan:
@@ -179,7 +199,11 @@ def make_plan(settings: RunSettings, dry_run: bool = False) -> SopPlan:
         refuse_errors(domain)
         if task_set.walk:
             task_set.walk.refuse_broken_tools()
-    return SopPlan(settings, find_modes(settings.modes, task_sets, settings.models), task_sets)
+    if settings.wordings and (informal := [mode for mode in settings.modes if mode in INFORMAL]):
+        raise UsageError(f"--mode {informal[0]} does not show the SOP that --wording rewords. Leave one out.")
+    wordings = load_wordings(settings.wordings, task_sets, settings.selection)
+    modes = find_modes(settings.modes, task_sets, settings.models, settings.skills)
+    return SopPlan(settings, modes, task_sets, wordings)
 
 
 def _with_request_timeouts(settings: RunSettings) -> RunSettings:
@@ -199,7 +223,8 @@ def _with_request_timeouts(settings: RunSettings) -> RunSettings:
 def _load(settings: RunSettings) -> SopPlan:
     """Rebuild a pickled plan, without repeating its checks."""
     task_sets = _task_sets(settings, load_domains(settings.domains))
-    return SopPlan(settings, find_modes(settings.modes, task_sets), task_sets)
+    wordings = load_wordings(settings.wordings, task_sets, settings.selection)
+    return SopPlan(settings, find_modes(settings.modes, task_sets, (), settings.skills), task_sets, wordings)
 
 
 def _task_sets(settings: RunSettings, domains: Sequence[Domain]) -> list[TaskSet]:

@@ -15,11 +15,12 @@ from functools import lru_cache
 from typing import Self
 
 from sopeval.core.answers import pick_fields
-from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
+from sopeval.core.records import LOAD_SKILL, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
 from sopeval.core.task_message import read_facts, read_task
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, normalize_name, to_text
 from sopeval.domain.model import Domain
+from sopeval.domain.skills import as_skill
 from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
 from sopeval.models.replies import read_reply
 from sopeval.runner.step_server.delivery import read_whereabouts
@@ -70,6 +71,8 @@ class ReferenceModel(Model):
             messages, tools, domain.rules if domain else Rules(), domain.sop.language if domain else 1
         )
         try:
+            if domain and view.lists_skills and len(messages) == 2:
+                raise _Move(LOAD_SKILL, {"name": as_skill(domain.sop).name})
             name, arguments = SUBMIT_ANSWER, view.follow()
         except _Move as move:
             name, arguments = move.name, move.arguments
@@ -117,6 +120,7 @@ class _View(Oracle):
         self._language = language
         self._total = 0
         self.sop_name = sop_named(messages)
+        self.lists_skills = "<available_skills>" in messages[0]["content"] and not self.sop_name
         self._inputs, rest = read_task(messages[1]["content"])
         self._facts, rest = read_facts(rest)
         self._is_scoped = _SCOPED in messages[0]["content"].partition("\n")[0]
@@ -217,6 +221,8 @@ class _View(Oracle):
         if tool == RUN_SOP and not _is_error(result):
             self._reports.append(result["current_step"])
             self._read_steps(result["instruction"])
+        elif tool == LOAD_SKILL and self.lists_skills:
+            self._read_steps(to_text(result))
         elif tool not in (RUN_SOP, REPORT_STEP, SUBMIT_ANSWER):
             self._results.append(result)
 

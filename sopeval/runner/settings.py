@@ -17,6 +17,7 @@ from sopeval.core.values import Json
 from sopeval.domain.loader import builtin_folders
 from sopeval.domain.tasks import MOST_DIFFICULT, Selection
 from sopeval.models.base import DEFAULT_MODEL, ModelSettings
+from sopeval.runner.modes.skill import MOST_OTHER_SKILLS, OTHER_SKILLS
 
 AgentFunction = Callable[..., Awaitable[object]]
 
@@ -53,6 +54,8 @@ class RunSettings(BatchOptions, frozen=True):
     timeout: float | None = Field(default=None, gt=0)
     faults: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     lint: bool = True
+    skills: int = Field(default=OTHER_SKILLS, ge=0, le=MOST_OTHER_SKILLS)
+    wordings: list[Path] = []
     floors: bool | None = None
     """None runs the floor scripts only where no tool or mode is the user's own code."""
 
@@ -106,7 +109,7 @@ class Study(RunSettings, frozen=True):
                 raise ValueError(f"`{name}` is not a known setting. Write `{nearest[0]}`")
         return given
 
-    @field_validator("models", "domains", "modes", "difficulty", mode="before")
+    @field_validator("models", "domains", "modes", "difficulty", "wordings", mode="before")
     @classmethod
     def _listed(cls, given: Json, info: ValidationInfo) -> Json:
         """Accept one item in place of a list, and a Path for a domain's folder."""
@@ -130,6 +133,8 @@ def read_study(path: Path) -> tuple[dict[str, Json], Path]:
     values = {name: getattr(study, name) for name in study.model_fields_set - {"out"}}
     if study.data:
         values["data"] = path.parent / study.data.expanduser()
+    if study.wordings:
+        values["wordings"] = [path.parent / wording.expanduser() for wording in study.wordings]
     if "domains" in values:
         folders = {name: path.parent / Path(name).expanduser() for name in study.domains}
         own = {

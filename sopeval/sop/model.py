@@ -190,6 +190,7 @@ class Sop:
     steps: tuple[Step, ...]
     informal_answers: tuple[Output, ...] = ()
     """The answer of an informal SOP, which is all preamble and has no step to declare it."""
+    description: str = ""
     language: int = 1
     rules: tuple[Rule, ...] = ()
     rules_text: str = ""

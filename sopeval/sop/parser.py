@@ -93,6 +93,7 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
             version=_version(front.get("version", "1")),
             preamble=preamble,
             steps=tuple(_by_position(written)),
+            description=front.get("description", ""),
             language=language,
             rules=rules,
             rules_text="\n".join(line.text for line in section).strip(),
@@ -102,6 +103,16 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
     except SopSyntaxError as error:
         raise UnreadableSop(path, error.line, error.problem) from None
     return sop
+
+
+def read_prose(path: Path) -> Sop:
+    """Read a file that has front matter but no steps, such as most SKILL.md files, as one preamble."""
+    try:
+        front, raw, _ = _front_matter(read_text(path, LARGEST_SOP).split("\n"))
+    except SopSyntaxError as error:
+        raise UnreadableSop(path, error.line, error.problem) from None
+    name = front.get("name") or path.resolve().parent.name
+    return Sop(name, 1, "\n".join(raw).strip(), (), description=front.get("description", ""))
 
 
 def steps_in(text: str, language: int = 1) -> list[Step]:
@@ -174,6 +185,12 @@ def _front_matter(raw: list[str]) -> tuple[dict[str, str], list[str], int]:
         front = None
     if not isinstance(front, dict):
         raise SopSyntaxError(first + 2, "the front matter is not valid YAML. Write `name: value` lines")
+    # A SKILL.md may have only the specification's fields at the top, and keeps ours under `metadata`.
+    if isinstance(metadata := front.get("metadata"), dict):
+        # Another writer's `language` or `version` there may mean something else.
+        is_ours = {"language": metadata.get("language") in ("1", "2"), "version": "sop-name" in metadata}
+        front = {name: metadata.get(name) for name in is_ours if is_ours[name]} | front
+        front["name"] = metadata.get("sop-name", front.get("name"))
     fields = {name: value for name, value in front.items() if isinstance(value, str)}
     return fields, raw[end + 1 :], end + 2
 

@@ -36,6 +36,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="make this share of tool calls fail in this way; may be repeated",
     )
     add(
+        "--skills",
+        type=int,
+        metavar="N",
+        help="other skills on offer under the skill mode: 0 to 15 (default: 7)",
+    )
+    add(
+        "--wording",
+        dest="wordings",
+        action="append",
+        type=Path,
+        metavar="FILE",
+        help="another wording of the SOP, to run on the same tasks; may be repeated",
+    )
+    add(
         "--executor-model",
         dest="executor",
         metavar="M",

@@ -11,7 +11,7 @@ from sopeval.core.errors import UsageError, printable
 from sopeval.core.files import read_text
 from sopeval.domain.lint import branches, data, flow, loops, rules, tools, upgrade, walk, wording
 from sopeval.domain.lint.finding import Finding, Source, Subject
-from sopeval.domain.loader import CONFIG_FILE, is_domain, load_domain
+from sopeval.domain.loader import CONFIG_FILE, SKILL_FILE, is_domain, load_domain
 from sopeval.domain.model import Domain
 from sopeval.domain.tasks import read_tasks
 from sopeval.sop.parser import LARGEST_SOP, UnreadableSop, parse_sop
@@ -30,8 +30,12 @@ _PROBLEM_AND_FIX = re.compile(r"""((?> '[^']*'| "[^"]*"|.)*?)\. ([A-Z].+)""", re
 
 def lint_path(path: Path) -> list[Finding]:
     """Lint a domain's folder, or an SOP file. A file is linted with its folder if it is that domain's SOP."""
+    if not is_domain(path) and (path / SKILL_FILE).is_file():
+        path /= SKILL_FILE
     if not path.is_dir():
-        sop_files = list(path.parent.glob("*.sop.md")) or [path.with_name("sop.txt")]
+        sop_files = list(path.parent.glob("*.sop.md")) or [
+            path if path.name == SKILL_FILE else path.with_name("sop.txt")
+        ]
         if is_domain(path.parent) and sop_files == [path]:
             return lint_path(path.parent)
         text = read_text(path, LARGEST_SOP)

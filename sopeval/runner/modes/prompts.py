@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sopeval.core.records import REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
+from sopeval.core.records import LOAD_SKILL, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
 from sopeval.core.tools import ToolSpec
 from sopeval.sop.model import Sop
 
@@ -33,6 +33,12 @@ WRITE_THE_PLAN = (
 # A line after the task says what to do. Small models miss an order that is only in the system prompt, and
 # take one that only says how to start as the whole job.
 CARRY_OUT = f"Carry out the whole SOP, from step 1 to its end, and then call {SUBMIT_ANSWER}."
+CARRY_OUT_TASK = f"Carry out this task by its procedure, and then call {SUBMIT_ANSWER}."
+SKILL_ROLE = (
+    "You carry out a task, using the tools provided. Skills hold the procedures for kinds of task. When a "
+    f"skill's description fits the task, call {LOAD_SKILL} with its name and follow its instructions. When you "
+    f"have finished, call {SUBMIT_ANSWER} with the answer."
+)
 CARRY_OUT_STEP = f"Carry out this step. Then call {REPORT_STEP}, or {SUBMIT_ANSWER} if the SOP ends here."
 
 

@@ -6,10 +6,11 @@ from importlib.metadata import EntryPoint, entry_points
 
 from sopeval.core.errors import UsageError, notice, unknown
 from sopeval.core.files import read_text
+from sopeval.core.records import LOAD_SKILL
 from sopeval.domain.tasks import TaskSet
 from sopeval.models.base import REFERENCE, ModelSettings
 from sopeval.runner.agent import Episode, Outcome
-from sopeval.runner.modes import chunked, mcp, whole_prompt
+from sopeval.runner.modes import chunked, mcp, skill, whole_prompt
 from sopeval.sop.parser import LARGEST_SOP
 
 Mode = Callable[[Episode], Awaitable[Outcome]]
@@ -27,16 +28,22 @@ MODES: dict[str, Mode] = {
     "mcp-scoped": partial(mcp.mcp, name="mcp-scoped"),
     "mcp-fresh": partial(mcp.mcp, name="mcp-fresh"),
     "planner": chunked.planner,
+    "skill": skill.skill,
 }
 INFORMAL = ("plain", "plain-tools")
 """The modes that give `sop.txt` in place of the step SOP."""
 
 
 def find_modes(
-    names: Sequence[str], task_sets: Sequence[TaskSet], models: Sequence[ModelSettings] = ()
+    names: Sequence[str],
+    task_sets: Sequence[TaskSet],
+    models: Sequence[ModelSettings] = (),
+    skills: int = skill.OTHER_SKILLS,
 ) -> dict[str, Mode]:
     """Return the named modes. Raises UsageError for one that is unknown or cannot run on these tasks."""
     modes = {name: MODES.get(name) or _installed(name) for name in names}
+    if "skill" in modes:
+        modes["skill"] = partial(skill.skill, others=skills)
     for task_set in task_sets:
         for name in modes:
             _check_text(name, task_set)
@@ -50,8 +57,13 @@ def find_modes(
 
 def _check_text(mode: str, task_set: TaskSet) -> None:
     domain = task_set.domain
+    if mode == "skill" and LOAD_SKILL in domain.tools:
+        raise UsageError(f"{domain.name} has a tool named {LOAD_SKILL}, as --mode skill does. Rename it.")
+    shows_all = mode in INFORMAL or (bool(domain.sop.rules) and mode in ("prompt", "prompt-meta"))
+    if not domain.sop.steps and task_set.informal_sop is None and shows_all:
+        return  # a SKILL.md in prose, or Rules alone
     if mode not in INFORMAL:
-        if not domain.sop.steps:
+        if not domain.sop.steps and mode != "skill":
             raise UsageError(
                 f"{domain.name} has only an informal sop.txt, so it runs under --mode plain or plain-tools. "
                 f"For {mode}, draft a step SOP: sopeval init --from {domain.folder} --model M"

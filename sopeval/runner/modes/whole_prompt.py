@@ -28,7 +28,8 @@ async def _follow(episode: Episode, *parts: str) -> Outcome:
 
 
 def _informal(episode: Episode) -> str:
-    assert episode.informal_sop is not None  # find_modes has seen to it
+    if episode.informal_sop is None:  # find_modes allows that only where the SOP has no steps
+        return episode.domain.sop.text
     return (
         f"{read_text(episode.informal_sop, LARGEST_SOP).strip()}\n\n{episode.domain.sop.rules_text}".strip()
     )

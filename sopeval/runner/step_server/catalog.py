@@ -10,6 +10,7 @@ from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.values import Json, to_text
 from sopeval.domain.loader import (
     CONFIG_FILE,
+    SKILL_FILE,
     builtin_folders,
     load_domain,
     shipped_domains,
@@ -82,7 +83,7 @@ def _paths(source: str) -> Iterator[Path]:
     else:
         files = [
             file
-            for file in sorted(path.rglob("*.sop.md"))
+            for file in sorted(path.rglob("*.sop.md")) or sorted(path.rglob(SKILL_FILE))
             if not any(part.startswith(".") for part in file.relative_to(path).parts)
         ]
         if not files:

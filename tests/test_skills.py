@@ -1,0 +1,143 @@
+"""The `skill` mode, SKILL.md folders, and other wordings of an SOP."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import sopeval
+from sopeval.domain.loader import load_domains
+from sopeval.sop.parser import read_sop
+from tests.support.endpoint import call, faithful
+from tests.support.folders import append, edit, starter
+from tests.support.procedures import RETAIL, scripted, write
+from tests.support.runs import assert_refused, read_jsonl, table, trials
+
+
+def listed(transcript):
+    return re.findall("<name>(.*)</name>", transcript["conversations"][0][0]["content"])
+
+
+def test_the_model_is_told_of_a_set_number_of_skills_and_not_which_to_load():
+    sopeval.run(
+        "run",
+        models="reference",
+        domains="referral_abuse_detection_v1",
+        modes="skill",
+        limit=8,
+        skills=15,
+        quiet=True,
+    )
+    transcripts = read_jsonl("run/transcripts.jsonl")
+    own = "referral-abuse-detection-v1"
+    assert all(
+        len(set(names)) == 16 and "referral-abuse-detection-v2" not in names
+        for names in map(listed, transcripts)
+    )
+    assert len({listed(transcript).index(own) for transcript in transcripts}) > 3
+    system, task = (message["content"] for message in transcripts[0]["conversations"][0][:2])
+    assert "referral" not in (re.sub("(?s)<available_skills>.*", "", system) + task.rpartition("\n\n")[2])
+    for record in trials():
+        assert record["correct"] and (record["right_skill"], record["skills_loaded"]) == (True, [own])
+        assert [each["name"] for each in record["tool_calls"]] == record["expected_tools"]
+
+
+def test_the_table_gives_success_with_and_without_the_right_skill(cli):
+    def script(order):
+        load = ("load_skill", {"name": {"own": "nothing", "late": "Retail", "other": "email-intent"}[order]})
+        reads = [("verify_email", {"caller_id": "ann"}), ("get_order", {"order_id": order})]
+        return [load, reads, ("submit_answer", {"decision": "denied"})]
+
+    records = scripted(write(RETAIL), script, "skill")
+    assert [records[order]["skills_loaded"] for order in ("own", "late", "other")] == [
+        [],
+        ["retail"],
+        ["email-intent"],
+    ]
+    row = table(cli, "run", "skills")[-1]
+    assert (row["loaded_rate"], row["tsr_with"], row["tsr_without"]) == pytest.approx((1 / 3, 1, 0.5))
+
+
+def test_an_exported_skill_meets_the_specification_and_loads_as_the_same_sop(cli):
+    assert cli("export hard_returns --out skills").out == "skills/hard-returns/SKILL.md\n"
+    path, (domain,) = Path("skills/hard-returns/SKILL.md"), load_domains(["hard_returns"])
+    front = yaml.safe_load(path.read_text().split("---\n")[1])
+    assert front.keys() == {"name", "description", "metadata"} and front["name"] == path.parent.name
+    assert all(isinstance(value, str) for value in front["metadata"].values())
+    again = read_sop(path)
+    assert (again.name, again.source, len(again.rules)) == (domain.sop.name, domain.sop.source, 5)
+    assert cli("lint skills/hard-returns").status == 0
+    assert_refused(cli("export hard_returns --out skills"), "SKILL.md", "--out")
+
+
+def test_a_domain_may_hold_its_sop_as_a_skill_with_steps_or_in_prose(cli, endpoint):
+    cli("export", starter(), "--out", "skills")
+    Path("refunds/refunds.sop.md").unlink()
+    shutil.copy("skills/refunds/SKILL.md", "refunds")
+    assert (
+        sopeval.run("steps", models="reference", domains="refunds", modes=["skill", "mcp"], quiet=True)
+        .frame["correct"]
+        .all()
+    )
+    Path("refunds/SKILL.md").write_text(
+        "---\nname: refunds\ndescription: Decide <refunds>.\n---\nAlways reject.\n"
+    )
+    edit("refunds/domain.toml", "id_column", 'answers = ["decision"]\nid_column')
+    server = endpoint(
+        lambda request: (
+            call("load_skill", name="refunds")
+            if len(request["messages"]) == 2 and "load_skill" in request["messages"][0]["content"]
+            else call("submit_answer", decision="reject")
+        )
+    )
+    result = cli(
+        "run --model m --domain refunds --mode skill --mode plain --limit 1 --concurrency 1 --out prose --base-url",
+        server.url,
+    )
+    assert result.status == 0, result.err
+    listing, loaded, plain = (request["messages"] for request in server.requests)
+    assert "Decide &lt;refunds&gt;." in listing[0]["content"] and loaded[-1]["content"] == "Always reject."
+    assert plain[0]["content"].endswith("\n\nAlways reject.")
+
+
+def reworded(name, mark):
+    (domain,) = load_domains(["order_fulfillment"])
+    Path(name).write_text(domain.sop_file.read_text().replace("## Overview\n", f"## Overview\n{mark} "))
+    return name
+
+
+def test_a_lift_that_one_wording_reverses_does_not_hold(cli, endpoint):
+    def respond(request):
+        is_mcp, is_terse = "run_sop" in request["messages"][0]["content"], "TERSE" in str(request["messages"])
+        has_seen_sop = not is_mcp or len(request["messages"]) > 2
+        return (
+            call("submit_answer", fulfillment_decision="?")
+            if has_seen_sop and is_mcp == is_terse
+            else faithful(request)
+        )
+
+    line = f"run --model m --base-url {endpoint(respond).url} --limit 8 --no-floors --out run --wording"
+    assert cli(line, reworded("polite.sop.md", "PLEASE")).status == 0
+    assert [row["holds"] for row in table(cli, "run", "wordings") if row["wording"] == "ALL"] == ["yes"]
+    assert (
+        "16 trials to run, 32 already"
+        in cli(line, "polite.sop.md", "--wording", reworded("terse.md", "TERSE")).err
+    )
+    rows = {row["wording"]: row for row in table(cli, "run", "wordings")}
+    assert [rows[name]["lift"] for name in ("original", "polite", "terse", "ALL")] == pytest.approx(
+        [1, 1, -1, 1 / 3]
+    )
+    assert rows["ALL"]["holds"] == "no: it reverses" and rows["ALL"]["ci_low"] < 0
+    assert [row["trials"] for row in table(cli, "run", "summary")] == [8, 8]
+    append("terse.md", "\nMore.\n")
+    assert_refused(cli(line, "terse.md"), "wording terse")
+
+
+def test_a_wording_that_changes_the_procedure_is_refused(cli):
+    shutil.copy(starter() / "refunds.sop.md", "loose.sop.md")
+    edit("loose.sop.md", "`500`", "`5`")
+    assert_refused(
+        cli("run --model reference --domain refunds --wording loose.sop.md"), "loose.sop.md", "another answer"
+    )
