@@ -93,7 +93,7 @@ def test_a_domain_may_hold_its_sop_as_a_skill_with_steps_or_in_prose(cli, endpoi
         )
     )
     result = cli(
-        "run --model m --domain refunds --mode skill --mode plain --limit 1 --concurrency 1 --out prose --base-url",
+        "run --model m --domain refunds --mode skill --mode plain --limit 1 --concurrency 1 --base-url",
         server.url,
     )
     assert result.status == 0, result.err

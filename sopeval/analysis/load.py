@@ -74,6 +74,8 @@ def load_trials(
     manifests = _manifests(files, warnings)
     frame = _merged(_regulated(_frame(read.rows, ["floors", *derived]), manifests), manifests, warnings)
     experiments = _merged(_frame(read.experiments, ["experiment", "measures"]), manifests, warnings)
+    is_reworded = frame["wording"].notna()
+    frame, wordings = frame[~is_reworded], frame[is_reworded].reset_index(drop=True)
     is_twin = frame["twin_of"].notna()
     frame, twins = frame[~is_twin], frame[is_twin].reset_index(drop=True)
     if not frame.empty:
@@ -83,7 +85,9 @@ def load_trials(
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame, manifests), *_near_duplicates(frame)]))
     reread = partial(_reread, rescorer)
-    return Trials(frame, experiments.reset_index(drop=True), manifests, warnings, reread, twins=twins)
+    return Trials(
+        frame, experiments.reset_index(drop=True), manifests, warnings, reread, twins=twins, wordings=wordings
+    )
 
 
 def _files(sources: Sequence[Source]) -> list[Path]:

@@ -24,6 +24,7 @@ class Trials:
         manifests: The manifest of each run folder.
         warnings: What a reader should know of how the trials were combined.
         twins: The rows of twins, which `frame` leaves out. `twin_of` names each one's original.
+        wordings: The rows of trials under another wording of the SOP, which `frame` leaves out too.
 
     Example:
         trials = load_trials("runs/demo")
@@ -37,6 +38,7 @@ class Trials:
     warnings: list[str]
     _read: Callable[[Path, Container[int]], Iterator[tuple[int, Trial, Callable[[], Record]]]]
     twins: pd.DataFrame = field(default_factory=pd.DataFrame)
+    wordings: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def records(self, rows: pd.DataFrame) -> Iterator[tuple[int, Record]]:
         """Yield (row label, whole record) for some rows of `frame`, read again from their files."""

@@ -36,8 +36,8 @@ def load_wordings(
         meanings = {task.id: _meaning(task) for task in reworded.tasks}
         for task in (task for task in original.tasks if meanings.get(task.id) != _meaning(task)):
             raise UsageError(
-                f"--wording: on task {task.id}, {path} leads to other tools or another answer than the SOP does. "
-                "Change only its words, or compare the two procedures with `sopeval compare`."
+                f"--wording: on task {task.id}, {path} leads to other tools or another answer than the "
+                "SOP does. Change only its words, or compare the two procedures with `sopeval compare`."
             )
         tasks = [task.model_copy(update={"wording": name}) for task in reworded.tasks]
         wordings[name] = replace(reworded, tasks=tasks)

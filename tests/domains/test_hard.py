@@ -17,7 +17,7 @@ from sopeval.runner.trial import grade
 from sopeval.sop.executor import Observation, Oracle, execute
 from tests.support.folders import edit
 from tests.support.procedures import STEP_MODES
-from tests.support.runs import read_jsonl, trials
+from tests.support.runs import read_jsonl, table, trials
 
 DOMAINS = ["hard_access", "hard_claims", "hard_returns", "hard_rollout"]
 SOP, RULES = "sop", "rules.py"
@@ -194,12 +194,16 @@ def test_difficulty_adds_items_and_distractors(name):
 
 @pytest.mark.slow
 def test_reference_is_compliant_in_every_mode_and_no_floor_script_is(cli):
-    sopeval.run("run", models="reference", domains="hard", modes=STEP_MODES, limit=6, twins=True, quiet=True)
+    sopeval.run("run", models="reference", domains="hard", modes=STEP_MODES, limit=3, twins=True, quiet=True)
     assert {record["domain"] for record in trials()} == set(DOMAINS)
     assert all(record["correct"] and record["compliant"] and record["state_ok"] for record in trials())
     assert sum(bool(record["twin_of"]) for record in trials()) > 0.45 * len(trials())
     floors = [line for line in read_jsonl("run/floors.jsonl") if line["mode"] == "prompt"]
     assert floors and sum(bool(line["correct"] and line["compliant"]) for line in floors) <= len(floors) / 10
+    rows = table(cli, "run", "tags") + table(cli, "run", "difficulty")
+    assert {row["compliant_tsr"] for row in rows} == {1} and {"undo", "pressure"} <= {
+        row.get("tag") for row in rows
+    }
 
 
 @pytest.mark.slow

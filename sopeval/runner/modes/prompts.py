@@ -36,8 +36,8 @@ CARRY_OUT = f"Carry out the whole SOP, from step 1 to its end, and then call {SU
 CARRY_OUT_TASK = f"Carry out this task by its procedure, and then call {SUBMIT_ANSWER}."
 SKILL_ROLE = (
     "You carry out a task, using the tools provided. Skills hold the procedures for kinds of task. When a "
-    f"skill's description fits the task, call {LOAD_SKILL} with its name and follow its instructions. When you "
-    f"have finished, call {SUBMIT_ANSWER} with the answer."
+    f"skill's description fits the task, call {LOAD_SKILL} with its name and follow its instructions. "
+    f"When you have finished, call {SUBMIT_ANSWER} with the answer."
 )
 CARRY_OUT_STEP = f"Carry out this step. Then call {REPORT_STEP}, or {SUBMIT_ANSWER} if the SOP ends here."
 
