@@ -20,7 +20,7 @@ from sopeval.runner.plan import make_plan
 from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import Job, run_trial
 from tests.support.procedures import RETAIL, RUNBOOK, STEP_MODES, write
-from tests.support.runs import DATA, ROOT, needs_bench, read_jsonl, trials
+from tests.support.runs import DATA, ROOT, needs_bench, read_jsonl, table, trials
 
 RUN = "run --model reference --domain dangerous_goods --mode prompt --out run"
 FILE = Path("run/floors.jsonl")
@@ -88,6 +88,15 @@ def test_no_constant_answer_or_tactic_beats_the_floor_through_the_real_server(mo
     best = max(asyncio.run(score(label, choices)) for label in labels for choices in ({}, {HASTE: 1}))
     assert 0 < best <= floor_tsr(floors)
     assert best == floor_tsr(floors) or mode in ("mcp-verified", "mcp-scoped")
+
+
+def test_the_horizon_tables_show_the_floor_and_point_to_fresh_contexts(cli):
+    line = "horizon --experiment sop --model reference --steps 12 --branching 1 --samples 3 --out run"
+    out = cli(line, "--mode=mcp-scoped", "--mode=mcp-fresh").out
+    assert "Under mcp-scoped, a script that only copies scores 100%" in " ".join(out.split())
+    for name in ("sop_length", "sop_horizon"):
+        floors = {row["mode"]: row["floor_tsr"] for row in table(cli, "run", name)}
+        assert floors == {"mcp-scoped": 1, "mcp-fresh": pytest.approx(1 / 3, abs=1e-3)}
 
 
 def test_the_scripts_answer_within_the_turn_limit():

@@ -9,6 +9,8 @@ import yaml
 
 import sopeval
 from sopeval.domain.loader import load_domains
+from sopeval.domain.skills import Skill, other_skills
+from sopeval.sop.model import Sop
 from sopeval.sop.parser import read_sop
 from tests.support.endpoint import call, faithful
 from tests.support.folders import append, edit, starter
@@ -45,8 +47,10 @@ def test_the_model_is_told_of_a_set_number_of_skills_and_not_which_to_load():
 
 
 def test_the_table_gives_success_with_and_without_the_right_skill(cli):
+    (other, *_), *_ = other_skills(Skill("retail", "", Sop("", 1, "", ())), 1)
+
     def script(order):
-        load = ("load_skill", {"name": {"own": "nothing", "late": "Retail", "other": "email-intent"}[order]})
+        load = ("load_skill", {"name": {"own": "nothing", "late": "Retail", "other": other}[order]})
         reads = [("verify_email", {"caller_id": "ann"}), ("get_order", {"order_id": order})]
         return [load, reads, ("submit_answer", {"decision": "denied"})]
 
@@ -54,7 +58,7 @@ def test_the_table_gives_success_with_and_without_the_right_skill(cli):
     assert [records[order]["skills_loaded"] for order in ("own", "late", "other")] == [
         [],
         ["retail"],
-        ["email-intent"],
+        [other],
     ]
     row = table(cli, "run", "skills")[-1]
     assert (row["loaded_rate"], row["tsr_with"], row["tsr_without"]) == pytest.approx((1 / 3, 1, 0.5))

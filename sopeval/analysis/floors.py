@@ -74,7 +74,7 @@ def floor_of(sample: TrialGroup, metric: Metric = GROUNDED) -> Floor:
     tasks = sample.one_per_task()
     domains, labels, ran = tasks["domain"], tasks["label"], [each or {} for each in tasks["floors"]]
     scripts = {
-        name: np.array([_score(each.get(name), metric, sample.threshold) for each in ran])
+        name: np.array([script_score(each.get(name), metric, sample.threshold) for each in ran])
         for name in sorted(set().union(*ran))
     }
     floor, setters = np.full(len(tasks), np.nan), set()
@@ -92,7 +92,8 @@ def floor_of(sample: TrialGroup, metric: Metric = GROUNDED) -> Floor:
     return Floor(Pairs(domains, floor, means, means - floor), sorted(setters), scripts)
 
 
-def _score(trial: FloorTrial | None, metric: Metric, threshold: float) -> float:
+def script_score(trial: FloorTrial | None, metric: Metric, threshold: float) -> float:
+    """Return 1 if a script succeeded on a task, 0 if not, and NaN if that is unknown."""
     if trial is None:
         return np.nan
     if metric is COMPLIANT:

@@ -85,7 +85,7 @@ class SopPlan(Plan):
     settings: RunSettings
     modes: dict[str, Mode]
     task_sets: list[TaskSet]
-    wordings: Mapping[str, TaskSet] = field(default_factory=dict)
+    wordings: Mapping[str, TaskSet] = field(default_factory=dict, kw_only=True)
     calls_tools: ClassVar[bool] = True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -203,7 +203,7 @@ def make_plan(settings: RunSettings, dry_run: bool = False) -> SopPlan:
         raise UsageError(f"--mode {informal[0]} does not show the SOP that --wording rewords. Leave one out.")
     wordings = load_wordings(settings.wordings, task_sets, settings.selection)
     modes = find_modes(settings.modes, task_sets, settings.models, settings.skills)
-    return SopPlan(settings, modes, task_sets, wordings)
+    return SopPlan(settings, modes, task_sets, wordings=wordings)
 
 
 def _with_request_timeouts(settings: RunSettings) -> RunSettings:
@@ -224,7 +224,9 @@ def _load(settings: RunSettings) -> SopPlan:
     """Rebuild a pickled plan, without repeating its checks."""
     task_sets = _task_sets(settings, load_domains(settings.domains))
     wordings = load_wordings(settings.wordings, task_sets, settings.selection)
-    return SopPlan(settings, find_modes(settings.modes, task_sets, (), settings.skills), task_sets, wordings)
+    return SopPlan(
+        settings, find_modes(settings.modes, task_sets, (), settings.skills), task_sets, wordings=wordings
+    )
 
 
 def _task_sets(settings: RunSettings, domains: Sequence[Domain]) -> list[TaskSet]:

@@ -74,6 +74,7 @@ _TIMES = rf"(?:(?P<once>once|twice)|`?(?P<count>[0-9]{{1,9}}|{'|'.join(_COUNTS)}
 _AT_MOST = rf"(?:at most|up to|no more than) {_TIMES}"
 _LOOPING_BRANCH = re.compile(
     r"(?:(?:(?:otherwise|else),? )?(?:if|when) (?P<tests>.+?)[,:]? (?:then )?|(?:otherwise|else)[,:]? )?(?:"
+    r"(?P<leaves>(?:leave|exit|stop) the loop,? and )?"
     r"(?:(?:(?:go|go back|go on|return|skip|jump|continue|proceed) to|repeat(?: from)?)"
     r" step `?(?P<target>[0-9]{1,6})`?"
     rf"|(?P<again>(?:repeat|retry)(?: this step| the step)?))(?:,? \(?{_AT_MOST}\)?)?"
@@ -233,7 +234,15 @@ def read_branch(item: Line, language: int, step: int, outputs: Collection[str] =
         fix = "Add a bound, as in: at most `3` times" if limit is None else "Take the bound out"
         raise SopSyntaxError(item.number, f"a line has a bound if, and only if, it goes back. {fix}")
     settings = tuple((name, value.strip('"“”')) for name, value in settings)
-    return Branch(conditions, target, settings, item.number, limit, next_item=bool(match["onward"]))
+    return Branch(
+        conditions,
+        target,
+        settings,
+        item.number,
+        limit,
+        next_item=bool(match["onward"]),
+        leaves_loop=bool(match["leaves"]),
+    )
 
 
 def read_loop(item: Line, step: int) -> Loop:

@@ -82,6 +82,8 @@ class Branch:
     limit: int | None = None
     """For a line that goes back: how often it may be taken."""
     next_item: bool = False
+    leaves_loop: bool = False
+    """Whether the line says so in words. Any jump to a step outside a loop leaves it."""
 
     @property
     def tests(self) -> list[Comparison]:

@@ -45,7 +45,7 @@ def say(text):
     return {"role": "assistant", "content": text}
 
 
-def call(name, arguments=None, **named):
+def call(name, /, arguments=None, **named):
     """An assistant message with one tool call. `arguments` is sent as it is."""
     function = {"name": name, "arguments": json.dumps(named) if arguments is None else arguments}
     return say(None) | {"tool_calls": [{"id": "call00001", "type": "function", "function": function}]}

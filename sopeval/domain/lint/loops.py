@@ -55,11 +55,11 @@ def _in_prose(subject: Subject, step: Step, is_repeated: bool) -> Iterator[Findi
 
 def _early_exits(subject: Subject, step: Step) -> Iterator[Finding]:
     for loop in subject.sop.loops_around[step.number][-1:]:
-        for branch in (branch for branch in step.branches if branch.go_to == loop.last + 1):
+        for branch in (b for b in step.branches if b.go_to == loop.last + 1 and not b.leaves_loop):
             message = (
                 f"Going to step {branch.go_to} leaves the loop, with the rest of `{loop.source}` undone."
             )
-            fix = "To carry on with them, write: go to the next item."
+            fix = f"Write either: go to the next item; or: leave the loop and go to step {branch.go_to}."
             yield subject.warning(branch.line, "loop-exit", message, fix)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from sopeval.analysis.outcomes import scored
+from sopeval.analysis.floors import FLOOR, floor_of
+from sopeval.analysis.outcomes import TrialGroup, scored
 from sopeval.analysis.stats import Floats, Z
 from sopeval.analysis.tables.base import (
     ERRORS,
@@ -61,6 +62,7 @@ def _lengths(series: pd.DataFrame, threshold: float) -> Iterator[Row]:
             "errors": len(group) - len(counted),
             "censored": int((counted["status"] == "context_overflow").sum()),
             **rate_cells("grounded_tsr", float(counted["grounded"].sum(skipna=False)), len(counted)),
+            FLOOR.name: floor_of(TrialGroup.of(group, threshold)).rate,
             "input_tokens": mean(counted["input_tokens"]),
             "output_tokens": mean(counted["output_tokens"]),
         }
@@ -76,6 +78,7 @@ def sop_length(trials: Trials, options: Options) -> Table:
         ERRORS,
         CENSORED,
         *with_interval("grounded_tsr", "grounded", "rate"),
+        FLOOR,
         Column("input_tokens", "input tokens", "number"),
         Column("output_tokens", "output tokens", "number"),
     ]
@@ -83,15 +86,35 @@ def sop_length(trials: Trials, options: Options) -> Table:
         "Tokens are means for a trial, and one that fails early uses fewer. A censored trial filled the "
         "context window: grounded TSR counts it as failed, as always, but it never sets a horizon."
     )
-    return Table("Success and tokens by SOP length", columns, rows, [note])
+    return Table("Success and tokens by SOP length", columns, rows, [note, *_floor_notes(rows)])
+
+
+def _floor_notes(rows: list[Row]) -> list[str]:
+    """Return a warning that names the modes in which a script solves every task of some length."""
+    solved = [row for row in rows if row[FLOOR.name] == 1 and row["trials"] > 1]
+    notes = []
+    if modes := dict.fromkeys(row["mode"] for row in solved if row["branching"]):
+        notes.append(
+            f"Under {' and '.join(modes)}, a script that only copies scores 100% on a branching SOP. Where "
+            "the server takes the branches, the horizon is the server's. For the model's own, add "
+            "--mode mcp-fresh."
+        )
+    if any(not row["branching"] for row in solved):
+        notes.append(
+            "Without branching, copying is all that the SOP asks, so the floor is 100%. Under mcp-scoped the "
+            "server also names each call. For the model's own horizon, add --branching 0.3 --mode mcp-fresh."
+        )
+    return notes
 
 
 @table("sop_horizon", applies=_applies, main=True, order=231)
 def sop_horizon(trials: Trials, options: Options) -> Table:
-    rows = []
+    rows, every_length = [], []
     for names, series in _series(trials):
         lengths = [row for row in _lengths(series, options.threshold) if row["trials"]]
+        every_length += [names | row for row in lengths]
         total = {"trials": sum(row["trials"] for row in lengths), "growth": _token_growth(lengths)}
+        total[FLOOR.name] = lengths[-1][FLOOR.name] if lengths else None
         rows.append(names | total | _measured_horizon(lengths) | _fitted_horizon(lengths))
     columns = [
         *_NAMES,
@@ -102,12 +125,14 @@ def sop_horizon(trials: Trials, options: Options) -> Table:
         *with_interval("fitted_horizon", "fitted", "count"),
         Column("step_accuracy", "step accuracy", "rate"),
         Column("growth", "token growth", "number"),
+        FLOOR,
     ]
     notes = [
         "The horizon is the shortest SOP tried with grounded TSR under 50%, and more than the one before it. "
         "The fitted horizon assumes a constant accuracy for each step.",
         "Token growth is the power of the length that input tokens follow: 1 is linear, 2 quadratic. "
-        "Trials that fail early lower it.",
+        "Trials that fail early lower it. The floor is that of the longest SOP.",
+        *_floor_notes(every_length),
     ]
     return Table("Horizon of each mode", columns, rows, notes)
 
