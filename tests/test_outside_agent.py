@@ -142,6 +142,21 @@ def test_calls_are_limited_and_the_server_closes_with_the_trial():
     assert [(record["status"], len(record["tool_calls"])) for record in records] == [("max_turns", 3)] * 2
 
 
+def test_a_fault_of_ours_is_an_error_that_keeps_the_spend():
+    broken = RETAIL["tools.py"].replace(
+        ".append(order_id)", ".append({order_id} if order_id == 'x' else order_id)"
+    )
+
+    async def agent(system, task, mcp_url):
+        async with Client(mcp_url) as client:
+            assert (await client.call_tool("cancel_order", {"order_id": "x"})).is_error
+        return {"cost_usd": 0.5}
+
+    record = retail(agent, RETAIL | {"tools.py": broken})
+    assert (record["status"], record["cost_usd"]) == ("error", 0.5)
+    assert "State holds only JSON" in record["error"]
+
+
 def test_a_function_that_raises_is_an_error_and_one_that_blocks_times_out():
     behaviours = [lambda: sys.exit("no model"), lambda: time.sleep(1)]
 

@@ -124,7 +124,8 @@ class OutsideAgent(Model):
             facts.update(usage=usage, cost_usd=self.meter.replied(usage, cost))
             if not is_readable:
                 facts["oddities"] = {"unreadable_spend": 1}
-            episode.conversations[-1] += relay.closing_messages()
+            for messages in episode.conversations[-1:]:
+                messages += relay.closing_messages()
             return outcome
 
         trial, transcript = await run_trial(replace(job, mode=relayed), self)

@@ -51,10 +51,9 @@ def _signal_group(group: int, number: int) -> None:
 
 def _kill_orphans() -> None:
     """Kill our children until there are none: each that dies leaves its own to us."""
-    with suppress(OSError):  # no child is left, or one belongs to another user
-        while True:
-            os.waitpid(-1, os.WNOHANG)
-            for child in _children():
+    with suppress(OSError):  # there is no /proc, or a child belongs to another user
+        while children := _children():
+            for child in children:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
 

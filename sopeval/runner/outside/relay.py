@@ -16,7 +16,7 @@ from sopeval.core.records import Message, Usage
 from sopeval.core.secrets import Redactor
 from sopeval.core.tools import ToolResult, ToolSpec
 from sopeval.core.values import Json, as_object
-from sopeval.models.base import Model, Reply, RequestedCall, Sampling
+from sopeval.models.base import Model, ModelUnusable, Reply, RequestedCall, Sampling
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
 from sopeval.runner.outside.launch import MOST_OUTPUT, Output
@@ -84,6 +84,10 @@ class Relay(Model):
             outcome = await mode(episode)
         except _Ended as ended:
             outcome = ended.outcome
+        except ModelUnusable:
+            raise
+        except Exception as raised:  # as of a tool's server; the agent's spend and stderr still count
+            outcome = Outcome("error", error=f"{type(raised).__name__}: {raised}")
         finally:
             self._is_over, self._calls_left, episode.reminded = True, _MOST_LATE_CALLS, False
             self._answer_calls()
@@ -171,7 +175,8 @@ class Relay(Model):
 
     async def _wait(self, seconds: float, is_ready: Callable[[], bool]) -> None:
         """Wait until the agent ends, its calls make `is_ready` true, or the time is up."""
-        assert self._output is not None
+        if self._output is None:  # it never started
+            return
         ended = self._output.ended
         ended.add_done_callback(lambda _: self._called.set())
         with suppress(TimeoutError):
