@@ -119,7 +119,12 @@ class Follower:
         facts = self._in_steps.facts(trajectory, has_all_inputs)
         lists = (normalize_name(loop.source) for loop in sop.loops)
         facts = dict.fromkeys((name for name in lists if name not in sop.outputs_by_name), UNKNOWN) | facts
-        steps = self._follow(calls, facts, is_whole)
+        steps = self._follow(calls, facts, is_whole, self.writes)
+        if steps.violations and self.writes is None:
+            # Any call may have been a write, so later calls were preferred. If none was, earlier ones count.
+            as_reads = self._follow(calls, facts, is_whole, ())
+            why = f"It depends on which calls had to wait for others. {_NAME_THE_WRITES}"
+            steps = steps if as_reads.violations else Judgement((), steps.violations, steps.applied, why)
         return Judgement(
             [*violations, *steps.violations],
             [*undecided, *steps.undecided],
@@ -146,10 +151,12 @@ class Follower:
             dict.fromkeys(keys, UNKNOWN), dict.fromkeys(keys - may_be_missing, UNKNOWN), set(words)
         )
 
-    def _follow(self, calls: Sequence[ToolCall], facts: Values, is_whole: bool) -> Judgement:
+    def _follow(
+        self, calls: Sequence[ToolCall], facts: Values, is_whole: bool, writes: Collection[str] | None
+    ) -> Judgement:
         """Judge the steps: compliant if every possible path is met, and broken if none is."""
         try:
-            paths = list(self._paths(calls, facts))
+            paths = list(self._paths(facts, _LogOracle(self.sop, calls, writes, self._optional)))
         except CannotFollow as problem:
             return Judgement(reason=f"The steps cannot be followed: {problem}.")
         applied = {line for path in paths for line in path.lines}
@@ -180,9 +187,8 @@ class Follower:
             stray, missing = [*path.early, *writes], []
         return [*(Finding(off_path(calls[i].name), i, calls[i].name) for i in sorted(set(stray))), *missing]
 
-    def _paths(self, calls: Sequence[ToolCall], facts: Values) -> Iterator["_Path"]:
+    def _paths(self, facts: Values, oracle: "_LogOracle") -> Iterator["_Path"]:
         """Yield each path that the log allows, as far as its end or its first missing call."""
-        oracle = _LogOracle(self.sop, calls, self.writes, self._optional)
         waiting = [(state, _Path()) for state in starts(self.sop, facts)]
         tested = [
             normalize_name(n) for t in self._step_tests for n in (t.name, *(o.text for o in t.operands))
@@ -297,7 +303,9 @@ class _LogOracle(Oracle):
         odd = {place: self._odd_arguments(calls[place]) for place in free}
         places = [place for place in odd if not odd[place]] or [i for i in odd if items.isdisjoint(odd[i])]
         is_retry_stated = tool in self._sop.tested_tools and any(b.limit is not None for b in step.branches)
-        last = max(self._earlier, default=-1)
+        writes = self._writes
+        awaited = (i for i in self._earlier if writes is None or tool in writes or calls[i].name in writes)
+        last = max(awaited, default=-1)
         return sorted(places, key=lambda i: (not (calls[i].ok or is_retry_stated), i < last, i))
 
     def _odd_arguments(self, call: ToolCall) -> list[str]:

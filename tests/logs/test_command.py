@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,14 @@ def test_bad_files_are_refused_and_a_log_is_never_overwritten(cli):
     assert_refused(cli(f"check gone.jsonl --sop {sop}"), "gone.jsonl")
     assert_refused(cli(f"check . --sop {sop}"), "no run folder")
     assert_refused(cli(f"check {jsonl([])} --sop {sop}"), "No conversation")
+
+
+@pytest.mark.slow
+def test_it_starts_without_the_heavy_libraries():
+    command = [sys.executable, "-X", "importtime", "-m", "sopeval", *EXAMPLE.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "4 of 8" in result.stdout
+    assert not {"pandas", "matplotlib", "litellm", "openai"} & set(result.stderr.split())
 
 
 @pytest.mark.slow

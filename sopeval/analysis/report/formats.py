@@ -1,20 +1,25 @@
 """Render a report in each `--format`."""
 
+from __future__ import annotations
+
 import csv
 import io
 import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from sopeval.analysis.caveats import Caveat
-from sopeval.analysis.report.build import Report
 from sopeval.analysis.report.cells import UNDEFINED, WORDS, cell, interval, notes, show
 from sopeval.analysis.report.text import table_text, verdict_text, warning_text, wrap
 from sopeval.analysis.tables.base import Column, Row, Table
-from sopeval.analysis.verdict import Verdict
 from sopeval.core.errors import printable
 from sopeval.core.values import Json
+
+if TYPE_CHECKING:  # these load pandas, which `check` does without
+    from sopeval.analysis.caveats import Caveat
+    from sopeval.analysis.report.build import Report
+    from sopeval.analysis.verdict import Verdict
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )")
 _WIDEST_TEXT = 120

@@ -3,20 +3,25 @@
 `rich.table` has no row that spans the columns, and cannot split a wide table into several grids.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, pairwise, zip_longest
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from sopeval.analysis.caveats import Caveat
 from sopeval.analysis.report.cells import WORDS, interval, notes, show
 from sopeval.analysis.tables.base import Column, Row, Table
-from sopeval.analysis.verdict import Verdict
 from sopeval.core.errors import printable
+
+if TYPE_CHECKING:  # these load pandas, which `check` does without
+    from sopeval.analysis.caveats import Caveat
+    from sopeval.analysis.verdict import Verdict
 
 _INDENT = "  "
 _FEWEST_COLUMNS = 40

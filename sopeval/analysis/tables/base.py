@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
-
-import pandas as pd
+from typing import TYPE_CHECKING, Literal
 
 from sopeval.analysis.stats import wilson
 from sopeval.core.values import Json
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Row = dict[str, Json]
 Unit = Literal["name", "count", "rate", "points", "p", "number", "ratio", "usd", "text"]
@@ -62,8 +63,10 @@ class Table:
         """Return the columns of the formats that people read."""
         return [column for column in self.columns if not column.detail]
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self) -> "pd.DataFrame":
         """Return the rows as a DataFrame, with every column."""
+        import pandas as pd  # only here, so that `check` starts quickly
+
         return pd.DataFrame(self.rows, columns=[column.name for column in self.columns])
 
 
