@@ -15,6 +15,7 @@ from sopeval.logs.entries import Unreadable
 _ROLES = ("user", "assistant", "system", "developer")
 _ABOUT_TOOLS = re.compile("tool|function|call", re.IGNORECASE)
 _CALLS_IN_OTHER_FORMS = frozenset({"toolCalls", "toolInvocations", "functionCall"})
+_validate = Trajectory.__pydantic_validator__.validate_python  # `model_validate`, less its own overhead
 _FORMS = "OpenAI Chat Completions, OpenAI Responses or Anthropic Messages"
 
 
@@ -74,7 +75,7 @@ def _add_message(message: dict[str, Json], events: list[Event]) -> None:
         return
     if role not in _ROLES and role != "tool":
         raise LookupError(role)
-    if events and isinstance(events[-1], Call):
+    if events and type(events[-1]) is Call:
         events.append(NEW_TURN)
     if isinstance(content, str):
         events.append(Said(role, content))
@@ -182,9 +183,10 @@ def to_trajectory(events: Sequence[Event], inputs: dict[str, Json]) -> Trajector
         elif event.role != "assistant":
             turn += 1
     try:
-        return Trajectory.model_validate({"inputs": inputs, "calls": map(_fields, calls), "steps": ()})
+        trajectory: Trajectory = _validate({"inputs": inputs, "calls": map(_fields, calls), "steps": ()})
     except ValueError:
         raise Unreadable("a tool's name is not text") from None
+    return trajectory
 
 
 def _take_caller(result: Result, waiting: list[Call]) -> Call | None:

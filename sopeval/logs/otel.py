@@ -197,9 +197,12 @@ def _run(span: Span, unrun: list[Call], requests: Sequence[Span]) -> list[tuple[
     if text and text.startswith('"'):  # text that was serialised as JSON
         with suppress(ValueError):
             text = json.loads(text)
-    fitting = [c for c in unrun if c.name == name and (c.id == call_id or not (call_id and c.id))]
+    # Not every framework puts the model's id for the call on the span.
+    named = [call for call in unrun if call.name == name]
+    fitting = [call for call in named if call_id and call.id == call_id] or named
+    alike = [call for call in fitting if as_object(call.arguments) == as_object(arguments)]
     if fitting:
-        call = next((c for c in fitting if as_object(c.arguments) == as_object(arguments)), fitting[0])
+        call = (alike or fitting)[0]
         unrun[:] = (other for other in unrun if other is not call)
         call.result, call.failed = text, span.failed
         call.arguments = arguments if call.arguments is None else call.arguments

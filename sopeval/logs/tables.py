@@ -1,9 +1,10 @@
 """Build the tables of `sopeval check`, and render them in each format but HTML."""
 
+import io
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sopeval.analysis.report import formats
@@ -97,20 +98,21 @@ def _group_row(name: str, members: Sequence[Checked]) -> Row:
     )
 
 
+def _conversation_row(each: Checked) -> Row:
+    return {
+        "id": each.id,
+        "compliant": each.compliant,
+        "violations": list(map(Finding._asdict, each.violations)),
+        "undecided": list(map(Finding._asdict, each.undecided)),
+        "reason": each.reason if each.is_read else f"Unreadable: {each.reason}.",
+        "group": each.group,
+        "right_outcome": each.right_outcome,
+        "source": each.place,
+    }
+
+
 def conversations_table(result: CheckResult) -> Table:
-    rows: list[Row] = [
-        {
-            "id": each.id,
-            "compliant": each.compliant,
-            "violations": list(map(Finding._asdict, each.violations)),
-            "undecided": list(map(Finding._asdict, each.undecided)),
-            "reason": each.reason if each.is_read else f"Unreadable: {each.reason}.",
-            "group": each.group,
-            "right_outcome": each.right_outcome,
-            "source": each.place,
-        }
-        for each in result.conversations
-    ]
+    rows = list(map(_conversation_row, result.conversations))
     shown = ("compliant", "violations", "reason")
     columns = [Column(name, name, "text", detail=name not in shown) for name in list(rows[0])[1:]]
     return Table("By conversation", [Column("id", "id", "name"), *columns], rows)
@@ -163,10 +165,9 @@ def _in_words(name: str, table: Table, *, is_csv: bool) -> Table:
 def render(result: CheckResult, names: Sequence[str], form: str) -> str:
     """Render the named tables. By default JSON has them all, and the others `groups` and `rules`."""
     chosen = names or (list(TABLES) if form == "json" else ["groups", "rules"])
-    tables = {name: result.table(name) for name in chosen}
     if form == "json":
-        return _as_json(tables, alone=len(tables) == 1)
-    tables = {name: _in_words(name, table, is_csv=form == "csv") for name, table in tables.items()}
+        return _as_json(result, list(dict.fromkeys(chosen)))
+    tables = {name: _in_words(name, result.table(name), is_csv=form == "csv") for name in chosen}
     lead = [] if names else [headline(result)]
     if form == "csv":
         return formats.csv_table(*tables.values())
@@ -188,9 +189,16 @@ def _text(name: str, table: Table, width: int) -> list[str]:
     return ["  ".join(show(cell, "text") for cell in row if cell not in (None, "")) for row in cells]
 
 
-def _as_json(tables: Mapping[str, Table], *, alone: bool) -> str:
-    """Write a row on each line. Indenting 100,000 of them would take longer than checking them."""
-    lists = {name: "[\n" + ",\n".join(map(json.dumps, table.rows)) + "\n]" for name, table in tables.items()}
-    if alone:
-        return "".join(lists.values()) + "\n"
-    return "{\n" + ",\n".join(f'"{name}": {rows}' for name, rows in lists.items()) + "\n}\n"
+def _as_json(result: CheckResult, names: Sequence[str]) -> str:
+    """Return one table as a list, or several by name. Rows are written as they are made, to save memory."""
+    out, is_named = io.StringIO(), len(names) > 1
+    for name in names:
+        opening = "," if out.tell() else "{"
+        out.write(f'{opening}\n"{name}": [' if is_named else "[")
+        is_long = name == "conversations"
+        rows = map(_conversation_row, result.conversations) if is_long else result.table(name).rows
+        for number, row in enumerate(rows):
+            out.write((",\n" if number else "\n") + json.dumps(row))
+        out.write("\n]")
+    out.write("\n}\n" if is_named else "\n")
+    return out.getvalue()

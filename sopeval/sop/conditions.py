@@ -66,11 +66,11 @@ class Comparison:
         """The name that is tested, and each operand that can only be a name."""
         return [self.name, *(operand.text for operand in self.operands if operand.kind == "name")]
 
-    @property
+    @cached_property
     def is_ordering(self) -> bool:
         return self.operator in ORDERS
 
-    @property
+    @cached_property
     def tests_failure(self) -> bool:
         """True if `name` is a tool, and the test is whether its latest call failed."""
         return self.operator in ("failed", "did not fail")
@@ -81,7 +81,7 @@ class Comparison:
         name = failure_of(self.name) if self.tests_failure else normalize_name(self.name)
         is_absent, values = name not in facts, []
         for operand in self.operands:
-            if operand.is_named_in(facts):
+            if operand.kind != "literal" and operand.is_named_in(facts):
                 is_absent |= (key := normalize_name(operand.text)) not in facts
                 values.append(facts.get(key))
             else:

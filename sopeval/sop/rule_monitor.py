@@ -1,12 +1,15 @@
 """Hold a conversation's calls to an SOP's Rules, live or from a log. It needs no labels and no tools."""
 
 from collections.abc import Container, Iterable, Mapping
+from operator import attrgetter
 
 from sopeval.core.records import ToolCall, Violation
 from sopeval.core.tools import ToolSpec, result_value
 from sopeval.core.values import Json, as_object, normalize_name, values_equal
 from sopeval.sop.conditions import UNKNOWN, Comparison, Conditions, Truth, Values, failure_of
 from sopeval.sop.model import Rule, Sop, find_field
+
+_place = attrgetter("call")
 
 
 def came_back_before(call: ToolCall, later: ToolCall) -> bool:
@@ -28,15 +31,21 @@ def recorded_result(call: ToolCall) -> Json:
 
 
 class _Seen:
-    """A call, with its arguments by `normalize_name`."""
+    """A call, with its arguments by `normalize_name` and its result, each worked out only if it is read."""
 
-    __slots__ = ("_result", "arguments", "call", "is_blank", "place")
+    __slots__ = ("_arguments", "_result", "call", "is_blank", "place")
 
     def __init__(self, call: ToolCall, place: int) -> None:
         self.call, self.place = call, place
-        self.arguments = {normalize_name(name): value for name, value in call.arguments.items()}
-        self.is_blank = not self.arguments and not has_arguments(call)
+        self._arguments: dict[str, Json] | None = None
         self._result: Json = None
+        self.is_blank = not call.arguments and not has_arguments(call)
+
+    @property
+    def arguments(self) -> dict[str, Json]:
+        if self._arguments is None:
+            self._arguments = {normalize_name(name): value for name, value in self.call.arguments.items()}
+        return self._arguments
 
     @property
     def result(self) -> Json:
@@ -49,15 +58,18 @@ class _Seen:
             if self.is_blank or other.is_blank:
                 return UNKNOWN
             key = normalize_name(name)
-            ours, theirs = self.arguments.get(key), other.arguments.get(key)
-            if not ((isinstance(ours, str) and ours == theirs) or values_equal(ours, theirs)):
+            if not values_equal(self.arguments.get(key), other.arguments.get(key)):
                 return False
         return True
 
     def agrees(self, other: "_Seen") -> Truth:
         if self.is_blank or other.is_blank:
             return UNKNOWN
-        return self.shares(other, self.arguments.keys() & other.arguments.keys())
+        for name, ours in self.arguments.items():
+            theirs = other.arguments.get(name, ours)
+            if ours is not theirs and not values_equal(ours, theirs):
+                return False
+        return True
 
 
 class RuleMonitor:
@@ -88,13 +100,13 @@ class RuleMonitor:
 
     def observe(self, call: ToolCall, facts: Values) -> None:
         """Take in a call with its result. An attempt breaks a rule even if it fails or is refused."""
-        seen = _Seen(call, self._count)
-        for rule in self._sop.rules_by_tool.get(call.name, ()):
+        seen, name = _Seen(call, self._count), call.name
+        for rule in self._sop.rules_by_tool.get(name, ()):
             if (truth := self._allows(rule, seen, facts)) is not True:
                 self._note(rule, seen, truth)
-            if call.ok or rule.kind != "after":
+            if rule.kind != "after" or call.ok:
                 self.applied.add(rule.text)
-        self._seen.setdefault(call.name, []).append(seen)
+        self._seen.setdefault(name, []).append(seen)
         self._count += 1
 
     def finish(self, *, is_whole: bool = True) -> list[Violation]:
@@ -108,7 +120,7 @@ class RuleMonitor:
                 truths = [each.shares(first, rule.same) for each in followers if each.place > first.place]
                 if True not in truths:
                     self._note(rule, first, False if is_whole and UNKNOWN not in truths else UNKNOWN)
-        return sorted(self.violations, key=lambda violation: violation.call)
+        return sorted(self.violations, key=_place)
 
     def _note(self, rule: Rule, seen: _Seen, truth: Truth) -> None:
         found = self.undecided if truth is UNKNOWN and self._is_log else self.violations
@@ -121,6 +133,8 @@ class RuleMonitor:
         if rule.kind == "before":
             return self._is_prepared(rule, seen)
         if rule.kind == "at most":
+            if len(self._seen.get(rule.tool, ())) < rule.limit:
+                return True
             truths = [earlier.shares(seen, rule.same) for earlier in self._succeeded([rule.tool])]
             surely = truths.count(True)
             return surely < rule.limit and (surely + truths.count(UNKNOWN) < rule.limit or UNKNOWN)

@@ -166,6 +166,12 @@ def test_messages_in_log_records_join_their_trace():
     assert_as_by_hand(sopeval.check([logs, jsonl(lines)], sop_file()).conversations)
 
 
+def test_a_tool_span_with_an_id_of_its_own_is_still_the_call_in_the_messages():
+    turns = [[GET], [REFUND], [NOTIFY]]
+    runs = list(tool_spans(1, [[use._replace(id="other") for use in turn] for turn in turns]))[1::2]
+    assert verdict(checked([*message_spans(1, turns), *runs])[0]) == (True, [])
+
+
 def test_spans_without_content_decide_only_what_names_can():
     lines = [*tool_spans(1, [[GET], [REFUND], [NOTIFY]], False), *tool_spans(2, [[REFUND], [NOTIFY]], False)]
     lines += [span(3, 1, 2, {"gen_ai.operation.name": "chat"}), span(4, 1, 2, {"http.route": "/"})]

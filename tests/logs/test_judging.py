@@ -112,6 +112,16 @@ def test_unknown_judgements_fork_within_a_bound():
     assert "over 200 ways" in one([Use("close")], steps(40)).reason
 
 
+def test_a_read_that_came_early_still_counts_for_its_own_item():
+    sop = "### 1. Each\n**For each:** `host` in `hosts`, steps 1 to 3\n\n**Tools:** `get_host`\n\n"
+    sop += "### 2. Load\n**Tools:** `get_load`\n\n### 3. Patch\n**Tools:** `patch`\n"
+    uses = [Use(name) for name in ("get_load", "get_host", "patch", "get_host", "get_load", "patch")]
+    assert [one(uses, sop, writes, hosts=["a", "b"]).compliant for writes in (["patch"], None)] == [
+        True,
+        None,
+    ]
+
+
 def test_a_loop_needs_a_call_for_each_item_and_each_repeat():
     def node(name, *healths):
         return [
