@@ -18,7 +18,9 @@ from mcp import Client
 
 import sopeval
 from sopeval.core.tools import ToolSpec
+from sopeval.domain.loader import load_domains
 from sopeval.runner.outside import launch, relay
+from sopeval.runner.reference_agent import ReferenceModel
 from tests.support.endpoint import call, faithful, say
 from tests.support.procedures import RETAIL, write
 from tests.support.runs import AGENTS_PYTHON, ROOT, assert_refused, read_jsonl, table, trials
@@ -46,12 +48,13 @@ def retail(agent, files=RETAIL, **settings):
 
 async def follower(system, task, mcp_url):
     """Follow a built-in SOP, from nothing but what the trial sends."""
+    executor = ReferenceModel(load_domains(["order_fulfillment"])).for_domain("order_fulfillment")
     messages = [{"role": "system", "content": system}, {"role": "user", "content": task}]
     async with Client(mcp_url) as client:
         listed = (await client.list_tools()).tools
         specs = [ToolSpec(name=t.name, description=t.description, parameters=t.input_schema) for t in listed]
         while True:
-            messages.append(faithful({"messages": messages, "tools": [spec.wire for spec in specs]}))
+            messages.append(executor.next_message(messages, specs))
             for made in messages[-1]["tool_calls"]:
                 name, arguments = made["function"]["name"], json.loads(made["function"]["arguments"])
                 result = await client.call_tool(name, arguments)
@@ -64,7 +67,7 @@ async def follower(system, task, mcp_url):
 
 @pytest.mark.slow
 def test_an_agent_gets_the_messages_results_and_scores_of_our_own_loop(cli):
-    study = {"modes": ["prompt", "prompt-meta", "mcp", "mcp-lookahead", "mcp-verified"], "limit": 1}
+    study = {"modes": ["prompt", "prompt-meta", "mcp", "mcp-lookahead", "mcp-verified", "skill"], "limit": 1}
     study |= {"twins": True, "faults": {"timeout": 0.3}, "floors": True}
     run(follower, agent_name="mine", **study)
     sopeval.run("own", models="reference", quiet=True, **study)
@@ -83,7 +86,7 @@ def test_an_agent_gets_the_messages_results_and_scores_of_our_own_loop(cli):
             for record, talk in zip(trials(folder), read_jsonl(f"{folder}/transcripts.jsonl"), strict=True)
         }
 
-    assert seen("run") == seen("own") and len(seen("run")) == 10
+    assert seen("run") == seen("own") and len(seen("run")) == 12
     assert any(made["fault"] for record in trials() for made in record["tool_calls"])
     facts = {
         (r["model"], r["correct"], r["scripted"], r["cost_usd"], r["usage"]["input_tokens"]) for r in trials()
@@ -165,7 +168,7 @@ def test_a_function_that_raises_is_an_error_and_one_that_blocks_times_out():
 
     raised, blocked = run(agent, limit=2, concurrency=1, timeout=0.5)
     assert (raised["status"], blocked["status"]) == ("error", "timeout")
-    assert raised["error"] == "The agent raised SystemExit: SystemExit: no model"
+    assert raised["error"] == "The agent raised an exception: SystemExit: no model"
 
 
 @pytest.mark.parametrize("agent", [lambda system, task, mcp_url: None, asyncio.sleep])
@@ -210,6 +213,7 @@ def left_behind():
         (f"print({ANSWER!r}); sys.exit(3)", "ok", None),
         ("print('I give up')", "no_answer", None),
         ("sys.exit('no key')", "error", "The agent exited with status 1: no key"),
+        ("raise ExceptionGroup('', [KeyError(1)])", "error", "The agent exited with status 1: KeyError: 1"),
         ("os.kill(os.getpid(), 9)", "error", "The agent exited with status 137."),
         ("while True: os.write(1, b'\\xff' * 65536)", "no_answer", "The agent wrote more than"),
         ("while True: os.write(2, b'x' * 65536)", "no_answer", "The agent wrote more than"),

@@ -145,8 +145,8 @@ class FunctionThread:
         try:
             result = await self._function(**request)
             text = result if isinstance(result, str) else "" if result is None else json.dumps(result)
-        except (Exception, SystemExit) as error:  # a user's function can raise anything
+        except (Exception, SystemExit):  # a user's function can raise anything
             output.stderr += encodable(traceback.format_exc()).encode()[-KEPT_BYTES:]
-            return f"raised {type(error).__name__}"
+            return "raised an exception"
         output.stdout += encodable(text).encode()[-KEPT_BYTES:]
         return None

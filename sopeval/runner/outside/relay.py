@@ -96,7 +96,9 @@ class Relay(Model):
             await self._wait(min(SECONDS_TO_EXIT, self._timeout_s), lambda: self._calls_left < 0)
         episode.waited_s += episode.latency_s - latency_s
         if self._has_read_stdout and self._output and self._output.failure and not outcome.answer:
-            last_words = self._stderr.strip().rpartition("\n")[2][:300]
+            # An exception group's traceback, usual with MCP clients, ends in a line of dashes.
+            worded = (line for line in reversed(self._stderr.splitlines()) if any(map(str.isalpha, line)))
+            last_words = next(worded, "").strip(" |")[:300]
             error = f"The agent {self._output.failure}" + (f": {last_words}" if last_words else ".")
             return Outcome("error", error=error)
         return outcome
