@@ -9,6 +9,7 @@ file and one of `report`'s tables gets that table, in the columns that its heade
 import io
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stderr
@@ -56,6 +57,7 @@ class Study:
         self.files = {name: scratch / f"{name}.jsonl" for name in parts}
         for name, part in parts.items():
             self.files[name].write_text("".join(json.dumps(record) + "\n" for record in part))
+        shutil.copy(STUDY / "floors.jsonl", scratch)
         self.main, self.ten, self.prose = (sopeval.load_trials(path) for path in self.files.values())
 
     def majority(self, model: str, domain: str | None = None) -> Row:
@@ -68,20 +70,28 @@ class Study:
         }
 
     def headline(self) -> Lines:
-        yield ["Model", "Domains", "Tasks", "Majority baseline", *(f"`{mode}`" for mode in MAIN_MODES)]
+        yield ["", "Domains", "Tasks", *(f"`{mode}`" for mode in MAIN_MODES)]
         for model in (SMALL, LARGE):
             base = self.majority(model)
-            rates = [figure(self.main, "summary", "grounded_tsr", model=model, mode=m) for m in MAIN_MODES]
-            yield [
-                model,
-                str(base["domains"]),
-                str(base["tasks"]),
-                rate(base["right"], base["tasks"]),
-                *rates,
-            ]
+            for name, column in (model, "grounded_tsr"), ("Floor on those tasks", "floor_tsr"):
+                rates = [figure(self.main, "summary", column, model=model, mode=mode) for mode in MAIN_MODES]
+                yield [
+                    name,
+                    *(str(base[count]) if name == model else "" for count in ("domains", "tasks")),
+                    *rates,
+                ]
 
     def lifts(self) -> Lines:
-        yield ["Model", "Mode", "Lift over `prompt`", "p (Holm)", "Input tokens", "Time"]
+        yield [
+            "Model",
+            "Mode",
+            "Lift over `prompt`",
+            "p (Holm)",
+            "Across domains",
+            "Above the floor",
+            "Input tokens",
+            "Time",
+        ]
         for model in (SMALL, LARGE):
             for mode in MAIN_MODES[1:]:
                 where = {"model": model, "mode": mode}
@@ -91,7 +101,9 @@ class Study:
                 spend = [
                     figure(self.main, "cost", f"{n}_ratio", **where) for n in ("input_tokens", "latency_s")
                 ]
-                yield [model, f"`{mode}`", *lift, *spend]
+                across = figure(self.main, "pooling", "new_domains", **where)
+                above = figure(self.main, "floor", "above_floor", domain=POOLED, **where)
+                yield [model, f"`{mode}`", *lift, across, above, *spend]
 
     def measures(self) -> Lines:
         names = ("raw_tsr", "ungrounded_rate", "adherence", "strict_adherence")
@@ -107,6 +119,7 @@ class Study:
             "Majority, all tasks",
             "Tasks",
             "Majority",
+            "Floor",
             "Ceiling",
             *(f"`{m}`" for m in MAIN_MODES),
         ]
@@ -118,7 +131,9 @@ class Study:
                 f"{domain}{' (b)' if facts['shape'] == 'branching' else ''}",
                 show(facts["majority"] / facts["official_tasks"], "rate"),
                 str(base["tasks"]),
-                *shares,
+                shares[0],
+                figure(self.main, "cells", "floor_tsr", mode="prompt", **where),
+                shares[1],
                 *(figure(self.main, "cells", "grounded_tsr", mode=mode, **where) for mode in MAIN_MODES),
             ]
 
