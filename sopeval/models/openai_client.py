@@ -1,12 +1,11 @@
 """The client for any OpenAI-compatible endpoint, and for the providers that are one."""
 
+import asyncio
 import os
 from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import aiohttp
-import httpx2
-import openai
 from pydantic_core import to_json
 
 from sopeval.core.records import Usage
@@ -16,15 +15,15 @@ from sopeval.models.catalog import list_prices, listing
 from sopeval.models.chat_completions import Request, without
 from sopeval.models.cost import cost_of
 from sopeval.models.errors import RequestFailed, fatal_error
+from sopeval.models.http import HttpClient, NoReply
 from sopeval.models.providers import prefers_responses
 from sopeval.models.remote import RemoteModel, Response
 from sopeval.models.secrets import read_key
 from sopeval.models.wire import WIRES
+from sopeval.version import __version__
 
 _CHECK_SECONDS = 5
-_NO_REPLY = (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError)
-# The runner bounds the connections. Servers tend to close an idle one after five seconds.
-_POOL = httpx2.Limits(max_connections=0, keepalive_expiry=4)
+_ACCOUNT_HEADERS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 
 
 class EndpointModel(RemoteModel):
@@ -32,42 +31,30 @@ class EndpointModel(RemoteModel):
         variable = settings.api_key_env or default_variable
         key = read_key(variable, required=settings.api_key_env is not None)
         super().__init__(settings.model_copy(update={"api_key_env": variable}))
-        self._base = (settings.base_url or "").rstrip("/")
-        self._client = openai.AsyncOpenAI(
-            base_url=settings.base_url,
-            api_key=key or "none",
-            timeout=None,  # RemoteModel times the whole request, which a trickling reply cannot outlast
-            max_retries=0,
-            http_client=openai.DefaultAioHttpClient(limits=_POOL),
-        )
+        self._client = HttpClient(settings.base_url or "", _headers(key))
 
     async def start(self) -> None:
         try:
-            await self._client.get("/models", cast_to=httpx2.Response, options={"timeout": _CHECK_SECONDS})
-        except openai.APIStatusError:
-            return  # it is up, and many servers have no such route
-        except _NO_REPLY as error:
+            await asyncio.wait_for(self._client.request("GET", "models"), _CHECK_SECONDS)
+        except TimeoutError:
+            raise self._unreachable(NoReply(TimeoutError())) from None
+        except NoReply as failure:
             # A server that took the connection is up, however it then behaved.
-            if isinstance(_root(error), aiohttp.ServerDisconnectedError | ConnectionResetError):
-                return
-            failure = RequestFailed(None, str(_root(error)))
-            raise fatal_error(failure, self.settings, has_answered=False) or ModelUnusable(
-                f"Nothing answers at {self.settings.base_url} ({type(_root(error)).__name__}). "
-                "Start the server, or correct --base-url."
-            ) from None
+            if not isinstance(failure.cause, aiohttp.ServerDisconnectedError | ConnectionResetError):
+                raise self._unreachable(failure) from None
+        except RequestFailed:
+            return  # it is up, and many servers have no such route
+
+    def _unreachable(self, failure: NoReply) -> Exception:
+        return fatal_error(failure, self.settings, has_answered=False) or ModelUnusable(
+            f"Nothing answers at {self.settings.base_url} ({type(failure.cause).__name__}). "
+            "Start the server, or correct --base-url."
+        )
 
     async def send(self, request: Request) -> Response:
         api = request.get("api", "chat")
-        url = f"{self._base}/{WIRES[api].path}"  # whole, as the SDK would join it to the base each time
         body = to_json(WIRES[api].write_request(without(request, ["api"])))
-        try:
-            # `post` skips the SDK's parsing, which hides the odd replies that we need to see.
-            response = await self._client.post(url, content=body, cast_to=httpx2.Response)
-        except openai.APIStatusError as error:
-            raise RequestFailed(error.status_code, error.response.text, error.response.headers) from None
-        except _NO_REPLY as error:
-            raise RequestFailed(None, str(_root(error)) or "the connection failed") from None
-        return Response(response.content.decode("utf-8-sig", errors="replace"), api)
+        return Response(await self._client.request("POST", WIRES[api].path, body), api)
 
     async def close(self) -> None:
         await self._client.close()
@@ -81,12 +68,12 @@ class HostedModel(EndpointModel):
         super().__init__(endpoint, f"{provider.upper()}_API_KEY")
         self._name = name
         self.list_prices = list_prices(name)
-        region = (urlsplit(self._base).hostname or "").removesuffix(".api.openai.com")
+        region = (urlsplit(endpoint.base_url or "").hostname or "").removesuffix(".api.openai.com")
         self._uplift = listing(name).get(f"regional_processing_uplift_multiplier_{region}", 1)
         if self._api is None and prefers_responses(name):
             self._api = "responses"
         if provider == "openai" and (organization := os.environ.get("OPENAI_ORGANIZATION")):
-            self._client.organization = organization
+            self._client.headers["openai-organization"] = organization
 
     async def start(self) -> None:
         """Do nothing: a provider's passing failure is for the retries to ride out."""
@@ -97,7 +84,16 @@ class HostedModel(EndpointModel):
         return cost and cost * float(self._uplift)
 
 
-def _root(error: BaseException) -> BaseException:
-    while error.__cause__:
-        error = error.__cause__
-    return error
+def _headers(key: str | None) -> dict[str, str]:
+    """Return each request's headers, with those that OpenAI's own library takes from the environment."""
+    headers = {
+        "authorization": f"Bearer {key or 'none'}",
+        "accept": "application/json",
+        "content-type": "application/json",
+        "user-agent": f"sopeval/{__version__}",
+    }
+    for name, variable in _ACCOUNT_HEADERS.items():
+        if value := os.environ.get(variable, "").strip():
+            headers[name] = value
+    custom = (line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    return headers | {name.strip().lower(): value.strip() for name, colon, value in custom if colon}
