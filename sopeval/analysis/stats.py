@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 import numpy as np
+import scipy  # it loads `special` at first use
 from numpy.typing import NDArray
-from scipy import special
 
 Floats = NDArray[np.float64]
 Interval = tuple[float, float]
@@ -60,7 +60,7 @@ def agreeing_interval(lift: float, interval: Interval, p_value: float) -> Interv
         return min(low, 0.0), max(high, 0.0)
     if not low <= 0 <= high:
         return interval
-    bound = lift * (1 + Z / float(special.ndtri(p_value / 2)))
+    bound = lift * (1 + Z / float(scipy.special.ndtri(p_value / 2)))
     return (bound, high) if lift > 0 else (low, bound)
 
 
@@ -68,7 +68,8 @@ def new_domain_interval(lifts: Sequence[float]) -> Interval | None:
     """Return a t interval for the mean lift over similar domains, or None unless the lifts vary."""
     if len(lifts) < 2 or np.ptp(lifts) < _ROUNDING:
         return None
-    margin = float(special.stdtrit(len(lifts) - 1, 1 - ALPHA / 2)) * stdev(lifts) / math.sqrt(len(lifts))
+    t = float(scipy.special.stdtrit(len(lifts) - 1, 1 - ALPHA / 2))
+    margin = t * stdev(lifts) / math.sqrt(len(lifts))
     return max(-1.0, fmean(lifts) - margin), min(1.0, fmean(lifts) + margin)
 
 
@@ -88,7 +89,7 @@ def paired_p_value(differences: Floats) -> float:
         return 1.0
     if len(sizes) == 1:
         rarer = min((moved > 0).sum(), (moved < 0).sum())
-        return min(1.0, 2 * float(special.bdtr(rarer, len(moved), 0.5)))
+        return min(1.0, 2 * float(scipy.special.bdtr(rarer, len(moved), 0.5)))
     if math.prod((counts + 1).tolist()) <= _MOST_ENUMERATED:
         sums, chances = np.zeros(1), np.ones(1)
         for size, count in zip(sizes, counts, strict=True):
@@ -107,8 +108,8 @@ def paired_p_value(differences: Floats) -> float:
 def _binomial(n: int, chance: float) -> Floats:
     """Return the probabilities of 0 to n successes."""
     k = np.arange(n + 1)
-    ways = special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
-    return np.asarray(np.exp(ways + special.xlogy(k, chance) + special.xlog1py(n - k, -chance)))
+    ways = scipy.special.gammaln(n + 1) - scipy.special.gammaln(k + 1) - scipy.special.gammaln(n - k + 1)
+    return np.asarray(np.exp(ways + scipy.special.xlogy(k, chance) + scipy.special.xlog1py(n - k, -chance)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -144,7 +145,7 @@ def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
     """Return the tasks that give McNemar's exact test 80% power, if `discordance` of them differ."""
     lift = abs(lift)
     discordance = min(1.0, max(discordance, lift))
-    z_test, z_power = special.ndtri([1 - alpha / 2, POWER])
+    z_test, z_power = scipy.special.ndtri([1 - alpha / 2, POWER])
     # The normal approximation is a little short, so the search starts from it.
     n: int = math.ceil(
         (z_test * math.sqrt(discordance) + z_power * math.sqrt(discordance - lift**2)) ** 2 / lift**2
@@ -162,4 +163,4 @@ def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
 
 
 def _at_most(k: NDArray[np.intp], n: NDArray[np.intp], chance: float) -> Floats:
-    return np.where(k < 0, 0.0, special.bdtr(np.clip(k, 0, n), n, chance))
+    return np.where(k < 0, 0.0, scipy.special.bdtr(np.clip(k, 0, n), n, chance))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
-from scipy.special import comb
+import scipy
 
 from sopeval.analysis.caveats import by_construction
 from sopeval.analysis.compare import AGREED, TESTED, TESTED_LIFT, Contrast, Pairs, apply_holm, compare, models
@@ -275,7 +275,7 @@ def _passes(sample: TrialGroup, outcome: str, k: int, size: int) -> Floats:
     won = sample.task_sums(sample[outcome], size)
     defined = (counts >= k) & ~np.isnan(won)
     chances = np.full(size, np.nan)
-    chances[defined] = comb(won[defined], k) / comb(counts[defined], k)
+    chances[defined] = scipy.special.comb(won[defined], k) / scipy.special.comb(counts[defined], k)
     return chances
 
 
