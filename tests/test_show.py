@@ -49,7 +49,7 @@ def test_a_faithful_trial_has_its_calls_at_the_step_that_asks_for_them(cli, mode
     step_2 = re.split(r"(?m)^Step \d ", shown.out)[2]
     assert len(re.findall(r"(?m)^\+ calculate_\w+  \[as expected\]", step_2)) == 4
     assert "> handling_score: " in step_2
-    assert ("Step 2 of 4" in step_2) == (mode not in ("prompt", "prompt-meta"))
+    assert ("Step 2 of 4" in step_2) == (mode not in ("prompt", "prompt-meta", "skill"))
     assert not re.search(r"(?m)^[x?] ", shown.out)
     assert all(len(line) <= 80 for line in shown.out.splitlines())
 
@@ -93,6 +93,7 @@ def test_a_trial_of_another_harness_shows_its_calls_against_those_expected(cli):
         "? x  [not expected for this task]",
         "? a  [called again]",
         "x b  [never called]",
+        "+ Answer  [correct]",
     ]
 
 
@@ -184,6 +185,7 @@ def test_each_context_stands_at_its_step_and_a_cut_off_call_is_not_taken_as_made
 def test_a_step_that_is_visited_twice_has_each_call_and_report_set_against_its_own_visit():
     visits = [step(1, made("poll")) | {"outputs": {"done": done}} for done in (False, True)]
     reports = [{"step": 1, "instruction": "Poll.", "step_output": '{"done": false}'}] * 2
+    reports = [each | {"tool_calls": ["poll"] * count} for each, count in zip(reports, (1, 2), strict=True)]
     record = {"expected_steps": visits, "steps": reports, "tool_calls": [made("poll") | {"step": 1}] * 3}
     notes = [note for *_, note in laid_out(record) if note]
     assert notes == ["as expected", "as expected", "called again", "expected done = true"]

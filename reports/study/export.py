@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import sopeval
+from sopeval.analysis.schema import to_trial
+from sopeval.analysis.shareable import Numbering, withhold
 from sopeval.analysis.trials import Trials
-from sopeval.core.records import ToolCall, result_hash
 from sopeval.core.values import canonical
 from sopeval.domain.loader import load_domains
 from sopeval.domain.tasks import Selection, load_tasks
-from sopeval.sop.conformance import wrong_arguments
 
 HERE = Path(__file__).parent
 KEPT = """
     format model domain task_id mode repeat status correct expected_tools usage latency_s verified winnable
-    turns longest_reply_tokens max_tokens oddities
+    turns longest_reply_tokens max_tokens oddities tool_calls expected_steps withheld
 """
 CELL = ("model", "domain", "mode")
 HASHES = ("sop_hash", "tools_hash")
@@ -34,27 +34,9 @@ Record = dict[str, Any]
 
 
 def score(record: Record) -> Record:
-    """Reduce a record to its scores. Arguments become the number of the expected call they match."""
-    steps = record["expected_steps"]
-    due = [ToolCall(**call) for step in steps for call in step["tool_calls"]]
-
-    def bare(call: Record) -> Record:
-        made = ToolCall(**call)
-        alike = (
-            n for n, each in enumerate(due, 1) if each.name == made.name and not wrong_arguments(made, each)
-        )
-        outcome = (
-            {"result_hash": call["result_hash"]} if call["ok"] else {"error": result_hash(call["error"])}
-        )
-        return {"name": call["name"], "arguments": {"as": next(alike, 0)}, "ok": call["ok"]} | outcome
-
-    return {name: record[name] for name in KEPT.split()} | {
-        "tool_calls": [bare(call) for call in record["tool_calls"]],
-        "expected_steps": [
-            {"step": step["step"], "tool_calls": [bare(call) for call in step["tool_calls"]]}
-            for step in steps
-        ],
-    }
+    """Reduce a record to its scores, as `report --shareable` does, less the numbers of its answers."""
+    shared = withhold(to_trial(record, record["task_id"]), Numbering())
+    return {name: shared[name] for name in KEPT.split()}
 
 
 def baselines(domain: str, drawn: set[str]) -> Record:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from sopeval.analysis import compare as paired
+from sopeval.analysis.diagnose.attribution import CAUSE_WORDS
 from sopeval.analysis.diagnose.diagnose import diagnose, recorded_sops
-from sopeval.analysis.diagnose.first_deviation import CAUSE_WORDS
 from sopeval.analysis.load import Source, load_trials
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.run_changes import run_changes

@@ -143,7 +143,7 @@ class _Reading:
                 changed[key] = None if scores is None else trial.correct != was
             replaced += key in rows and rows[key][_STATUS] != "error"
             derived = (derive(trial) for derive in self.derived.values())
-            scripts = floors.get((trial.domain, trial.task_id, trial.mode))
+            scripts = floors.get((trial.domain, trial.task_id, trial.mode), trial.floors or None)
             rows[key] = (*row_of(trial), source, line, scripts, *derived)
         self.rows += rows.values()
         self.experiments += experiments.values()
@@ -164,7 +164,9 @@ class _Reading:
 
 def _frame(rows: list[Values], more: list[str]) -> pd.DataFrame:
     """Move `rows` into a DataFrame, a column at a time: pandas would first copy them all."""
-    kinds = dict.fromkeys(NUMBERS, "float64") | dict.fromkeys(["correct", "scripted", "verified"], "bool")
+    kinds = dict.fromkeys(NUMBERS, "float64") | dict.fromkeys(
+        ["correct", "scripted", "verified", "regulated"], "bool"
+    )
     kinds["transcript_at"] = "Int64"
     if any(row[_CORRECT] is None for row in rows):
         kinds["correct"] = "boolean"
@@ -185,7 +187,9 @@ def _regulated(frame: pd.DataFrame, manifests: Mapping[Path, Manifest]) -> pd.Da
     declared = [
         name for each in manifests.values() for name, entry in each.domains.items() if entry.regulated
     ]
-    return frame.assign(regulated=frame["domain"].isin({*declared, *frame.loc[shown, "domain"]}))
+    return frame.assign(
+        regulated=frame["domain"].isin({*declared, *frame.loc[shown | frame["regulated"], "domain"]})
+    )
 
 
 def _manifests(files: list[Path], warnings: list[str]) -> dict[Path, Manifest]:

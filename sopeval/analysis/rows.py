@@ -16,7 +16,8 @@ NUMBERS = [
 COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
     "scripted", "verified", "winnable", "transcript_at", "label", "decided_by", "breach", "violations",
-    "refusals", "final_refusal", "state_ok", "twin_of", "skipped_tools", *NUMBERS,
+    "refusals", "final_refusal", "state_ok", "twin_of", "skipped_tools", "regulated",
+    *NUMBERS,
 ]  # fmt: skip
 # Why a trial lacks the right answer, in the order in which the causes are looked for.
 CAUSES: dict[str, str] = {
@@ -27,7 +28,7 @@ CAUSES: dict[str, str] = {
     "unknown": "unknown",
 }
 _UNPARSED = ("unparsed_tool_call", "malformed_arguments", "malformed_call")
-_ENDED_BY_REFUSAL = re.compile(r"Refused \d+ times in a row\. The last reason: (.*)", re.DOTALL)
+ENDED_BY_REFUSAL = re.compile(r"Refused \d+ times in a row\. The last reason: (.*)", re.DOTALL)
 
 
 @lru_cache(maxsize=65536)
@@ -52,7 +53,7 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         branch = _shared(tuple(call.name for step in trial.expected_steps for call in step.tool_calls))
     results_known = all("ok" in call.model_fields_set for call in calls)
     answer = [(name, canonical(value)) for name, value in sorted(trial.expected.items())]
-    ended = _ENDED_BY_REFUSAL.match(trial.error or "")
+    ended = ENDED_BY_REFUSAL.match(trial.error or "")
     return (
         *trial.key,
         trial.status,
@@ -75,6 +76,7 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         trial.state_ok,
         trial.twin_of,
         skipped_tools(tools, path),
+        trial.regulated,
         coverage(tools, path),
         None if trial.expected_steps is None else miss is None,
         usage.input_tokens,

@@ -72,7 +72,7 @@ class Rescorer:
         """Return the new `answer`, `correct` and `status`, or None if the record cannot be scored."""
         if trial.correct is None or trial.status not in ("ok", "no_answer"):
             return {}
-        if not has_answers(trial):
+        if trial.withheld or not has_answers(trial):
             return None
         answer, expected = trial.answer, trial.expected
         # A verifying mode may have turned down the answer that a transcript ends with.

@@ -108,6 +108,8 @@ class DeliveredStep(BaseModel):
     step_output: str | None = None
     refusals: list[str] = []
     """The reason for each report, call or answer that a verifying server turned down in this step."""
+    items: dict[str, Json] = Field(default={}, exclude_if=operator.not_)
+    """The item of each for-each that it was released for, by name."""
 
 
 class ExpectedStep(BaseModel, frozen=True):
@@ -116,6 +118,8 @@ class ExpectedStep(BaseModel, frozen=True):
     step: int
     tool_calls: list[ToolCall]
     outputs: dict[str, Json] = {}
+    items: dict[str, Json] = Field(default={}, exclude_if=operator.not_)
+    """The item of each for-each that the step is in, by name."""
 
 
 class Trajectory(BaseModel, frozen=True):
@@ -143,6 +147,24 @@ class ScoredTurn(BaseModel, frozen=True):
     """The request's input and output together."""
     logprob: float | None
     """The mean log-probability of the reply's tokens."""
+
+
+class FloorTrial(BaseModel, frozen=True):
+    """One line of `floors.jsonl`: how a script that applies no rule fared on one task under one mode."""
+
+    domain: str
+    task_id: str
+    mode: str
+    script: str
+    correct: bool | None
+    pa_coverage: float | None
+    compliant: bool | None = None
+    twin_of: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        """Where one stands twice, the last line counts."""
+        return self.domain, self.task_id, self.mode, self.script
 
 
 class Trial(BaseModel):
@@ -206,30 +228,17 @@ class Trial(BaseModel):
     answer_types: dict[str, str] | None = None
     """How each answer field is compared."""
     transcript_at: int | None = None
+    withheld: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether numbers stand in place of its arguments, results and answers, as in a shareable file."""
+    regulated: bool = Field(default=False, exclude_if=operator.not_)
+    floors: dict[str, FloorTrial] = Field(default={}, exclude_if=operator.not_)
+    """With `regulated`, what a run folder holds beside the trial. Only a shareable file has them."""
     inputs: dict[str, Json] | None = Field(default=None, exclude=True)
     """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""
 
     @property
     def key(self) -> TrialKey:
         return TrialKey(self.model, self.domain, self.task_id, self.mode, self.repeat)
-
-
-class FloorTrial(BaseModel, frozen=True):
-    """One line of `floors.jsonl`: how a script that applies no rule fared on one task under one mode."""
-
-    domain: str
-    task_id: str
-    mode: str
-    script: str
-    correct: bool | None
-    pa_coverage: float | None
-    compliant: bool | None = None
-    twin_of: str | None = None
-
-    @property
-    def key(self) -> tuple[str, str, str, str]:
-        """Where one stands twice, the last line counts."""
-        return self.domain, self.task_id, self.mode, self.script
 
 
 class Transcript(BaseModel):

@@ -117,7 +117,9 @@ def _recorded(path: Sequence[Visit], from_row: set[tuple[int, str]]) -> Iterator
             is_guided |= (visit.step.number, name) in from_row
             if not (is_guided and name in answers):
                 outputs[name] = value
-        yield ExpectedStep(step=visit.step.number, tool_calls=list(visit.calls), outputs=outputs)
+        yield ExpectedStep(
+            step=visit.step.number, tool_calls=list(visit.calls), outputs=outputs, items=dict(visit.items)
+        )
 
 
 class _RealTools(Oracle):

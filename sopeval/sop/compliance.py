@@ -77,11 +77,17 @@ def assess(
     violations = sorted(found, key=lambda violation: violation.call)
     if breach := "violation" if violations else match.breach:
         return Compliance(False, breach, violations)
-    if steps is None:  # without the path, the order and number of writes are unknown
-        is_known = expected.tools is not None and not set(expected.tools) & set(writes)
-    else:
-        is_known = expected.tools is not None
-    return Compliance(True if is_known or (sop.rules and not sop.names_tools) else None, None, [])
+    return Compliance(can_judge(sop, expected, writes) or None, None, [])
+
+
+def can_judge(sop: Sop, expected: Expectation, writes: Collection[str]) -> bool:
+    """True if enough is known of a task's path to call a trial compliant."""
+    if sop.rules and not sop.names_tools:
+        return True
+    # Without the steps, the order and number of writes are unknown.
+    return expected.tools is not None and (
+        expected.steps is not None or set(expected.tools).isdisjoint(writes)
+    )
 
 
 def _facts_by_visit(sop: Sop, trajectory: Trajectory, steps: Sequence[ExpectedStep]) -> Sequence[Values]:

@@ -105,6 +105,31 @@ class Conformance:
         tried = [(mark.due.call.name, mark.due.call.arguments) for mark in self.marks if mark.due]
         return [due for due in self.due if (due.call.name, due.call.arguments) not in tried]
 
+    @property
+    def never_repeated(self) -> list[DueCall]:
+        """`never_called` for a path with loops, where a call is needed as often as it stands."""
+        tried = {id(mark.due) for mark in self.marks}
+        return [due for due in self.due if id(due) not in tried]
+
+    @cached_property
+    def places(self) -> list[int | None]:
+        """For each expected call, the place of the first call that fulfils it and no earlier one."""
+        free, places = dict(enumerate(self.calls)), []
+        for _, due in self.due:
+            place = next((i for i, call in free.items() if fulfils(call, due) and not call.refused), None)
+            free.pop(-1 if place is None else place, None)
+            places.append(place)
+        return places
+
+    def why_short(self, due: DueCall) -> Miss:
+        """Return why an expected call has no call in `places`."""
+        taken = set(self.places)
+        tries = [c for place, c in enumerate(self.calls) if c.name == due.call.name and place not in taken]
+        tries = [call for call in tries if not any(fulfils(call, other.call) for other in self.due)]
+        if not tries:
+            return "skipped_tool"
+        return "wrong_argument" if all(wrong_arguments(call, due.call) for call in tries) else "failed_call"
+
     def why_unmet(self, expected: ToolCall) -> Miss:
         alike = (call for step in self.path for call in step.tool_calls if call.name == expected.name)
         others = [other for other in alike if vars(other) != vars(expected)]

@@ -30,6 +30,7 @@ class Visit:
     outputs: Mapping[str, Json]
     """Those that are known."""
     calls: Sequence[ToolCall] = ()
+    items: Mapping[str, Json] = field(default_factory=dict)
 
 
 class Item(NamedTuple):
@@ -64,6 +65,11 @@ class Progress:
         """Equal for two states from which the same steps lie ahead, given the same values."""
         places = [(item.loop.first, None if item.values is UNKNOWN else item.place) for item in self.items]
         return self.step and self.step.number, tuple(places), frozenset(self.repeats.items())
+
+    @property
+    def named_items(self) -> dict[str, Json]:
+        """The known item of each for-each that the due step is in, by name."""
+        return {loop.item: values[at] for loop, at, values in self.items if not isinstance(values, Unknown)}
 
     def facts_with(self, sop: Sop, outputs: Mapping[str, Json], calls: Sequence[ToolCall] = ()) -> Values:
         """Return the facts after the due step's calls and outputs. An output not given is UNKNOWN."""
@@ -141,9 +147,8 @@ def take_exit(
     given = [(output.name, facts[normalize_name(output.name)]) for output in step.outputs if output.is_answer]
     stated = branch.finish_with if branch else ()
     answer = {**progress.answer, **{sop.answer_name(name): value for name, value in (*given, *stated)}}
-    visit = Visit(
-        step, branch, {name: value for name, value in outputs.items() if value is not UNKNOWN}, calls
-    )
+    known = {name: value for name, value in outputs.items() if value is not UNKNOWN}
+    visit = Visit(step, branch, known, calls, progress.named_items)
     state = Progress(None, facts, answer, (*progress.path, visit), progress.items, progress.repeats)
     if branch is None or branch.next_item:
         return _go_on(sop, state, state.items[-1].loop.last if branch and state.items else step.number)

@@ -118,7 +118,7 @@ def _filled(visit: Visit, trial: Trial, results: Mapping[str, Json]) -> Visit:
 
 def _fetched(visit: Visit, results: Mapping[str, Json]) -> dict[Variable, Json]:
     """Return the fields of the step's tool results, less any answer, which would explain every wrong one."""
-    tools = (use.name for use in visit.step.tools if use.name in results)
+    tools = (name for use in visit.step.tools for name in use.names if name in results)
     fields = [field for tool in tools for field in islice(_leaves(tool, results[tool]), _MOST_FIELDS)]
     fields += [(f"the success of {call.name}", call.ok) for call in visit.calls]
     answers = {normalize_name(output.name) for output in visit.step.outputs if output.is_answer}

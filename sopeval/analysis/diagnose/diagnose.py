@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from sopeval.analysis.diagnose.attribution import Attribution, Fault
 from sopeval.analysis.diagnose.blame_search import locate
 from sopeval.analysis.diagnose.cases import in_words, make_case
-from sopeval.analysis.diagnose.first_deviation import Attribution, Fault, first_deviation
+from sopeval.analysis.diagnose.first_deviation import first_deviation
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.trials import Trials
 from sopeval.core.records import Trial, TrialKey
@@ -41,6 +42,7 @@ class CauseLoss:
     points: float
     evidence: list[str]
     examples: list[Example]
+    rule: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,13 @@ def diagnose(
 ) -> list[Diagnosis]:
     """Diagnose some rows of `trials.frame`, all from one run. No other row is read."""
     counted = scored(rows, threshold)
-    passed = (counted["grounded"].fillna(counted["raw"]).fillna(counted["compliant"]) != 0).to_dict()
+    by_compliance = counted["regulated"] & counted["compliant"].notna()
+    followed = (counted["compliant"] == 1).where(by_compliance, counted["adherent"] != 0)
+    passed = ((counted["raw"] != 0) & followed).to_dict()
     path = Path(rows["source"].iloc[0])
     by_domain = {
-        str(domain): DomainDiagnosis(sops.get(domain), path.parent) for domain in rows["domain"].unique()
+        domain: DomainDiagnosis(sops.get(domain), path.parent, regulated)
+        for domain, regulated in dict(zip(rows["domain"], rows["regulated"], strict=True)).items()
     }
     for label, trial in trials.typed(counted):
         by_domain[trial.domain].add(trial, passed[label])
@@ -98,7 +103,7 @@ def diagnose(
         found.append(
             Diagnosis(
                 domain=domain,
-                metric="grounded_tsr" if own["adherent"].notna().all() else "raw_tsr",
+                metric=_metric(own),
                 trials=len(own),
                 errors=int((rows["domain"] == domain).sum()) - len(own),
                 failed=len(failures),
@@ -109,12 +114,21 @@ def diagnose(
     return found
 
 
+def _metric(counted: pd.DataFrame) -> str:
+    """Return the name of the score that one domain's failed trials are the rest of."""
+    is_known = counted["compliant"].notna()
+    if counted["regulated"].any() and (is_known.any() or counted["raw"].isna().any()):
+        return "compliant_tsr" if is_known.all() else "known_failures"
+    return "grounded_tsr" if counted["adherent"].notna().all() else "raw_tsr"
+
+
 @dataclass
 class DomainDiagnosis:
     """One domain's trials. Of those that can only be explained together, one for each task is kept."""
 
     sop: Sop | None
     folder: Path
+    regulated: bool = False
     _seen: list[Failure] = field(default_factory=list)
     _winnable: dict[str, Trial] = field(default_factory=dict)
     _passed: dict[str, Trial] = field(default_factory=dict)
@@ -129,8 +143,8 @@ class DomainDiagnosis:
                 self._passed.setdefault(task, trial)
             return
         # A task that the SOP itself loses is not the model's to win, whatever the model did.
-        is_doomed = trial.winnable is False and not trial.correct
-        if not is_doomed and (blame := first_deviation(self.sop, trial)):
+        is_doomed = trial.winnable is False and trial.correct is False
+        if not is_doomed and (blame := first_deviation(self.sop, trial, regulated=self.regulated)):
             self._seen.append((trial.key, blame))
             return
         alike = task if is_doomed else (task, canonical(trial.answer or {}))
@@ -186,7 +200,7 @@ def _fuller(kept: Trial | None, new: Trial) -> Trial:
 
 
 def _wrong_answer(trial: Trial) -> str:
-    if not trial.expected:
+    if trial.withheld or not trial.expected:
         return "its answer was wrong"
     return f"it answered {in_words(trial.answer)}, and the label is {in_words(trial.expected)}"
 
@@ -212,6 +226,7 @@ class Tally:
             points=len(failures) / self.trials,
             evidence=list(dict.fromkeys(blame.evidence for _, blame in failures if blame.evidence)),
             examples=[self._example(*failure) for failure in varied[: self.examples]],
+            rule=failures[0][1].rule,
         )
 
     def _example(self, key: TrialKey, blame: Attribution) -> Example:
@@ -229,9 +244,9 @@ class Tally:
 
 def ranked(failures: list[Failure], sop: Sop | None, tally: Tally) -> list[StepLoss]:
     """Return the loss at each step, the costliest first."""
-    groups: dict[int | None, dict[tuple[Fault, str], list[Failure]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[int | None, dict[object, list[Failure]]] = defaultdict(lambda: defaultdict(list))
     for key, blame in failures:
-        groups[blame.step][blame.fault, blame.cause].append((key, blame))
+        groups[blame.step][blame.fault, blame.cause, blame.rule].append((key, blame))
     titles = {step.number: step.title for step in (sop.steps if sop else ())}
     steps = []
     for step, by_cause in groups.items():

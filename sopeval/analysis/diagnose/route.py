@@ -42,7 +42,7 @@ def fitted_route(sop: Sop, trial: Trial) -> list[Edge]:
         for name, given in answer.items():
             for value in stated_values(branch, name):
                 score += _ANSWER_STATED if values_equal(value, given) else _ANSWER_DIFFERS
-        own = sum(1 if tool in called else not_called for tool in step.required_tools)
+        own = sum(1 if called & set(use.names) else not_called for use in step.tools if not use.optional)
         for output in step.outputs:
             if output.is_answer and (name := normalize_name(output.name)) in answer:
                 own += 0 if allows(output, answer[name]) else _ANSWER_DIFFERS

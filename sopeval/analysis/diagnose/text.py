@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from sopeval.analysis.diagnose.attribution import CAUSE_WORDS
 from sopeval.analysis.diagnose.diagnose import Diagnosis, StepLoss
-from sopeval.analysis.diagnose.first_deviation import CAUSE_WORDS
 from sopeval.analysis.report.text import wrap
 from sopeval.core.errors import printable
 
@@ -11,6 +11,8 @@ _FAULTS = {"model": "the model", "sop": "the SOP, or the labels", "tools": "the 
 _METRICS = {
     "grounded_tsr": "grounded TSR",
     "raw_tsr": "TSR (raw where a task's expected tools are unknown)",
+    "compliant_tsr": "compliant TSR",
+    "known_failures": "compliant TSR or more (some trials' compliance is unknown)",
 }
 
 
@@ -39,6 +41,8 @@ def _domain(diagnosis: Diagnosis, width: int) -> Iterator[str]:
             yield from _wrapped(
                 f"Fault: {_FAULTS[cause.fault]}; {CAUSE_WORDS[cause.cause]}; {count}", 3, width
             )
+            if cause.rule:
+                yield from _wrapped(f"Rule: {cause.rule}", 5, width)
             for evidence in cause.evidence:
                 yield from _wrapped(evidence, 5, width)
             for example in cause.examples:

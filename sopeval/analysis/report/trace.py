@@ -1,36 +1,44 @@
-"""Lay a trial out as it happened, with a section for each step, beside what was expected of it.
+"""Lay a trial out as it happened, with a section for each visit to a step, beside what was expected of it.
 
 The terminal and the HTML report both show this. Rows of `serve` and of other harnesses lack many fields.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
 from sopeval.analysis.report.cells import show
+from sopeval.analysis.report.trace_layout import ENDING, OPENING, Layout
 from sopeval.analysis.tables.base import Unit
 from sopeval.core.answers import is_correct, pick_fields
 from sopeval.core.records import (
     HARNESS_TOOLS,
+    LOAD_SKILL,
     REPORT_STEP,
     RUN_SOP,
     SUBMIT_ANSWER,
-    DeliveredStep,
     ExpectedStep,
     Message,
     ToolCall,
     Trial,
+    Violation,
 )
 from sopeval.core.store.reader import calls_and_replies
 from sopeval.core.values import Json, structure, to_text, values_equal
-from sopeval.sop.conformance import CallMark, Conformance
+from sopeval.sop.conformance import MISSES, CallMark, Conformance
 
 Kind = Literal["system", "user", "model", "instruction", "call", "report", "answer", "missing", "outputs"]
 Mark = Literal["", "good", "odd", "bad"]
 
-OPENING, ENDING = 0, 1_000_000  # the sections around the steps
+WITHHELD = "(withheld)"
+_BREACHES: dict[str | None, str] = {
+    **{str(miss): words for miss, words in MISSES.items()},
+    "violation": "broke a rule",
+    "final_state": "wrong final state",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,44 +51,67 @@ class Event:
     note: str = ""
     """Why it has its mark."""
     step: int | None = None
-    """The step that it belongs to, where that is known."""
+    """The place of the section that it belongs to, where that is known."""
 
 
 @dataclass(frozen=True, slots=True)
 class Section:
     step: int
+    """Its place, by which sections are ordered. Outside loops, that is the step's number."""
     title: str
     events: list[Event]
 
 
 def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Section]:
     """Return what happened, in order, with each call never made at the step that asked for it."""
-    path = list(trial.expected_steps or ())
+    layout, path = Layout(trial), list(trial.expected_steps or ())
     named = {call.name for done in path for call in done.tool_calls}
     others = [ToolCall(name=name) for name in trial.expected_tools or () if name not in named]
-    path.append(ExpectedStep(step=OPENING, tool_calls=others))
-    conformance = Conformance(path, trial.tool_calls)
-    calls = [_marked(trial, path, *pair) for pair in zip(trial.tool_calls, conformance.marks, strict=True)]
+    conformance = Conformance([*path, ExpectedStep(step=OPENING, tool_calls=others)], trial.tool_calls)
+    calls = list(_calls(trial, conformance, layout))
     happened = (
-        _from_messages(conversations, calls, trial.steps) if conversations else _from_record(trial, calls)
+        _from_messages(conversations, calls, layout) if conversations else _from_record(trial, calls, layout)
     )
-    events = list(_in_steps(list(_with_reports_marked(happened, path if _has_sop_numbers(trial) else []))))
-    for visit, call in conformance.never_called:
-        step = _valid_step(path[visit].step)
-        events.append(Event("missing", call.name, _as_lines(call.arguments), "", "bad", "never called", step))
-    for done in (done for done in path if done.outputs):
-        step = _valid_step(done.step)
-        events.append(Event("outputs", "Following the SOP gives", _as_lines(done.outputs), step=step))
-    events += _ending(trial)
+    gives = {place: done.outputs for place, done in zip(layout.expected, path, strict=True) if done.outputs}
+    events = list(
+        _in_steps(list(_with_reports_marked(happened, gives if layout.has_sop_numbers else {})), layout)
+    )
+    places = [*layout.expected, None]
+    for visit, call in conformance.never_repeated if layout.has_loops else conformance.never_called:
+        body = _shown(trial, call.arguments)
+        events.append(Event("missing", call.name, body, "", "bad", "never called", places[visit]))
+    for place, done in zip(layout.expected, path, strict=True):
+        if done.outputs:
+            events.append(Event("outputs", "Following the SOP gives", _as_lines(done.outputs), step=place))
+    events += (*_answer(trial), *_ending(trial))
     events.sort(key=_step)
     stepped = any(OPENING < _step(event) < ENDING for event in events)
-    titles = {OPENING: "Start" if stepped else "What happened", ENDING: "Answer"}
+    titles = {
+        OPENING: "Start" if stepped else "What happened",
+        ENDING: "End" if trial.correct is None else "Answer",
+    }
     return [
-        Section(step, titles.get(step, f"Step {step}"), list(group)) for step, group in groupby(events, _step)
+        Section(place, titles.get(place) or layout.title(place), list(group))
+        for place, group in groupby(events, _step)
     ]
 
 
+def compliance(trial: Trial) -> str:
+    """Return whether the trial is compliant and why not, or nothing where that is unknown."""
+    found = trial.violations or []
+    if trial.compliant is not False and not found:
+        return "compliant" if trial.compliant else ""
+    counts = f"violations: {len(found)}, prevented: {sum(each.prevented for each in found)}"
+    why = f"{_BREACHES['violation']} ({counts})" if found else _BREACHES.get(trial.breach)
+    return f"not compliant: {why}" if why else "not compliant"
+
+
 def facts(trial: Trial) -> list[str]:
+    """Return the lines of a trial's header."""
+    return list(filter(None, [compliance(trial), *particulars(trial)]))
+
+
+def particulars(trial: Trial) -> list[str]:
     """Return what the trial took, and what was odd about it. An unknown figure is left out."""
     figures: list[tuple[Json, Unit, str]] = [
         (trial.turns or None, "count", "turns: {}"),
@@ -93,6 +124,8 @@ def facts(trial: Trial) -> list[str]:
         "reminded to answer": trial.reminded,
         "a faithful executor gets this task wrong": trial.winnable is False,
         "a scripted executor, not a model": trial.scripted,
+        "did not load this SOP's skill": trial.right_skill is False,
+        "arguments, results, answers and messages are withheld": trial.withheld,
     }
     return [
         *(
@@ -105,50 +138,81 @@ def facts(trial: Trial) -> list[str]:
     ]
 
 
-def _marked(trial: Trial, path: Sequence[ExpectedStep], call: ToolCall, verdict: CallMark) -> Event:
-    """Return a recorded call's event, with its mark put in words."""
+def _calls(trial: Trial, conformance: Conformance, layout: Layout) -> Iterator[Event]:
+    """Yield the marked event of each recorded call."""
+    is_known = trial.expected_tools is not None or bool(conformance.due)
+    broken: dict[int, list[Violation]] = defaultdict(list)
+    for violation in trial.violations or ():
+        broken[violation.call].append(violation)
+    marks = conformance.marks
+    visits = [m.due.visit if m.due and m.due.visit < len(layout.expected) else None for m in marks]
+    for index, (call, place) in enumerate(zip(trial.tool_calls, layout.call_places(visits), strict=True)):
+        text = call.error or "" if call.result is None else call.result
+        body, result = _shown(trial, call.arguments), _shown(trial, _object(text) or text)
+        event = Event("call", call.name, body, result, *_mark(trial, call, marks[index], is_known), place)
+        event = _with_violations(event, call, broken[index])
+        due = None if (visit := visits[index]) is None else layout.expected[visit]
+        is_extra = layout.has_loops and marks[index].kind == "repeated"  # and so of no one visit
+        is_astray = layout.has_sop_numbers and place and place != due and not is_extra
+        yield _misplaced(event, layout.title(due)) if is_astray and due else event
+
+
+def _mark(trial: Trial, call: ToolCall, verdict: CallMark, is_known: bool) -> tuple[Mark, str]:
+    """Return how a call stands to the expected path, and that in words."""
     mark: Mark = "bad"
     note = ""
     if verdict.due is None:
-        is_known = trial.expected_tools is not None or any(done.tool_calls for done in path)
         mark, note = ("odd", "not expected for this task") if is_known else ("", "")
     elif verdict.wrong:
-        note = _expected({name: verdict.due.call.arguments[name] for name in verdict.wrong})
+        due = {name: verdict.due.call.arguments[name] for name in verdict.wrong}
+        note = MISSES["wrong_argument"] if trial.withheld else _expected(due)
     elif verdict.kind == "repeated":
         mark, note = "odd", "called again"
     elif verdict.kind == "met":
         mark, note = "good", "as expected" if call.ok else "fails, as expected"
     if not call.ok and mark != "good":
-        mark, note = "bad", f"failed; {note}".removesuffix("; ")
-    if call.fault:
-        note = f"{note}; injected fault: {call.fault}"
-    due = _valid_step(path[verdict.due.visit].step) if verdict.due else None
-    # Where no server said which step was open, a call is placed at the step that asks for it.
-    step = _valid_step(call.step) if trial.steps else due
-    text = call.error or "" if call.result is None else call.result
-    event = Event(
-        "call", call.name, _as_lines(call.arguments), _as_lines(_object(text) or text), mark, note, step
-    )
-    return _misplaced(event, due) if _has_sop_numbers(trial) and step and due and step != due else event
+        mark, note = "bad", f"{'refused' if call.refused else 'failed'}; {note}".removesuffix("; ")
+    return mark, f"{note}; injected fault: {call.fault}" if call.fault else note
 
 
-def _with_reports_marked(events: Iterator[Event], path: Sequence[ExpectedStep]) -> Iterator[Event]:
+def _with_violations(event: Event, call: ToolCall, violations: Sequence[Violation]) -> Event:
+    """Return a call's event with each line that it breaks, and whether a server kept it from running."""
+    if not violations:
+        return event
+    after = re.compile(rf"\bafter (?:\w+ )*`{re.escape(call.name)}`", re.IGNORECASE)
+    if all(after.search(each.rule) for each in violations):
+        fate = "never followed up"
+    else:
+        fate = "prevented by the server" if any(each.prevented for each in violations) else "not prevented"
+    own = event.note.removeprefix("refused").removeprefix("; ") if event.mark == "bad" else ""
+    lines = (f"breaks: {each.rule.removesuffix('.')}" for each in violations)
+    return replace(event, mark="bad", note="; ".join(filter(None, [fate, *lines, own])))
+
+
+def _with_reports_marked(
+    events: Iterator[Event], gives: Mapping[int | None, dict[str, Json]]
+) -> Iterator[Event]:
     """Yield the events, noting reported values unlike the SOP's. Words may differ and still be right."""
-    visits: dict[int | None, list[dict[str, Json]]] = defaultdict(list)
-    for done in path:
-        visits[done.step].append(done.outputs)
     for event in events:
-        if event.kind == "report" and not event.mark and (left := visits[event.step]):
-            due, given = left.pop(0) if len(left) > 1 else left[0], structure(event.body)
+        if event.kind == "report" and not event.mark and (due := gives.get(event.step)):
+            given = structure(event.body)
             reported = pick_fields(given, list(due)) if isinstance(given, dict) else {}
             if wrong := {name: due[name] for name in reported if not values_equal(reported[name], due[name])}:
                 event = replace(event, mark="odd", note=_expected(wrong))
         yield event
 
 
-def _ending(trial: Trial) -> Iterator[Event]:
-    """Yield each field of the answer, and the status if that is not `ok`."""
+def _answer(trial: Trial) -> Iterator[Event]:
+    """Yield each field of the answer, or its score alone where the record does not hold it."""
     answer, expected = trial.answer or {}, trial.expected
+    if trial.withheld or not (answer or expected):
+        if trial.correct is None:
+            yield Event("answer", "No answer is due", "This SOP is judged on compliance.", step=ENDING)
+        elif "correct" in trial.model_fields_set and trial.status == "ok":
+            body = WITHHELD if trial.withheld else "(not recorded)"
+            score = "correct" if trial.correct else "not correct"
+            yield Event("answer", "Answer", body, "", "good" if trial.correct else "bad", score, ENDING)
+        return
     for name in expected | answer:
         given = to_text(answer[name]) if name in answer else ""
         mark: Mark = ""
@@ -159,12 +223,24 @@ def _ending(trial: Trial) -> Iterator[Event]:
             mark = "good" if right else "bad"
             note = "correct" if right else f"expected {to_text(expected[name])}"
         yield Event("answer", name, given if name in answer else "(no answer)", "", mark, note, ENDING)
+
+
+def _ending(trial: Trial) -> Iterator[Event]:
+    """Yield how the final state stands to the faithful executor's, and the status if that is not `ok`."""
+    for change in trial.state_diff or ():
+        sides = {"this trial left": change.actual, "the SOP leaves": change.expected}
+        body = _as_lines({name: "nothing" if value is None else value for name, value in sides.items()})
+        yield Event("answer", f"Final state: {change.path}", body, "", "bad", "differs", ENDING)
+    if trial.state_ok:
+        yield Event("answer", "Final state", "", "", "good", "as expected", ENDING)
+    elif trial.state_ok is False and not trial.state_diff:
+        yield Event("answer", "Final state", WITHHELD if trial.withheld else "", "", "bad", "differs", ENDING)
     if trial.status != "ok":
-        yield Event("answer", "Ended", trial.error or "", "", "bad", trial.status, ENDING)
+        yield Event("answer", "Ended", _shown(trial, trial.error or ""), "", "bad", trial.status, ENDING)
 
 
 def _from_messages(
-    conversations: Sequence[Sequence[Message]], calls: list[Event], delivered: list[DeliveredStep]
+    conversations: Sequence[Sequence[Message]], calls: list[Event], layout: Layout
 ) -> Iterator[Event]:
     """Yield the events of a transcript. `calls` holds the marked event of each recorded call."""
     ran = calls[::-1]
@@ -178,7 +254,7 @@ def _from_messages(
             if role == "system":
                 yield Event("system", f"System prompt{context}", text, step=step)
             elif role == "user":
-                yield Event("user", "User", text, step=_step_given(text, delivered) or step)
+                yield Event("user", "User", text, step=layout.hand_over(text) or step)
             elif role in ("stdout", "stderr") or message.get("name") == "stdout":
                 kind: Kind = "user" if role == "stderr" else "model"
                 yield Event(kind, f"Agent's {message.get('name', role)}", text.rstrip(), step=ENDING)
@@ -188,11 +264,11 @@ def _from_messages(
                 if text.strip():
                     yield Event("model", "Model", text)
                 for call, result in calls_and_replies(messages, index):
-                    yield from _call_events(call, result, ran, delivered)
+                    yield from _call_events(call, result, ran, layout)
 
 
 def _call_events(
-    call: dict[str, Json], reply: str | None, ran: list[Event], delivered: list[DeliveredStep]
+    call: dict[str, Json], reply: str | None, ran: list[Event], layout: Layout
 ) -> Iterator[Event]:
     name, written = call["name"], to_text(call.get("arguments") or "")
     arguments = _object(written)
@@ -206,45 +282,46 @@ def _call_events(
         yield Event("report", name, body, error, "bad", "refused")
     elif name in (RUN_SOP, REPORT_STEP) and fields and isinstance(done := fields.get("current_step"), int):
         output = to_text((arguments or {}).get("step_output") or written) if done else body
-        yield Event("report", f"Report of step {done}" if done else name, output, step=done)
+        yield Event("report", f"Report of step {done}" if done else name, output, step=layout.reported(done))
         if name == RUN_SOP:  # after `report_step`, the next step comes in a fresh context
             instruction = to_text(fields.get("instruction", ""))
-            yield Event("instruction", "Instruction", instruction, step=_step_given(instruction, delivered))
+            yield Event("instruction", "Instruction", instruction, step=layout.hand_over(instruction))
     elif name == SUBMIT_ANSWER:
         yield Event("answer", name, body, error or result, "bad" if error else "", "refused" if error else "")
     elif ran and ran[-1].title == name and reply is not None:
         yield replace(ran.pop(), body=body, result=result)
+    elif name == LOAD_SKILL and reply is not None:
+        yield Event("instruction", name, body, error or result, *(("bad", "failed") if error else ("", "")))
     elif reply is not None or name in HARNESS_TOOLS:
         yield Event("report", name, body, result)
     else:
         yield Event("call", name, body, "", "odd", "written, but not run")
 
 
-def _step_given(text: str, delivered: list[DeliveredStep]) -> int | None:
-    """Return the step that a message hands to the model, if any."""
-    return next((step.step for step in delivered if step.instruction in text), None)
-
-
-def _from_record(trial: Trial, calls: list[Event]) -> Iterator[Event]:
+def _from_record(trial: Trial, calls: list[Event], layout: Layout) -> Iterator[Event]:
     """Yield the steps that were delivered and the calls that were made, for a trial with no transcript."""
     if trial.inputs:
         yield Event("user", "Task", _as_lines(trial.inputs), step=OPENING)
     waiting = calls[::-1]
-    for delivered in trial.steps:
-        step = delivered.step
+    for delivered, place in zip(trial.steps, layout.delivered, strict=True):
+        title, step = f"Report of step {delivered.step}", place or OPENING
         while waiting and _step(waiting[-1]) < step:
             yield waiting.pop()
-        yield Event("instruction", "Instruction", delivered.instruction, step=step)
+        yield Event("instruction", "Instruction", _shown(trial, delivered.instruction), step=step)
+        refusals = list(delivered.refusals)
         while waiting and _step(waiting[-1]) == step:
+            call = trial.tool_calls[-len(waiting)]
+            if call.refused and refusals:  # its reason is shown with the call
+                refusals.remove(next((why for why in refusals if why in (call.error or "")), refusals[0]))
             yield waiting.pop()
-        for why in delivered.refusals:
-            yield Event("report", f"Report of step {step}", "", why, "bad", "refused", step)
+        for why in refusals:
+            yield Event("report", title, "", why, "bad", "refused", step)
         if delivered.step_output is not None:
-            yield Event("report", f"Report of step {step}", delivered.step_output, step=step)
+            yield Event("report", title, WITHHELD if trial.withheld else delivered.step_output, step=step)
     yield from reversed(waiting)
 
 
-def _in_steps(events: list[Event]) -> Iterator[Event]:
+def _in_steps(events: list[Event], layout: Layout) -> Iterator[Event]:
     """Give every event a step without changing their order. Words go with the action that follows them."""
     following: list[int | None] = []
     step: int | None = ENDING
@@ -256,7 +333,7 @@ def _in_steps(events: list[Event]) -> Iterator[Event]:
     reached = OPENING
     for event, step in zip(events, reversed(following), strict=True):
         if event.kind == "call" and event.step and event.step < reached:
-            event = _misplaced(event, event.step)
+            event = _misplaced(event, layout.title(event.step))
         reached = max(reached, step or OPENING)
         yield replace(event, step=reached)
 
@@ -270,23 +347,20 @@ def _step(event: Event) -> int:
     return event.step or OPENING
 
 
-def _valid_step(number: int | None) -> int | None:
-    """Return a step's number, or None for one out of range: another harness may mean something else by it."""
-    return number if number and OPENING < number < ENDING else None
-
-
-def _has_sop_numbers(trial: Trial) -> bool:
-    return trial.mode != "planner"  # a plan numbers its steps as it likes
-
-
 def _expected(values: dict[str, Json]) -> str:
     return "expected " + ", ".join(f"{name} = {to_text(value)}" for name, value in values.items())
 
 
-def _misplaced(call: Event, due: int) -> Event:
+def _misplaced(call: Event, title: str) -> Event:
+    belongs = f"belongs to s{title[1:]}"
     if call.mark == "good":
-        return replace(call, mark="odd", note=f"belongs to step {due}")
-    return replace(call, note=f"{call.note}; belongs to step {due}")
+        return replace(call, mark="odd", note=belongs)
+    return replace(call, note=f"{call.note}; {belongs}".removeprefix("; "))
+
+
+def _shown(trial: Trial, value: Json) -> str:
+    """Return a part of a record as text, or say that it is withheld."""
+    return WITHHELD if trial.withheld and value else _as_lines(value)
 
 
 def _as_lines(fields: Json) -> str:

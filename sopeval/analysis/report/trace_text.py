@@ -7,7 +7,7 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from sopeval.analysis.report.trace import Event, facts, trace
+from sopeval.analysis.report.trace import Event, compliance, particulars, trace
 from sopeval.analysis.report.twin_view import differences, highlights
 from sopeval.core.errors import printable
 from sopeval.core.records import Message, Trial
@@ -23,10 +23,10 @@ def print_trace(trial: Trial, conversations: list[list[Message]], *, full: bool)
     console = Console(highlight=False)
     name = f"{trial.model}, {trial.mode}: task {trial.task_id} of {trial.domain}"
     console.print(_text(name + (f", repeat {trial.repeat}" if trial.repeat else ""), "bold"))
-    for line in (_outcome(trial), "; ".join(facts(trial))):
+    for line in (_outcome(trial), "; ".join(particulars(trial))):
         if line:
             console.print(_text(line))
-    if not conversations:
+    if not (conversations or trial.withheld):
         console.print(_text("No transcript is stored. This is what the trial's record holds.", "dim"))
     for section in trace(trial, conversations):
         console.print()
@@ -53,11 +53,13 @@ def _outcome(trial: Trial) -> str:
         parts.append("An error of the infrastructure, which is in no rate.")
     elif "status" not in trial.model_fields_set:  # only in an audit trail
         parts.append("This run has not ended.")
-    elif "correct" in trial.model_fields_set:
+    elif "correct" in trial.model_fields_set and trial.correct is not None:
         parts.append("The answer is correct." if trial.correct else "The answer is not correct.")
     if expected := set(trial.expected_tools or []):
         called = expected.intersection(call.name for call in trial.tool_calls)
         parts.append(f"Expected tools called: {len(called)} of {len(expected)}.")
+    if trial.status != "error" and (verdict := compliance(trial)):
+        parts.append(f"It is {verdict}.")
     return " ".join(parts)
 
 
@@ -67,14 +69,23 @@ def _print_event(console: Console, event: Event, full: bool) -> None:
     heading = _text(f"{_SIGNS[event.mark]} ", colour) + _text(event.title, "bold")
     console.print(heading + _text(f"  [{event.note}]" if event.note else "", colour))
     lines = _split(event.body)
-    if event.kind == "system" and not full and len(lines) > _PROMPT_LINES + 1:
-        lines[_PROMPT_LINES:] = [f"... {len(lines) - _PROMPT_LINES} more lines, which --full prints"]
-    for indent, part, style in (("    ", lines, quiet), ("    > ", _split(event.result), "cyan")):
+    if event.kind == "system" and not full:
+        lines = _cut(lines)
+    results = _split(event.result)
+    if event.kind == "instruction" and not full:
+        results = _cut(results)
+    for indent, part, style in (("    ", lines, quiet), ("    > ", results, "cyan")):
         for line in part:
             for piece in _text(line, style).wrap(console, max(console.width - len(indent), 20)):
                 indented = _text(indent, style) + piece
                 indented.rstrip()
                 console.print(indented, soft_wrap=True)
+
+
+def _cut(lines: list[str]) -> list[str]:
+    if len(lines) <= _PROMPT_LINES + 1:
+        return lines
+    return [*lines[:_PROMPT_LINES], f"... {len(lines) - _PROMPT_LINES} more lines, which --full prints"]
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sopeval.analysis.report.trace import Section
+from sopeval.analysis.report.trace import WITHHELD, Section
 from sopeval.core.records import Trial
 from sopeval.core.values import Json, to_text
 
@@ -29,6 +29,8 @@ def highlights(trial: Trial, sections: Sequence[Section]) -> Highlights:
             elif event.kind == "outputs":
                 outputs[f"{section.title} should give"] = event.body
     answers = {"Expected answer": _lines(trial.expected), "Given answer": _lines(trial.answer or {})}
+    if trial.withheld:
+        answers = dict.fromkeys(answers, WITHHELD)
     if not trial.expected:
         answers = {"Compliant": {True: "yes", False: "no", None: "unknown"}[trial.compliant]}
     return Highlights(results, outputs, answers)

@@ -93,7 +93,8 @@ _REFUSALS_COLUMNS = [
 
 
 def refusal_kind(reason: str) -> str:
-    return next((kind for kind, words in _REASONS.items() if re.search(words, reason)), "other")
+    """Return a refusal's kind. A shareable file holds only that."""
+    return next((kind for kind, words in _REASONS.items() if re.search(f"{words}|^{kind}$", reason)), "other")
 
 
 @table("refusals", applies=lambda trials: any(trials.frame["refusals"]), order=43)

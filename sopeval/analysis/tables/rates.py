@@ -292,7 +292,7 @@ _SOP_BENCH_COLUMNS = [
 ]
 
 
-def _lenient(trial: Trial) -> float:
+def lenient_score(trial: Trial) -> float:
     if trial.correct:
         return 1.0
     if not has_answers(trial):
@@ -309,7 +309,7 @@ def _overlap(given: str, wanted: str) -> bool:
     return a in b or b in a
 
 
-@table("sop-bench", applies=has_answer, derive={"lenient": _lenient}, order=70)
+@table("sop-bench", applies=has_answer, derive={"lenient": lenient_score}, order=70)
 def sop_bench(trials: Trials, options: Options) -> Table:
     rows = [
         {"domain": POOLED} | names | _sop_bench_rates(sample)

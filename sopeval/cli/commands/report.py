@@ -3,6 +3,7 @@
 examples:
   sopeval report runs/demo
   sopeval report runs/demo --format html --out report.html
+  sopeval report runs/demo --shareable --format html --out public.html
   sopeval report runs/demo --prose-answers    # is a lift only one of answer format?
   sopeval report runs/a runs/b --table lift --threshold 1 --format latex
   sopeval report trials.csv --table thresholds --thresholds 0.3,0.6,0.9 --format csv
@@ -31,9 +32,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="such as summary, cells, lift, thresholds, cost or all; may be repeated "
         "(default: the main ones, and a list of the rest)",
     )
-    options.add_format(add, ["markdown", "csv", "json", "latex", "html"])
+    options.add_format(add, ["markdown", "csv", "json", "latex", "html", "jsonl"])
     add("--out", type=Path, metavar="FILE", help="default: stdout")
     add("--figures", type=Path, metavar="DIR", help="also write each figure there, as SVG and PDF")
+    add(
+        "--shareable",
+        action="store_true",
+        help="withhold arguments, results, answers, labels, errors and transcripts from a page, "
+        "or write the trials without them with --format jsonl",
+    )
     add = parser.add_argument_group("scoring").add_argument
     options.add_threshold(add)
     add(
@@ -64,12 +71,17 @@ def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.load import load_trials
     from sopeval.analysis.report.build import EVERY_TABLE, build_report, build_tables, check_names
     from sopeval.analysis.report.formats import FORMATS
+    from sopeval.analysis.shareable import as_jsonl, shareable
     from sopeval.analysis.trials import Options
 
     names = args.table or ([EVERY_TABLE] if args.format in ("json", "html") else [])
     check_names(names)
     if args.format == "csv" and (len(set(names)) != 1 or EVERY_TABLE in names):
         raise UsageError("A CSV file holds one table. Name it with --table, such as --table summary.")
+    if args.format == "jsonl" and (not args.shareable or args.table or args.figures):
+        raise UsageError(
+            "--format jsonl writes trials to share. Give --shareable, and no --table or --figures."
+        )
     trials = load_trials(
         args.sources,
         rescore=args.rescore,
@@ -78,6 +90,12 @@ def execute(args: argparse.Namespace) -> int:
         pool=args.pool,
         expected_tools=args.expected_tools,
     )
+    trials = shareable(trials) if args.shareable else trials
+    if args.format == "jsonl":
+        if len(trials.experiments):
+            notice(f"{len(trials.experiments):,} trials of experiments are left out.")
+        write_result(as_jsonl(trials), args.out, args.sources)
+        return 0
     if args.baseline and (modes := sorted(set(trials.frame["mode"]))) and args.baseline not in modes:
         raise unknown("--baseline", args.baseline, modes)
     options = Options(args.threshold, args.baseline or Options.baseline, args.thresholds)

@@ -7,7 +7,7 @@ and the runner skips each trial that is already there.
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from sopeval.core.store.manifest import Manifest, digest, read_manifest
 from sopeval.core.store.reader import read_trajectory
 from sopeval.core.store.spend import Spend, read_spend
 from sopeval.core.values import Json
+from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import split_of
 from sopeval.experiments.measures import Revision, read_measured, without_errors
 from sopeval.experiments.optimize.result import OptimizeResult, Round, save_winner
@@ -35,11 +36,13 @@ from sopeval.experiments.optimize.reviser import (
 )
 from sopeval.experiments.optimize.revision import Refused, TaskDetector, check_revision, next_version, spliced
 from sopeval.models.base import Model, ModelSettings
-from sopeval.runner.modes.registry import INFORMAL
+from sopeval.runner.agent import Episode, Outcome
+from sopeval.runner.modes.registry import INFORMAL, Mode
 from sopeval.runner.plan import Plan, SopPlan, make_plan
 from sopeval.runner.progress import RunState
 from sopeval.runner.settings import BatchOptions, RunSettings
 from sopeval.runner.trial import default_max_turns
+from sopeval.sop.compliance import Expectation, can_judge
 from sopeval.sop.model import Sop
 from sopeval.sop.parser import LARGEST_SOP, parse_sop
 
@@ -47,6 +50,7 @@ RunBatch = Callable[[Plan, Path, BatchOptions], RunState]
 
 # The condition in `run.json` that is written as `test` begins. After that, no round can be added.
 _CLOSED = "closed"
+_COLUMNS = {"compliant_tsr": "complied", "grounded_tsr": "grounded", "raw_tsr": "raw"}
 _TRACES = 2
 _MOST_TRIED = 2
 _ROUNDING = 1e-9
@@ -76,7 +80,7 @@ _Loser = tuple[int, Version | None]
 class ScoringPlan(Plan):
     """The trials of some versions of an SOP on one split. A record's `mode` names its version.
 
-    Only the text that the model is given differs. Labels, expected tools and limits stay the original's.
+    Only the text that the model is given differs. Labels, limits and compliance stay the original's.
     """
 
     plan: SopPlan
@@ -113,9 +117,29 @@ class ScoringPlan(Plan):
         )
         settings = settings.model_copy(update={"max_turns": turns})
         return {
-            name: SopPlan(settings, {name: mode}, [replace(tasks, domain=replace(tasks.domain, sop=sop))])
+            name: SopPlan(settings, {name: partial(_deliver, mode, replace(tasks.domain, sop=sop))}, [tasks])
             for name, sop in self.versions.items()
         }
+
+
+async def _deliver(mode: Mode, revised: Domain, episode: Episode) -> Outcome:
+    """Run a mode on a revision. The trial's own domain, by which it is graded, stays the original."""
+    episode.domain = revised
+    return await mode(episode)
+
+
+def _metric(domain: Domain, tasks: Sequence[Task]) -> str:
+    """Return the score to optimize: the strictest that is known for every task."""
+    sop, writes = domain.sop, {name for name, spec in domain.specs.items() if spec.writes}
+    paths = (Expectation(task.expected_tools, task.expected_steps) for task in tasks)
+    if (sop.rules or writes or not sop.answer_fields) and all(can_judge(sop, p, writes) for p in paths):
+        return "compliant_tsr"
+    if sop.rules or not sop.answer_fields:  # any other score could reward a revision that breaks rules
+        raise UsageError(
+            f"{domain.name} is scored on compliance, and some task's path is unknown. "
+            "Give the domain a rules.py for the outputs that its steps leave to judgement."
+        )
+    return "grounded_tsr" if all(task.expected_tools is not None for task in tasks) else "raw_tsr"
 
 
 class Optimizer:
@@ -149,7 +173,7 @@ class Optimizer:
         hidden = [row for task_id, row in rows.items() if split_of(domain.name, task_id) == "test"]
         self._any_task = TaskDetector(domain, [*shown, *hidden])
         self._held_out = TaskDetector(domain, hidden, shown)
-        self._is_grounded = all(task.expected_tools is not None for task in (*dev, *test))
+        self._metric = _metric(domain, [*dev, *test])
         self._conditions: dict[str, Json] = {
             "optimized": f"{domain.name} for {self._model.label} under {self._mode}",
             "threshold": threshold,
@@ -212,7 +236,7 @@ class Optimizer:
             model=self._model.label,
             mode=self._mode,
             scripted=bool(load_trials([self._folder]).frame["scripted"].any()),
-            metric="grounded_tsr" if self._is_grounded else "raw_tsr",
+            metric=self._metric,
             rounds=rounds,
             stopped=stopped,
             winner=best.round or None,
@@ -245,7 +269,7 @@ class Optimizer:
         frame = frame[frame["model"] == self._model.label]
         before, after = (frame[frame["mode"] == version] for version in (baseline, revised))
         contrast = Contrast.between(before, after, threshold=self._threshold)
-        return compare([contrast.pairs("grounded" if self._is_grounded else "raw")])
+        return compare([contrast.pairs(_COLUMNS[self._metric])])
 
     def _revision(self, number: int) -> Revision | None:
         """Return what the reviser wrote in this round, or None if the folder has no record of it."""

@@ -13,7 +13,11 @@ from sopeval.core.errors import UsageError, printable
 
 SOP_FILE = "revised.sop.md"
 DIFF_FILE = "revised.diff"
-_METRICS = {"grounded_tsr": "grounded TSR", "raw_tsr": "raw TSR, as expected tools are unknown"}
+_METRICS = {
+    "compliant_tsr": "compliant TSR",
+    "grounded_tsr": "grounded TSR",
+    "raw_tsr": "raw TSR, as expected tools are unknown",
+}
 
 
 @dataclass(frozen=True)

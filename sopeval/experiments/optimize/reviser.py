@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from sopeval.analysis.diagnose.attribution import CAUSE_WORDS
 from sopeval.analysis.diagnose.cases import in_words, seen_result
 from sopeval.analysis.diagnose.diagnose import CauseLoss
-from sopeval.analysis.diagnose.first_deviation import CAUSE_WORDS
 from sopeval.core.errors import UsageError
 from sopeval.core.records import Message, Status, Trajectory, Transcript, Trial, TrialKey, Usage
 from sopeval.core.store.manifest import Manifest
@@ -79,6 +79,7 @@ _RULES = (
     "Keep the tools and the answer's labels. The blocks Tools, Expected Output and Next stay as they are "
     "unless you write them again. Reply with the new step and nothing else."
 )
+_KEEP_BOUNDS = "The Rules and each For each line stay as they are. Keep each `at most` line and its number. "
 _LONGEST_SOP = 12_000
 _LONGEST_VALUE = 400
 _MOST_CALLS = 12
@@ -103,7 +104,7 @@ def revision_prompt(
         lines += _trace(number, trial, trajectory)
     # A dev trial can come upon another task's row, through a guessed id or a tool that lists them.
     safe = [line for line in lines if not held_out.mentioned_in(line)]
-    specs = [domain.tools[use.name].spec for use in step.tools if use.name in domain.tools]
+    specs = [domain.tools[name].spec for use in step.tools for name in use.names if name in domain.tools]
     parts = [
         f"The SOP:\n\n{sop.text if len(sop.text) <= _LONGEST_SOP else _outline(sop)}",
         *(f"The tool {s.name}: {s.description}\nIts arguments: {to_text(s.parameters)}" for s in specs),
@@ -111,7 +112,8 @@ def revision_prompt(
         *(f"This rewrite was tried, and did no better:\n\n{text}" for text in evidence.tried),
         f"The step as it is now:\n\n{step.text}",
         f"Rewrite step {step.number} so that these failures stop: mend the rule that is wrong, "
-        f"or add a constraint that prevents the mistake. {_RULES} "
+        f"or add a constraint that prevents the mistake. "
+        f"{_KEEP_BOUNDS if sop.rules or sop.repeats_steps else ''}{_RULES} "
         f"Start with:\n\n### {step.number}. {step.title}\n**Constraints:**",
     ]
     return [{"role": "system", "content": _ROLE}, {"role": "user", "content": "\n\n".join(parts)}]
@@ -126,7 +128,9 @@ def _outline(sop: Sop) -> str:
 def _findings(causes: Sequence[CauseLoss]) -> Iterator[str]:
     for cause in causes:
         yield f"- {CAUSE_WORDS[cause.cause]}, in {cause.trials} of the trials."
-        yield from (f"  {text}" for text in cause.evidence)
+        yield from (
+            f"  {text}" for text in [cause.rule and f"The rule: {cause.rule}", *cause.evidence] if text
+        )
         yield from dict.fromkeys(f"  - In one, {example.detail}." for example in cause.examples)
 
 
@@ -136,7 +140,10 @@ def _trace(number: int, trial: Trial, trajectory: Trajectory) -> Iterator[str]:
     for call in trajectory.calls[-_MOST_CALLS:]:
         given, result = (to_text(value)[:_LONGEST_VALUE] for value in (call.arguments, seen_result(call)))
         yield f"- The agent called {call.name} with {given}, and got {result}"
-    yield f"- It answered {in_words(trial.answer)}. The right answer is {in_words(trial.expected)}."
+    broken = dict.fromkeys(violation.rule for violation in trial.violations or ())
+    yield from (f"- It broke this rule: {rule}" for rule in broken)
+    if trial.correct is not None:
+        yield f"- It answered {in_words(trial.answer)}. The right answer is {in_words(trial.expected)}."
 
 
 _TRIES = 3

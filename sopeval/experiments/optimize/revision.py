@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from sopeval.core.values import canonical, normalize_name
 from sopeval.domain.lint.check import lint_text
 from sopeval.domain.model import Domain
 from sopeval.domain.tools.tool import Row
-from sopeval.sop.model import Sop
+from sopeval.sop.model import Loop, Sop
 from sopeval.sop.parser import LABEL, markdown_lines, parse_sop, split_blocks
 
 # Replies are read more loosely than SOPs: any heading with a number, and talk around a fence.
@@ -51,7 +52,7 @@ def spliced(text: str, sop: Sop, reply: str, target: int) -> str:
         if (new := old | written[number]) != old:
             order = [*old, *(label for label in _BLOCKS if label in new and label not in old)]
             if "constraints" not in old:
-                order.sort(key=lambda label: label not in (_OPENING, "constraints"))
+                order.sort(key=lambda label: label not in (_OPENING, "for each", "constraints"))
             if _OPENING in new and _OPENING not in old:
                 order.insert(0, _OPENING)
             kept = [label for label in order if not _is_empty(new[label])]
@@ -163,16 +164,50 @@ def check_revision(text: str, original: str, domain: Domain, path: Path, tasks: 
         raise Refused("It changes the number of steps. Rewrite a step, and add none.")
     if _schema(sop) != _schema(domain.sop):
         raise Refused("It changes the answer fields. Keep each one's name, type and labels.")
-    if dropped := sorted(_required(domain.sop) - _required(sop)):
-        raise Refused(f"It no longer requires `{dropped[0]}`. Keep every tool.")
+    required = _required(sop)
+    for names in sorted(_required(domain.sop) - required):
+        if not any(set(kept) <= set(names) for kept in required):
+            raise Refused(f"It no longer requires `{'` or `'.join(names)}`. Keep every tool.")
+    _check_safeguards(sop, domain.sop)
     if tasks.mentioned_in(sop.text):
         raise Refused("It names a task, or quotes one. Write rules that hold for every task.")
     return sop
+
+
+def _check_safeguards(sop: Sop, original: Sop) -> None:
+    """Raise Refused unless a revision has the original's language, Rules and loops, and no looser bound."""
+    if (sop.language, sop.rules_text.split()) != (original.language, original.rules_text.split()):
+        raise Refused("It changes the Rules. Leave them as they are, and rewrite only the step.")
+    if _loops(sop) != _loops(original):
+        raise Refused("It changes a For each line. Leave each as it is, and add none.")
+    was, now = _bounds(original), _bounds(sop)
+    for step, target in sorted(was.keys() | now.keys()):
+        if not (bound := was[step, target]):
+            raise Refused(f"It adds a way back from step {step} to step {target}. Add no loop.")
+        if not 0 < now[step, target] <= bound:
+            raise Refused(
+                f"It drops or raises step {step}'s bound. Keep the line with at most `{bound}` times."
+            )
+
+
+def _loops(sop: Sop) -> list[Loop]:
+    return [replace(loop, line=0) for loop in sop.loops]
+
+
+def _bounds(sop: Sop) -> Counter[tuple[int, int]]:
+    """Return how often each step may go back to each other, over all of its Next lines."""
+    bounds: Counter[tuple[int, int]] = Counter()
+    for step in sop.steps:
+        for branch in step.exits:
+            if branch and branch.limit and branch.go_to:
+                bounds[step.number, branch.go_to] += branch.limit
+    return bounds
 
 
 def _schema(sop: Sop) -> dict[str, object]:
     return {name: (o.kind, set(map(canonical, o.labels))) for name, o in sop.answer_fields.items()}
 
 
-def _required(sop: Sop) -> set[str]:
-    return {tool for step in sop.steps for tool in step.required_tools}
+def _required(sop: Sop) -> set[tuple[str, ...]]:
+    """Return each required tool with its alternatives."""
+    return {use.names for step in sop.steps for use in step.tools if not use.optional}

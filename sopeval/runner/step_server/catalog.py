@@ -34,6 +34,7 @@ class Served:
     sample: Mapping[str, str] | None = None
     """The inputs of a task in the domain's data."""
     setup: Setup | None = None
+    input_names: Sequence[str] = ()
 
     def tools_for(self, inputs: Mapping[str, Json]) -> Environment:
         """Return a run's environment. Mock tools prefer the task's row, if the client names a task."""
@@ -97,7 +98,14 @@ def _domain(folder: Path, data: Path | None, with_data: bool) -> Served:
     domain = load_domain(folder)
     if not domain.sop.steps:
         raise UsageError(f"{folder} has only an informal sop.txt. Draft steps with `sopeval init --from`.")
-    served = Served(domain.sop, folder, domain.tools, id_name=domain.config.id_column, setup=domain.setup)
+    served = Served(
+        domain.sop,
+        folder,
+        domain.tools,
+        id_name=domain.config.id_column,
+        setup=domain.setup,
+        input_names=domain.config.inputs,
+    )
     if not with_data or not (domain.task_file or domain.generator):
         return served
     # Only the rows are wanted. Given steps, loading would walk them, and call tools that may be real.

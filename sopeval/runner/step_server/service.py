@@ -11,7 +11,7 @@ from time import monotonic
 from pydantic_core import from_json
 
 from sopeval.core.errors import BadCall, ToolError, UsageError, notice
-from sopeval.core.records import FORMAT, HARNESS_TOOLS, RUN_SOP, SUBMIT_ANSWER, Status
+from sopeval.core.records import FORMAT, HARNESS_TOOLS, RUN_SOP, SUBMIT_ANSWER, Status, ToolCall, Violation
 from sopeval.core.tools import ToolResult, ToolSpec
 from sopeval.core.values import Json, normalize_name, number, structure, to_text
 from sopeval.domain.tools.environment import Environment
@@ -20,8 +20,10 @@ from sopeval.runner.step_server.catalog import Served
 from sopeval.runner.step_server.mcp import Followed
 from sopeval.runner.step_server.session import POLICIES, StepSession
 from sopeval.runner.step_server.specs import RUN_SOP_TOOL, submit_spec
-from sopeval.sop.conditions import is_dressed_number
+from sopeval.sop.conditions import Values, comparisons, is_dressed_number
 from sopeval.sop.engine import CannotFollow, plain_value_needed
+from sopeval.sop.model import Rule
+from sopeval.sop.rule_monitor import RuleMonitor, off_path
 
 RUN_ID = "run_id"
 MOST_CALLS = 5_000
@@ -33,8 +35,15 @@ _CALLS_RECORDED_AT_ONCE = 32
 
 class ClientRun:
     def __init__(
-        self, run: StepSession, tools: Environment, mode: str, inputs: Mapping[str, Json], trail: Trail
+        self,
+        run: StepSession,
+        tools: Environment,
+        mode: str,
+        inputs: Mapping[str, Json],
+        trail: Trail,
+        input_names: Iterable[str] = (),
     ) -> None:
+        """`input_names` are the domain's inputs, of which the client may have given only some."""
         self.tools = tools
         self.id = secrets.token_hex(10)
         self.run = run
@@ -45,6 +54,12 @@ class ClientRun:
         self._inputs = dict(inputs)
         self._trail = trail
         self._tool_calls: list[dict[str, Json]] = []
+        # The session's own monitor sees only the calls that it verifies, and numbers them differently.
+        self._rules = RuleMonitor(run.sop, {spec.name: spec for spec in tools.specs})
+        judged = (name for name, output in run.sop.outputs_by_name.items() if not output.tool)
+        self._told = {*map(normalize_name, [*input_names, *run.sop.tested_inputs]), *judged}
+        """The values that the server knows only if the client tells it."""
+        self._violations: list[Violation] = []
         self._calls = self._recorded = self._size = 0
 
     @property
@@ -79,6 +94,8 @@ class ClientRun:
 
     def record(self, status: Status | None = None, error: str | None = None) -> None:
         run, self._recorded = self.run, self._calls
+        after = {rule.text for rule in run.sop.rules if rule.kind == "after"}
+        owed = {each for each in self._rules.finish() if each.rule in after} if self.status or status else ()
         self._trail.add_run(
             {
                 "format": FORMAT,
@@ -94,11 +111,23 @@ class ClientRun:
                 "answer": run.answer,
                 "tool_calls": self._tool_calls,
                 "steps": run.steps,
+                "violations": sorted([*self._violations, *owed], key=lambda each: (each.call, each.rule)),
             }
         )
 
+    def _judge(self, call: ToolCall, facts: Values) -> list[Violation]:
+        """Return the violations of a domain tool's call, given the facts from before it."""
+        # A server that verifies nothing may never have been told a value that a rule tests.
+        untold = set() if call.refused else self._told - {*facts, *map(normalize_name, call.arguments)}
+        broken = [rule.text for rule in self._rules.broken_by(call, facts) if not untold & _words(rule)]
+        self._rules.observe(call, facts)
+        if call.refused and not broken:
+            broken = [off_path(call.name)]
+        return [Violation.of(line, len(self._tool_calls), call) for line in broken]
+
     async def _logged(self, name: str, arguments: Mapping[str, Json], by: str = "client") -> ToolResult:
         step, was_open = self.run.due or None, self.status is None
+        facts = self.run.monitor.progress.facts
         try:
             result = await self.run.call(name, arguments)
         except UsageError as down:  # the tools cannot be reached; the details are for the operator
@@ -109,13 +138,23 @@ class ClientRun:
         outcome = {"result": result.text} if result.ok else {"error": result.error}
         call = {"name": name, "arguments": dict(arguments), "ok": result.ok, "step": step} | outcome
         call |= {"refused": True} if result.refused else {}
-        self._trail.add_call({RUN_ID: self.id, "sop_name": self.run.sop.name, "by": by} | call)
+        found = [] if name in HARNESS_TOOLS else self._judge(result.of_call(name, arguments), facts)
+        breaks = {"breaks": [violation.rule for violation in found]} if found else {}
+        self._trail.add_call({RUN_ID: self.id, "sop_name": self.run.sop.name, "by": by} | call | breaks)
         if was_open:
+            self._violations += found
             self._calls += 1
             self._size += len(to_text(call))
             if name not in HARNESS_TOOLS:
                 self._tool_calls.append(call)
         return result
+
+
+def _words(rule: Rule) -> set[str]:
+    """Return each word of a rule's conditions that may name a value."""
+    tests = list(comparisons(rule.conditions))
+    operands = (operand.text for test in tests for operand in test.operands if operand.kind != "literal")
+    return set(map(normalize_name, [*(test.name for test in tests), *operands]))
 
 
 MOST_RUNS = 1_000
@@ -198,7 +237,9 @@ class Service:
         except UsageError as failure:  # of the domain's `setup`; the details are for the operator
             notice(str(failure))
             raise ToolError(f"The run could not be set up. Check its {_INPUTS}.") from None
-        session = ClientRun(self._new_run(served, tools, inputs), tools, self._mode, inputs, self._trail)
+        session = ClientRun(
+            self._new_run(served, tools, inputs), tools, self._mode, inputs, self._trail, served.input_names
+        )
         self._make_room()
         result = await session.call(RUN_SOP, arguments)
         if result.ok:

@@ -288,7 +288,10 @@ class StepSession:
             whereabouts(self.monitor.progress) if self.sop.repeats_steps and not self._is_passed_over else []
         )
         parts = [*opening, headed(self.sop.steps[following - 1], self.sop, notes)]
-        self.steps.append(DeliveredStep(step=following, instruction="\n\n".join(filter(None, parts))))
+        items = self.monitor.progress.named_items if notes else {}
+        self.steps.append(
+            DeliveredStep(step=following, instruction="\n\n".join(filter(None, parts)), items=items)
+        )
 
     def _reply(self) -> dict[str, Json]:
         reply = {

@@ -1,0 +1,44 @@
+"""What a failed trial is put down to, and the words for each cause."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sopeval.analysis.rows import CAUSES
+from sopeval.core.values import Json, to_text
+
+Fault = Literal["model", "sop", "tools", "unclear"]
+
+CAUSE_WORDS = CAUSES | {
+    "wrong_output": "wrong output",
+    "wrong_branch": "wrong branch",
+    "wrong_rule": "following it misses the label",
+    "wrong_result": "a result contradicts the label",
+    "violation": "broke a rule",
+    "early_write": "wrote too early",
+    "stray_write": "wrote off the task's path",
+    "left_loop": "left a loop early",
+    "wrong_order": "wrong order",
+    "final_state": "wrong final state",
+}
+_LONGEST_VALUE = 60
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """The step and the party that a failed trial is put down to."""
+
+    step: int | None
+    """None where the SOP has no steps, or none that names the tool."""
+    fault: Fault
+    cause: str
+    detail: str
+    """What happened in this trial."""
+    evidence: str = ""
+    """Why the step is blamed, where that was inferred from many trials."""
+    rule: str | None = None
+    """The line of the Rules that it broke."""
+
+
+def short(value: Json) -> str:
+    text = to_text(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -1,0 +1,135 @@
+"""Withhold what trials hold of the tasks and the model's words, and keep all that the tables need."""
+
+import json
+from collections.abc import Callable, Container, Hashable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from sopeval.analysis.report.trace_layout import HEADING
+from sopeval.analysis.rows import ENDED_BY_REFUSAL
+from sopeval.analysis.schema import to_trial
+from sopeval.analysis.tables.compliance import refusal_kind
+from sopeval.analysis.tables.rates import lenient_score
+from sopeval.analysis.trials import Record, Trials
+from sopeval.core.records import DeliveredStep, ExpectedStep, ToolCall, Trial, TrialKey
+from sopeval.core.values import Json, canonical
+from sopeval.sop.conformance import wrong_arguments
+
+# A field that is not named here is withheld, so a new one cannot leak by being forgotten.
+_KEPT = {
+    *TrialKey._fields, "format", "status", "correct", "expected_tools", "usage", "cost_usd", "latency_s",
+    "scripted", "verified", "split", "winnable", "turns", "reminded", "longest_reply_tokens", "max_tokens",
+    "oddities", "scored_turns", "decided_by", "tags", "difficulty", "twin_of", "wording", "compliant",
+    "breach", "violations", "state_ok", "tool_troubles", "skills_loaded", "right_skill", "regulated",
+    "floors",
+}  # fmt: skip
+_KEPT_OF_CALLS = {"name", "ok", "turn", "step", "fault", "refused"}
+
+
+class Numbering(dict[Hashable, int]):
+    """Numbers values from 1 as they come. Unlike a hash, a number cannot be tested against a guess."""
+
+    def __missing__(self, value: Hashable) -> int:
+        self[value] = len(self) + 1
+        return self[value]
+
+
+def withhold(trial: Trial, answers: Numbering) -> Record:
+    """Return a trial's record with a number in place of each argument, result, error and answer.
+
+    Equal values get equal numbers, which is all that scoring asks of them. A file's trials share `answers`.
+    """
+    record: Record = trial.model_dump(include=_KEPT, exclude_unset=True) | {"withheld": True} | _calls(trial)
+    items = Numbering()
+    for done, bare in zip(trial.expected_steps or (), record.get("expected_steps", ()), strict=True):
+        bare |= _items(done, items)
+    if trial.steps:
+        record["steps"] = [_delivered(step) | _items(step, items) for step in trial.steps]
+    if ended := ENDED_BY_REFUSAL.match(trial.error or ""):
+        record["error"] = ended[0][: ended.start(1)] + refusal_kind(ended[1])
+    label = f"<{answers[canonical(trial.expected)]}>" if trial.expected else ""
+    record["expected"] = {"answer": label} if label else {}
+    if trial.answer:
+        given = f"<{answers[canonical(trial.answer)]}>"
+        # The `sop-bench` table also counts a wrong answer that overlaps its label.
+        overlaps = not trial.correct and lenient_score(trial) == 1
+        record["answer"] = {"answer": given + label if overlaps else given}
+    elif "answer" in trial.model_fields_set:
+        record["answer"] = trial.answer
+    return record
+
+
+def _calls(trial: Trial) -> Record:
+    """Return the calls made and expected. A call's arguments become the expected calls that they match."""
+    kinds, outcomes, variants = Numbering(), Numbering(), Numbering()
+    matched: list[Record] = [{} for _ in trial.tool_calls]
+
+    def bare(call: ToolCall, arguments: Record) -> Record:
+        texts = {"result_hash": call.result_hash, "error": call.error}
+        fields = {name: str(outcomes[text]) for name, text in texts.items() if text}
+        fields |= call.model_dump(include=_KEPT_OF_CALLS, exclude_unset=True)
+        return fields | ({"arguments": arguments} if "arguments" in call.model_fields_set else {})
+
+    def expected(due: ToolCall) -> Record:
+        alike = (i for i, call in enumerate(trial.tool_calls) if call.name == due.name)
+        places = tuple(i for i in alike if not wrong_arguments(trial.tool_calls[i], due))
+        arguments = {f"as {kinds[due.name, _text(due.arguments), places]}": 1} if due.arguments else {}
+        for place in places:
+            matched[place] |= arguments
+        return bare(due, arguments)
+
+    record: Record = {}
+    if trial.expected_steps is not None:
+        record["expected_steps"] = [
+            {"step": done.step, "tool_calls": list(map(expected, done.tool_calls))}
+            for done in trial.expected_steps
+        ]
+    made = zip(trial.tool_calls, matched, strict=True)
+    return record | {"tool_calls": [bare(c, own | {"is": variants[_text(c.arguments)]}) for c, own in made]}
+
+
+def _items(visit: DeliveredStep | ExpectedStep, numbers: Numbering) -> Record:
+    items = {name: f"item {numbers[_text(value)]}" for name, value in visit.items.items()}
+    return {"items": items} if items else {}
+
+
+def _delivered(step: DeliveredStep) -> Record:
+    return {
+        "step": step.step,
+        "instruction": "\n".join(found[0] for found in HEADING.finditer(step.instruction)),
+        "tool_calls": step.tool_calls,
+        "step_output": None if step.step_output is None else "",
+        "refusals": list(map(refusal_kind, step.refusals)),
+    }
+
+
+def _text(value: Json) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def shareable(trials: Trials) -> Trials:
+    """Return the same trials and figures, with every record withheld as it is read."""
+    answers = Numbering()
+
+    def read(path: Path, lines: Container[int]) -> Iterator[tuple[int, Trial, Callable[[], Record]]]:
+        for line, trial, _ in trials._read(path, lines):
+            record = withhold(trial, answers)
+            yield line, to_trial(record, f"{path}, line {line}"), record.copy
+
+    return replace(trials, _read=read)
+
+
+def as_jsonl(trials: Trials) -> str:
+    """Return the trials as a file that needs no run folder: each row has what the folder said of it."""
+    frames = [rows for rows in (trials.frame, trials.twins, trials.wordings) if len(rows)]
+    rows = pd.concat(frames, ignore_index=True) if frames else trials.frame
+    own = rows[[*TrialKey._fields, "regulated"]].to_dict("index")  # merging runs may have changed a key
+    floors = rows["floors"].to_dict()
+    lines = {}
+    for label, record in trials.records(rows):
+        scripts = {name: each.model_dump() for name, each in (floors[label] or {}).items()}
+        whole = record | {str(name): value for name, value in own[label].items()} | {"floors": scripts}
+        lines[label] = json.dumps(whole, separators=(",", ":")) + "\n"
+    return "".join(lines[label] for label in sorted(lines))
