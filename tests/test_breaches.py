@@ -19,10 +19,11 @@ from sopeval.runner.step_server.service import Service
 from tests.support.endpoint import call, say
 from tests.support.folders import edit
 from tests.support.procedures import RETAIL, RUNBOOK, STEP_MODES, scripted, write
-from tests.support.runs import assert_refused, read_jsonl
+from tests.support.runs import assert_refused, read_jsonl, trials, write_trials
 from tests.test_compliance import ONLY_IF, TRUTH, VERIFY, answer, cancel, look, report
 
 AFTER = "After `restart_node`, call `get_health` with the same `node`."
+VISITS = [(2, ""), (3, ""), (3, ", visit 2"), (3, ", visit 3")]
 FACTS = json.dumps({"owner": "ann", "status": "pending"})
 
 
@@ -120,7 +121,17 @@ def test_a_loop_has_a_section_for_each_visit_in_every_mode_and_reference_is_neve
     assert ": 0 of " in cli("diagnose run").out
 
 
-VISITS = [(2, ""), (3, ""), (3, ", visit 2"), (3, ", visit 3")]
+def test_a_report_in_a_loop_is_held_only_to_its_own_visit(cli):
+    """`chunked` has one report for the whole loop, and `mcp` also releases the steps that are passed over."""
+    cli(
+        "run --model reference --domain hard_claims --limit 3 --mode chunked --mode mcp --no-floors --out run"
+    )
+    loaded = load_trials("run")
+    for _, trial in loaded.typed(loaded.frame):
+        assert not [event for section in trace(trial, []) for event in section.events if event.mark == "odd"]
+    write_trials([row | {"correct": False} for row in trials()], "run/trials.jsonl")
+    (found,) = json.loads(cli("diagnose run --format json").out)
+    assert {cause["cause"] for loss in found["steps"] for cause in loss["causes"]} == {"wrong_decision"}
 
 
 def test_a_prevented_violation_is_said_to_be(cli):

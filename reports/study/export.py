@@ -27,6 +27,7 @@ HERE = Path(__file__).parent
 KEPT = """
     format model domain task_id mode repeat status correct expected_tools usage latency_s verified winnable
     turns longest_reply_tokens max_tokens oddities tool_calls expected_steps withheld
+    decided_by compliant breach violations
 """
 CELL = ("model", "domain", "mode")
 HASHES = ("sop_hash", "tools_hash")
@@ -62,7 +63,8 @@ def checked_scores(trials: Trials) -> list[Record]:
     with tempfile.TemporaryDirectory() as scratch:
         write_scores(Path(scratch, "scores.jsonl"), scores)
         reread = sopeval.load_trials(Path(scratch, "scores.jsonl")).frame
-    changed = ["source", "line", "transcript_at", "lenient", "ballot"]  # a place, or a function of the answer
+    changed = ["source", "line", "transcript_at", "floors"]  # a place, or in a file of its own
+    changed += ["lenient", "ballot", "label", "answer_hash", "marked"]  # of the answer or the task
     if not reread.drop(columns=changed).equals(trials.frame.drop(columns=changed)):
         sys.exit("The scores would not give the tables that the run folders do. Nothing was written.")
     return scores

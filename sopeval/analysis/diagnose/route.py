@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import itemgetter, or_
 from typing import NamedTuple
 
+from sopeval.analysis.report.trace_layout import Layout
 from sopeval.core.records import ExpectedStep, Trial
 from sopeval.core.values import Json, normalize_name, values_equal
 from sopeval.sop.graph import END, dataflow, successor
@@ -96,8 +97,7 @@ def expected_outputs(trial: Trial, step: Step, done: ExpectedStep) -> dict[str, 
 def reported_outputs(trial: Trial, step: Step, visit: int | None = None) -> dict[str, Json]:
     """Return the readable outputs that the model reported, at an index of the expected path or else last."""
     reports = [delivered.step_output for delivered in trial.steps if delivered.step == step.number]
-    visits = [index for index, done in enumerate(trial.expected_steps or ()) if done.step == step.number]
-    if visit is not None and len(visits) > 1:
-        reports = reports[visits.index(visit) :][:1]
+    if visit is not None and trial.expected_steps and (layout := Layout(trial)).has_loops:
+        reports = [own.step_output] if (own := layout.reports().get(visit)) else []
     found = read_report(reports[-1], step.outputs) if reports and reports[-1] is not None else {}
     return {o.name: found[o.name] for o in step.outputs if o.name in found and is_of_type(o, found[o.name])}

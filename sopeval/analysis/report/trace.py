@@ -72,10 +72,8 @@ def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Sect
     happened = (
         _from_messages(conversations, calls, layout) if conversations else _from_record(trial, calls, layout)
     )
-    gives = {place: done.outputs for place, done in zip(layout.expected, path, strict=True) if done.outputs}
-    events = list(
-        _in_steps(list(_with_reports_marked(happened, gives if layout.has_sop_numbers else {})), layout)
-    )
+    gives = {layout.expected[visit]: path[visit].outputs for visit in layout.reports()}
+    events = list(_in_steps(list(_with_reports_marked(happened, gives)), layout))
     places = [*layout.expected, None]
     for visit, call in conformance.never_repeated if layout.has_loops else conformance.never_called:
         body = _shown(trial, call.arguments)

@@ -82,6 +82,23 @@ class Layout:
         steps = self._trial.steps
         return next((self.delivered[i] for i in range(self._open, -1, -1) if steps[i].step == number), None)
 
+    def reports(self) -> dict[int, DeliveredStep]:
+        """Return, for each visit of the path, the delivered step whose report is about it alone."""
+        trial = self._trial
+        by_place = dict(zip(self.delivered, trial.steps, strict=True)) if self.has_sop_numbers else {}
+        path = trial.expected_steps or []
+        counts = Counter(done.step for done in path)
+        return {
+            visit: step
+            for visit, (place, done) in enumerate(zip(self.expected, path, strict=True))
+            if (step := by_place.get(place))
+            # `chunked` gets one report for a whole loop.
+            and not (
+                trial.mode == "chunked"
+                and (counts[done.step] > 1 or len(HEADING.findall(step.instruction)) > 1)
+            )
+        }
+
     def _covers(self, index: int, visit: int) -> bool:
         """True if one message held this visit's step among several, as `chunked` hands over a loop."""
         trial = self._trial
