@@ -8,6 +8,7 @@ from sopeval.core.values import Json
 
 UNDEFINED = "-"
 WORDS = ("name", "text")  # the units that are not figures
+_FILTERS = ("model", "domain", "mode", "threshold", "measure", "decided_by", "rule", "reason")
 
 
 def show(value: Json, unit: Unit) -> str:
@@ -63,8 +64,11 @@ def notes(table: Table) -> list[str]:
 
 
 def trials_link(row: Row) -> str:
-    """Return the link to the trials behind a row, against its baseline if it has one."""
-    filters = {name: row.get(name) for name in ("model", "domain", "mode")}
+    """Return the link to the trials behind a row, at its threshold and measure, and against its baseline."""
+    filters = {name: row.get(name) for name in _FILTERS}
+    filters["shared"] = "\n".join(row.get("shared", ())) or None
+    if filters["reason"] == POOLED:
+        del filters["reason"]
     if filters["domain"] in (POOLED, DOMAIN_MEAN):
         del filters["domain"]
     if row.get("baseline") != row.get("mode"):

@@ -72,8 +72,10 @@ def cost(trials: Trials, options: Options) -> Table:
     is_split = len({(row["model"], row["task_set"]) for row in matched}) > len({r["model"] for r in matched})
     names = [MODEL, *shown_if(is_split, Column("task_set", "on", "name")), MODE]
     names += shown_if(not is_split, Column("tasks", "tasks", "count"))
-    title = "Mean cost of a trial"
-    for_people = Table(title, [*names, *_spent_columns(matched, options)], matched, notes)
+    title, lacking = "Mean cost of a trial", ["No trial was scored.", *notes[1:]]
+    for_people = Table(
+        title, [*names, *_spent_columns(matched, options)], matched, notes if matched else lacking
+    )
     return Table(
         title,
         [MODEL, MODE, *details(TRIALS, ERRORS), *_spent_columns(rows, options)],

@@ -15,12 +15,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
+from matplotlib.transforms import blended_transform_factory
 
 from sopeval.analysis.report.cells import trials_link
 from sopeval.analysis.tables.base import Row, Table
 from sopeval.core.errors import printable
 
 WIDTH = 7.0  # inches: the text width of a two-column paper
+PHONE_WIDTH = 3.6
 INK, MUTED, RULE = "#1c2430", "#5d6877", "#dde2e8"
 GAIN, LOSS = "#0b6bb5", "#c2500f"
 # Okabe and Ito's colours, which stay apart under colour blindness, then three of Paul Tol's.
@@ -72,11 +74,17 @@ class NothingToDraw(Exception):
 
 
 @contextmanager
-def styled() -> Iterator[None]:
+def styled(width: float = WIDTH) -> Iterator[None]:
     """Apply our style within the block. A user's matplotlibrc neither applies nor is changed."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    style = _STYLE | {"figure.figsize": (width, width)}
+    with matplotlib.style.context(["default", style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # a viewer of SVG has its own fonts
         yield
+
+
+def is_narrow() -> bool:
+    """True while figures are drawn for a phone."""
+    return bool(matplotlib.rcParams["figure.figsize"][0] <= PHONE_WIDTH)
 
 
 def models(rows: Iterable[Row]) -> dict[str, str]:
@@ -133,15 +141,24 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def panels(
-    count: int, across: int, height: float, *, width: float = WIDTH, sharex: bool = True, sharey: bool = True
+    count: int,
+    across: int,
+    height: float | Sequence[float],
+    *,
+    width: float = WIDTH,
+    sharex: bool = True,
+    sharey: bool = True,
 ) -> tuple[Figure, list[Axes]]:
-    """Return small multiples, at most `across` in a row, each `height` inches tall."""
+    """Return small multiples, at most `across` in a row, with one `height` in inches or one for each."""
     if count > _MOST_PANELS:
         raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
     rows = math.ceil(count / across)
     across = math.ceil(count / rows)
-    figure = new_figure(width, rows * height + 0.4)
-    grid: list[Axes] = list(figure.subplots(rows, across, sharex=sharex, sharey=sharey, squeeze=False).flat)
+    each = height if isinstance(height, Sequence) else [height] * count
+    heights = [max(each[start : start + across]) for start in range(0, count, across)]
+    figure = new_figure(width, sum(heights) + 0.4)
+    made = figure.subplots(rows, across, sharex=sharex, sharey=sharey, squeeze=False, height_ratios=heights)
+    grid: list[Axes] = list(made.flat)
     for spare in grid[count:]:
         spare.remove()
     for axes in grid[:count]:
@@ -179,8 +196,10 @@ def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict
         headings[len(headings) + len(placed)] = ", on ".join(label(p, LONGEST_NAME) for p in group if p)
         for row in (row for row in rows if group_of(row) == group):
             placed[len(headings) + len(placed)] = row
-    figure = new_figure(WIDTH, spare + 0.22 * (len(headings) + len(placed)))
+    figure = new_figure(PHONE_WIDTH if is_narrow() else WIDTH, spare + 0.22 * (len(headings) + len(placed)))
     axes = figure.subplots()
+    # On a phone a heading needs the whole width.
+    start = blended_transform_factory(figure.transFigure if is_narrow() else axes.transAxes, axes.transData)
     axes.set_yticks(list(placed), [label(row["mode"]) for row in placed.values()])
     axes.set_ylim(len(headings) + len(placed) - 0.4, -0.4)
     axes.tick_params(axis="y", length=0)
@@ -190,7 +209,7 @@ def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict
             0,
             y,
             name,
-            transform=axes.get_yaxis_transform(),
+            transform=start,
             va="center",
             weight="bold",
             bbox={"facecolor": "white", "linewidth": 0, "pad": 1},

@@ -22,6 +22,7 @@ from sopeval.analysis.report.figures.base import (
     baseline_of,
     distinct,
     group_of,
+    is_narrow,
     label,
     link,
     list_by_model,
@@ -89,6 +90,7 @@ def _plot(axes: Axes, rows: Mapping[int, Row], limits: tuple[float, float], tick
     title="What each mode gains",
     caption=f"Lift in grounded TSR over the baseline, on the tasks that ran in both modes. {_KEY}",
     order=10,
+    narrows=True,
 )
 def draw_lift(tables: Mapping[str, Table]) -> Figure:
     return _forest(tables["lift"])
@@ -100,6 +102,7 @@ def draw_lift(tables: Mapping[str, Table]) -> Figure:
     title="What each mode gains in compliance",
     caption=f"Lift in compliant TSR over the baseline, on the tasks that ran in both modes. {_KEY}",
     order=5,
+    narrows=True,
 )
 def draw_compliance(tables: Mapping[str, Table]) -> Figure:
     return _forest(tables["compliance"])
@@ -109,7 +112,7 @@ def _forest(table: Table) -> Figure:
     pooled = [row for row in table.readable.rows if row["domain"] == POOLED]
     limits = _extent(pooled)
     figure, axes, rows = list_by_model(pooled, spare=0.55)
-    _plot(axes, rows, limits, ticks=8)
+    _plot(axes, rows, limits, ticks=4 if is_narrow() else 8)
     for y, row in rows.items():
         axes.annotate(_figures(row), (1.02, y), xycoords=("axes fraction", "data"), va="center")
     axes.set_xlabel(f"lift over {label(pooled[0]['baseline'])}, in points")
@@ -118,6 +121,8 @@ def _forest(table: Table) -> Figure:
 
 def _figures(row: Row) -> str:
     lift, low, high = (show(row[name], "points") for name in ("lift", "agreed_low", "agreed_high"))
+    if is_narrow():
+        return f"{lift}, n = {row['pairs']:,}"
     return f"{lift} [{low}, {high}]  n = {row['pairs']:,}"
 
 
@@ -141,8 +146,8 @@ def draw_lift_by_domain(tables: Mapping[str, Table]) -> Figure:
     listed = {tuple(row["domain"] for row in own) for own in comparisons.values()}
     modes = len({mode for _, mode in comparisons})
     across = 2 if len(listed) > 1 else 3 if modes % 3 == 0 else 4  # so that a row tends to hold one model
-    height = 0.75 + 0.17 * max(map(len, listed))
-    figure, grid = panels(len(comparisons), across, height, sharey=len(listed) == 1)
+    heights = [0.75 + 0.17 * len(own) for own in comparisons.values()]
+    figure, grid = panels(len(comparisons), across, heights, sharey=len(listed) == 1)
     for axes, ((model, mode), own) in zip(grid, comparisons.items(), strict=True):
         axes.axhline(len(own) - 1.5, color=MUTED, linewidth=0.4)
         _plot(axes, dict(enumerate(own)), limits, ticks=5)
@@ -155,7 +160,6 @@ def draw_lift_by_domain(tables: Mapping[str, Table]) -> Figure:
 
 
 _PARTS = (("grounded", GAIN, "white"), ("ungrounded", "#f0b95a", INK), ("wrong", RULE, INK))
-_NARROWEST_LABELLED = 0.09
 
 
 @figure_kind(
@@ -167,6 +171,7 @@ _NARROWEST_LABELLED = 0.09
         f"one heading hold the same tasks. {_FLOOR}"
     ),
     order=20,
+    narrows=True,
 )
 def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     known = _on_task_sets(_scored(tables["matched" if "matched" in tables else "summary"]))
@@ -174,10 +179,11 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     known.sort(key=lambda row: (groups.index(group_of(row)), row["mode"] != baseline_of(tables)))
     figure, axes, rows = list_by_model(known, spare=0.6)
     shares = [(row["grounded_tsr"], row["ungrounded_rate"], 1 - row["raw_tsr"]) for row in rows.values()]
+    narrowest = 0.2 if is_narrow() else 0.09  # of the bars that have room for a label
     for place, (name, fill, ink) in enumerate(_PARTS):
         widths, starts = [parts[place] for parts in shares], [sum(parts[:place]) for parts in shares]
         bars = axes.barh(list(rows), widths, left=starts, height=0.78, color=fill, label=name)
-        texts = [show(width, "rate") if width >= _NARROWEST_LABELLED else "" for width in widths]
+        texts = [show(width, "rate") if width >= narrowest else "" for width in widths]
         axes.bar_label(bars, texts, label_type="center", color=ink, fontsize=7.5)
     if floors := {y: row["floor_tsr"] for y, row in rows.items() if row["floor_tsr"] is not None}:
         lows, highs = ([y + side for y in floors] for side in (-0.48, 0.48))
@@ -186,7 +192,7 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
         link(axes, row, (0, y - 0.5), 1, 1)
     axes.set_xlim(0, 1)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside upper right", ncols=len(_PARTS) + 1)
+    figure.legend(loc="outside upper right", ncols=len(_PARTS) + 1, columnspacing=1, handlelength=1.2)
     return figure
 
 

@@ -3,7 +3,7 @@
 // Children that are strings become text nodes. Nothing in the page is ever parsed as HTML.
 function el(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.flat().filter((child) => child !== null && child !== false && child !== ""));
+  node.append(...children.flat().filter(Boolean));
   return node;
 }
 
@@ -12,6 +12,7 @@ function address(view, values) {
   return `#${view}?${new URLSearchParams(given)}`;
 }
 
+// A control's `name` is how the focus finds it again, once its view has been built anew.
 // `options` holds pairs of a value and its words.
 function choice(name, title, options, chosen, onChoose) {
   const select = el("select", { name }, options.map(([value, words]) => el("option", { value }, words)));
@@ -21,13 +22,31 @@ function choice(name, title, options, chosen, onChoose) {
 }
 
 function button(words, href) {
-  return href ? el("a", { className: "button", href }, words) : el("span", { className: "button off" }, words);
+  return href ? el("a", { className: "button", name: words, href }, words) : el("span", { className: "button off" }, words);
 }
 
-function badge(trial) {
-  if (!trial) return el("span", { className: "note" }, "not run");
-  return el("span", { className: `badge ${trial.outcome}` }, trial.outcome);
+const action = (words, onclick) => el("button", { className: "button", type: "button", name: words, onclick }, words);
+
+const findBoxes = new Map();
+
+// A view keeps one box for good, since a new one would lose the caret and any half-composed character.
+function findBox(view, query, placeholder) {
+  if (!findBoxes.has(view)) {
+    findBoxes.set(view, el("label", { className: "find" }, el("span", {}, "Find"), el("input", { name: "find", type: "search", placeholder })));
+  }
+  const input = findBoxes.get(view).control;
+  if (input.value !== (query.find ?? "")) input.value = query.find ?? "";
+  // Back undoes a whole search, not one letter of it.
+  input.oninput = () => go(view, { ...query, find: input.value, page: null }, { replace: Boolean(query.find && input.value) });
+  return findBoxes.get(view);
 }
 
+// Return a test of whether some texts hold every word of a search.
+function finder(search) {
+  const words = (search ?? "").toLowerCase().split(/\s+/).filter(Boolean);
+  return (texts) => words.every((word) => texts.some((text) => text.toLowerCase().includes(word)));
+}
+
+const prose = (text) => text.split("`").map((part, place) => (place % 2 ? el("code", {}, part) : part));
 const count = (number) => number.toLocaleString("en");
-const percent = (share) => (share === null ? "-" : `${Math.round(100 * share)}%`);
+const percent = (share) => (share === null ? "-" : `${Number((100 * share).toFixed(1))}%`);

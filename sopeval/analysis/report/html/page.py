@@ -4,9 +4,12 @@ import base64
 import hashlib
 import json
 import math
+import re
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -15,58 +18,82 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from sopeval.analysis.outcomes import scored
+from sopeval.analysis.caveats import Caveat
+from sopeval.analysis.outcomes import COMPLIANT, scored
 from sopeval.analysis.report.build import Report, build_tables
-from sopeval.analysis.report.cells import interval, show, trials_link
-from sopeval.analysis.report.figures.base import render, styled
+from sopeval.analysis.report.cells import show, trials_link
+from sopeval.analysis.report.figures.base import PHONE_WIDTH, render, styled
 from sopeval.analysis.report.figures.registry import drawings
+from sopeval.analysis.report.html.tables import table_data, with_filters
 from sopeval.analysis.report.trace import Section, facts, trace
 from sopeval.analysis.report.twin_view import Highlights, differences, highlights
 from sopeval.analysis.rows import CAUSES
-from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
-from sopeval.analysis.trials import Trials
+from sopeval.analysis.tables.base import Table
+from sopeval.analysis.tables.compliance import refusal_kind
+from sopeval.analysis.trials import Trials, has_answer
+from sopeval.analysis.verdict import ModelVerdict, Verdict
 from sopeval.core.errors import printable
 from sopeval.core.records import Trial, TrialKey
-from sopeval.core.store.reader import find_transcript
+from sopeval.core.store.reader import TRIALS_FILE, find_transcript
 from sopeval.core.values import Json
 from sopeval.sop.conformance import MISSES
 from sopeval.version import __version__
 
-_SCRIPTS = ("dom.js", "store.js", "trials.js", "trace.js", "main.js")
+_SCRIPTS = ("dom.js", "store.js", "table.js", "trials.js", "trace.js", "main.js")
 # Their figures are always in the page, or else the reason why they cannot be.
 _DRAWN = ("summary", "matched", "cells", "lift", "thresholds", "cost")
+_MOST_RUNS_NAMED = 3
+_MOST_GENERAL_WARNINGS = 2
+_BRIEF = 600  # characters of the verdict's details, past which they start folded
+
+
+@dataclass(frozen=True)
+class _Figure:
+    name: str
+    title: str
+    caption: str
+    renderings: list[tuple[Markup, float]]
+    """Each as an SVG element and its width in inches: for a desktop, and then any for a phone."""
 
 
 def html_report(report: Report) -> str:
-    frame, options = report.trials.frame, report.options
+    frame, options, findings = report.trials.frame, report.options, report.verdict.findings
     script = "\n".join(map(_asset, _SCRIPTS))
     lacking = [name for name in _DRAWN if name not in report.tables and not frame.empty]
     tables = report.tables | (build_tables(report.trials, lacking, options) if lacking else {})
-    with styled():
-        figures = [(drawing, _inline(drawing.figure)) for drawing in drawings(tables)]
+    tables = {name: with_filters(name, table) for name, table in tables.items()}
+    listed = set(zip(frame["model"], frame["mode"], strict=True))
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
         "show": show,
-        "interval": interval,
         "printable": printable,
+        "encoded": encoded,
         "trials_link": trials_link,
+        "finding_link": partial(_finding_link, baseline=options.baseline),
     }
-    modes = set(frame["mode"])
-    environment.tests["about_a_mode"] = lambda line: line.partition(": ")[0] in modes
+    warnings, lesser_warnings = _warnings(report.verdict)
+    packed = pack(report.trials, options.threshold)
     page = environment.from_string(_asset("page.html")).render(
         report=report,
+        run=_run_name(report.trials),
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
         models=set(frame["model"]),
-        modes=modes,
-        pooled=(POOLED, DOMAIN_MEAN),
-        figures=figures,
-        packed=pack(report.trials, options.threshold),
+        warnings=warnings,
+        lesser_warnings=lesser_warnings,
+        is_brief=sum(len(line) for finding in findings for line in finding.details) <= _BRIEF,
+        terms=_opening_terms(report.verdict),
+        figures=_figures(tables),
+        tables=[table_data(name, tables[name], listed) for name in report.tables],
+        packed=packed,
         settings={
             "baseline": options.baseline,
             "threshold": options.threshold,
-            "causes": {**MISSES, **CAUSES},
+            "thresholds": options.sweep,
+            "measure": "grounded" if has_answer(report.trials) else "compliant",
+            "facets": packed.facets,
+            "causes": {**MISSES, **CAUSES, "violation": "broke a rule", "final_state": "wrong final state"},
         },
         style=Markup(_asset("page.css")),
         script=Markup(script),
@@ -80,12 +107,65 @@ def _asset(name: str) -> str:
     return files("sopeval.analysis.report.html").joinpath(name).read_text(encoding="utf-8")
 
 
-def _inline(figure: Figure | None) -> Markup | None:
-    """Return a figure as an SVG element. matplotlib has escaped its text."""
-    if figure is None:
-        return None
+def _run_name(trials: Trials) -> str:
+    """Return the names of the run folders and files, without the paths that lead to them."""
+    sources = (
+        Path(name) for frame in (trials.frame, trials.experiments) for name in frame["source"].unique()
+    )
+    paths = [*trials.manifests, *(path.parent if path.name == TRIALS_FILE else path for path in sources)]
+    names = list(dict.fromkeys(printable(path.resolve().name) for path in paths))
+    more = len(names) - _MOST_RUNS_NAMED
+    return ", ".join(names[:_MOST_RUNS_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _warnings(verdict: Verdict) -> tuple[list[Caveat], list[tuple[str | None, Caveat]]]:
+    """Return the general warnings that stand above the findings, and the folded ones with their models."""
+    first = [each for each in verdict.warnings if each.decisive or not verdict.findings]
+    first = first[:_MOST_GENERAL_WARNINGS]
+    folded: list[tuple[str | None, Caveat]] = [(None, each) for each in verdict.warnings if each not in first]
+    for finding in verdict.findings:
+        own = (each for each in finding.warnings if not each.decisive)
+        folded += [(finding.model, replace(each, text=f"{finding.model}: {each.text}")) for each in own]
+    return first, folded
+
+
+def _opening_terms(verdict: Verdict) -> list[str]:
+    """Return the terms that are explained beside the headlines. The others stand under the first figure."""
+    said = " ".join(finding.headline for finding in verdict.findings)
+    return [
+        term for term in verdict.glossary if re.search(rf"(?<![\w-]){term}(?![\w-])", said, re.IGNORECASE)
+    ]
+
+
+def _finding_link(finding: ModelVerdict, baseline: str) -> str:
+    measure = "compliant" if finding.metric == COMPLIANT.name else "grounded"
+    against = finding.mode and baseline
+    return trials_link(
+        {"model": finding.model, "mode": finding.mode, "baseline": against, "measure": measure}
+    )
+
+
+def _figures(tables: Mapping[str, Table]) -> list[_Figure]:
+    """Return the figures in order, with those that cannot be drawn last."""
+    with styled(PHONE_WIDTH):
+        narrow = {each.name: [_inline(each.figure)] for each in drawings(tables, narrow=True) if each.figure}
+    with styled():
+        figures = [
+            _Figure(
+                each.name,
+                each.title,
+                each.caption,
+                [_inline(each.figure), *narrow.get(each.name, [])] if each.figure else [],
+            )
+            for each in drawings(tables)
+        ]
+    return sorted(figures, key=lambda figure: not figure.renderings)
+
+
+def _inline(figure: Figure) -> tuple[Markup, float]:
+    """Return a figure as an SVG element, and its width in inches. matplotlib has escaped its text."""
     svg = render(figure, "svg").decode()
-    return Markup(svg[svg.index("<svg") :].replace(' target="_blank">', ">"))
+    return Markup(svg[svg.index("<svg") :].replace(' target="_blank">', ">")), figure.get_figwidth()
 
 
 _BLOCK_TRIALS = 200
@@ -102,13 +182,23 @@ _LISTED = [
     "cause",
     "strict_miss",
     "twin_of",
+    "correct",
+    "breach",
+    "decided_by",
 ]
+# The filters that the list offers only where some trial has an unusual value.
+_OPTIONAL = ("cause", "skipped_tools", "breach", "rule", "reason", "decided_by", "status")
+_USUAL = {None, (), "ok", "model"}
 
 
 @dataclass(frozen=True)
 class Packed:
     listing: str
     blocks: list[str]
+    trials: int
+    transcripts: int
+    facets: list[str]
+    """Those of `_OPTIONAL` that the list offers."""
 
 
 @dataclass
@@ -117,6 +207,7 @@ class _Block:
     traces: list[Json] = field(default_factory=list)
     texts: dict[str, int] = field(default_factory=dict)
     characters: int = 0
+    transcripts: int = 0
 
     def add(self, label: int, trial: Trial, folder: Path) -> list[Section]:
         """Store a trial's trace, and return it."""
@@ -132,6 +223,7 @@ class _Block:
             for section in traced
         ]
         self.labels.append(label)
+        self.transcripts += bool(conversations)
         self.traces.append([self._refer(*facts(trial)), bool(conversations), sections])
         return traced
 
@@ -157,10 +249,12 @@ def pack(trials: Trials, threshold: float) -> Packed:
     filling: defaultdict[str, _Block] = defaultdict(_Block)
     blocks: list[str] = []
     places: dict[int, tuple[int, int]] = {}
+    transcripts: list[int] = []
 
     def close(block: _Block) -> None:
+        transcripts.append(block.transcripts)
         places.update({label: (len(blocks), place) for place, label in enumerate(block.labels)})
-        blocks.append(_encoded({"texts": list(block.texts), "traces": block.traces}))
+        blocks.append(encoded({"texts": list(block.texts), "traces": block.traces}))
 
     for label, trial in trials.typed(frame):
         sections = filling[domains[label]].add(label, trial, Path(sources[label]).parent)
@@ -170,13 +264,13 @@ def pack(trials: Trials, threshold: float) -> Packed:
             close(filling.pop(domains[label]))
     for block in filling.values():
         close(block)
-    columns = {name: [_known(value) for value in frame[name].tolist()] for name in _LISTED}
-    columns["outcome"] = _outcomes(frame, threshold)
+    columns = _listing(frame, threshold)
     columns["place"] = [places[label] for label in frame.index]
     columns["original"] = [originals.get(label) for label in frame.index]
     rows = {twin: differences(compared[task], compared[twin]) for twin, task in originals.items()}
     columns["differences"] = [rows.get(label) for label in frame.index]
-    return Packed(_encoded(columns), blocks)
+    facets = [name for name in _OPTIONAL if set(columns[name]) - _USUAL]
+    return Packed(encoded(columns), blocks, len(frame), sum(transcripts), facets)
 
 
 def _originals(frame: pd.DataFrame) -> dict[int, int]:
@@ -189,20 +283,25 @@ def _originals(frame: pd.DataFrame) -> dict[int, int]:
     return dict(zip(pairs["label_x"].tolist(), pairs["label_y"].tolist(), strict=True))
 
 
-def _outcomes(frame: pd.DataFrame, threshold: float) -> list[str]:
-    counted = scored(frame, threshold)
-    outcomes = pd.Series("error", index=frame.index)
-    outcomes[counted.index] = "wrong"
-    # A correct trial is neither grounded nor ungrounded where its expected tools are unknown.
-    for column, name in (("raw", "correct"), ("grounded", "grounded"), ("ungrounded", "ungrounded")):
-        outcomes[counted.index[counted[column] == 1]] = name
-    return outcomes.tolist()
+def _listing(frame: pd.DataFrame, threshold: float) -> dict[str, list[Json]]:
+    """Return the columns of the list. The page scores them itself, at whichever threshold is asked for."""
+    columns = {name: [_known(value) for value in frame[name].tolist()] for name in _LISTED}
+    frame = frame.assign(complied=scored(frame, threshold)["complied"])
+    for name in ("strict", "compliant", "complied"):
+        columns[name] = [None if math.isnan(value) else bool(value) for value in frame[name].tolist()]
+    columns["skipped_tools"] = [
+        tuple(name for name in expected or () if name not in path)
+        for expected, path in zip(frame["expected_tools"], frame["path"], strict=True)
+    ]
+    columns["rule"] = [tuple(sorted({each.rule for each in found or ()})) for found in frame["violations"]]
+    columns["reason"] = [tuple(sorted(set(map(refusal_kind, reasons)))) for reasons in frame["refusals"]]
+    return columns
 
 
 def _known(value: Json) -> Json:
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return None if value is pd.NA or (isinstance(value, float) and math.isnan(value)) else value
 
 
-def _encoded(value: Json) -> str:
+def encoded(value: Json) -> str:
     """Return compressed JSON as base64, which cannot close its element whatever a model wrote."""
     return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode())).decode()

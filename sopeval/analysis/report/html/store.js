@@ -1,4 +1,4 @@
-// Unpack what pack.py wrote, each part when it is first needed.
+// Unpack what page.py wrote, each part when it is first needed.
 
 const settings = JSON.parse(document.getElementById("settings").textContent);
 const byName = new Intl.Collator("en", { numeric: true }).compare;
@@ -10,7 +10,9 @@ async function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
-let listing;
+let listing, tables;
+
+const loadTables = () => (tables ??= unpack("table-data"));
 
 // Every trial. Each has its `id`, and `task`: all trials of its task, under any model and mode.
 // The trials of a task and its twin are each other's `partner`.

@@ -74,11 +74,10 @@ function stepRows(sides, traces) {
 // What differs between a trial and its partner, with the trial on the left.
 function twinTable(trial) {
   const isTwin = trial.twin_of !== null;
-  const rows = (isTwin ? trial : trial.partner).differences.map(([name, ...texts]) =>
-    el("tr", {}, el("td", { className: "name" }, name), (isTwin ? texts.toReversed() : texts).map((text) => el("td", { className: "name" }, el("pre", {}, text)))),
-  );
-  const head = el("tr", {}, ["What differs", trial.task_id, trial.partner.task_id].map((text) => el("th", { className: "name" }, text)));
-  return el("div", { className: "scroll", id: "differences" }, el("table", {}, el("thead", {}, head), el("tbody", {}, rows)));
+  const rows = (isTwin ? trial : trial.partner).differences;
+  const side = (heading, place) => ({ heading, unit: "text", text: (row) => row[place], cell: (row) => el("pre", {}, row[place]) });
+  const columns = [{ heading: "What differs", unit: "name", text: (row) => row[0] }, side(trial.task_id, isTwin ? 2 : 1), side(trial.partner.task_id, isTwin ? 1 : 2)];
+  return el("div", { id: "differences" }, tableElement(columns, rows), el("p", { className: "toolbar" }, exportButtons("differences", columns, rows)));
 }
 
 async function traceView(query) {
@@ -91,12 +90,12 @@ async function traceView(query) {
   const sides = other ? [trial, other] : [trial];
   const traces = await Promise.all(sides.map(loadTrace));
 
-  const found = listed(trials, filters);
+  const { outcome } = scoring(query);
+  const [found] = listed(trials, filters);
   const place = found.indexOf(trial);
   const move = (words, to) => button(words, place >= 0 && found[to] && address("trace", { ...filters, trial: found[to].id }));
-  const options = siblings.map((one) => [String(one.id), `${trialName(one, trial)}: ${one.outcome}`]);
-  const unfold = el("button", { className: "button", type: "button" }, "Unfold all");
-  unfold.addEventListener("click", () => {
+  const options = siblings.map((one) => [String(one.id), `${trialName(one, trial)}: ${outcome(one)}`]);
+  const unfold = action("Unfold all", () => {
     const open = unfold.textContent === "Unfold all";
     for (const details of document.querySelectorAll("#trace details")) details.open = open;
     unfold.textContent = open ? "Fold all" : "Unfold all";
@@ -119,7 +118,7 @@ async function traceView(query) {
         choice("beside", "Beside", [[ALONE, "nothing"], ...options], other ? String(other.id) : ALONE, (value) => go("trace", { ...query, beside: value })),
     ),
     other && other === trial.partner && twinTable(trial),
-    el("div", { className: "sides names" }, sides.map((one) => el("h2", {}, trialName(one, trial), " ", badge(one)))),
+    el("div", { className: "sides names" }, sides.map((one) => el("h2", {}, trialName(one, trial), " ", badge(outcome(one))))),
     el("div", { className: "sides heads" }, sides.map((one, side) => sideHead(one, traces[side], trial))),
     ...stepRows(sides, traces),
   ];

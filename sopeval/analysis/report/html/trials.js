@@ -1,125 +1,189 @@
 // The list of trials. Its filters live in the address, so Back and bookmarks work.
 
 const PAGE = 50;
-const FACETS = { model: "Model", domain: "Domain", mode: "Mode", outcome: "Outcome", cause: "Cause", status: "Status" };
+// A trial's value may be a list. The filters after the first four show only where they have something to offer.
+const FACETS = {
+  model: "Model",
+  domain: "Domain",
+  mode: "Mode",
+  outcome: "Outcome",
+  cause: "Cause",
+  skipped_tools: "Skipped tool",
+  breach: "Breach",
+  rule: "Rule broken",
+  reason: "Refusal",
+  decided_by: "Decided by",
+  status: "Status",
+};
 const CHANGES = { gained: "gained", lost: "lost", same: "no change", unpaired: "no pair" };
 
-// How a trial's grounded success differs from its counterpart's.
-function change(trial, against) {
-  const other = counterpart(trial, against);
-  const unscored = (one) => !one || one.outcome === "error" || one.coverage === null;
-  if (unscored(trial) || unscored(other)) return "unpaired";
-  const [now, before] = [trial, other].map((one) => one.outcome === "grounded");
-  return now === before ? "same" : now ? "gained" : "lost";
+const both = (one, other) => (one === null || other === null ? null : one && other);
+const adherent = (trial, threshold) => (trial.coverage === null ? null : trial.coverage >= threshold - 1e-9);
+// Each measure's word, and whether a trial counts in it: null where that is unknown.
+const MEASURES = {
+  grounded: ["grounded", (trial, threshold) => both(trial.correct, adherent(trial, threshold))],
+  raw: ["correct", (trial) => trial.correct],
+  ungrounded: ["ungrounded", (trial, threshold) => both(trial.correct, trial.coverage === null ? null : !adherent(trial, threshold))],
+  adherence: ["adherent", adherent],
+  strict: ["strictly adherent", (trial) => trial.strict],
+  compliant: ["compliant success", (trial) => trial.complied],
+};
+
+// Return how an address asks for trials to be scored.
+function scoring(query) {
+  const asked = Number.parseFloat(query.threshold);
+  const threshold = asked >= 0 && asked <= 1 ? asked : settings.threshold;
+  const measure = Object.hasOwn(MEASURES, query.measure) ? query.measure : settings.measure;
+  const [word, test] = MEASURES[measure];
+  const counts = (trial) => (!trial || trial.status === "error" ? null : test(trial, threshold));
+  const outcome = (trial) => {
+    if (trial.status === "error") return "error";
+    if (trial.correct === null) return { true: "compliant", false: "not compliant", null: "not judged" }[trial.compliant];
+    return trial.correct ? { true: "grounded", false: "ungrounded", null: "correct" }[adherent(trial, threshold)] : "wrong";
+  };
+  const change = (trial) => {
+    const [now, before] = [trial, counterpart(trial, query.against)].map(counts);
+    if (now === null || before === null) return "unpaired";
+    return now === before ? "same" : now ? "gained" : "lost";
+  };
+  return { threshold, measure, word, counts, outcome, change };
+}
+
+function badge(words) {
+  return el("span", { className: `badge ${words.replaceAll(" ", "-")}` }, words);
+}
+
+const causeWords = (cause) => (Object.hasOwn(settings.causes, cause) ? settings.causes[cause] : cause);
+const valuesOf = (trial, name, score) => [name === "outcome" || name === "change" ? score[name](trial) : trial[name]].flat().filter((value) => value !== null);
+
+function breachWords(trial) {
+  if (trial.breach === "violation") return `broke a rule: ${trial.rule.join("; ")}`;
+  return causeWords(trial.breach ?? "");
 }
 
 // The trials that pass every filter but `except`.
 function matching(trials, query, except) {
-  const facets = Object.keys(FACETS).filter((name) => query[name] && name !== except);
-  const words = (query.find ?? "").trim().toLowerCase();
-  const wanted = query.against && except !== "change" && query.change;
+  const score = scoring(query);
+  const facets = [...Object.keys(FACETS), query.against && "change"].filter((name) => name && query[name] && name !== except);
+  const holds = finder(query.find);
+  const shared = query.shared?.split("\n") ?? [];
+  const isScored = (trial, mode) => trial.task.some((other) => other.model === trial.model && other.mode === mode && other.status !== "error");
   return trials.filter(
     (trial) =>
       trial.twin_of === null &&
-      facets.every((name) => trial[name] === query[name]) &&
       trial.mode !== query.against &&
-      (!wanted || change(trial, query.against) === wanted) &&
-      (!words || [trial.task_id, ...trial.path].some((text) => text.toLowerCase().includes(words))),
+      facets.every((name) => valuesOf(trial, name, score).includes(query[name])) &&
+      shared.every((mode) => isScored(trial, mode)) &&
+      (!query.find || holds([trial.task_id, ...trial.path, ...(trial.skipped_tools ?? [])])),
   );
 }
 
-// In a comparison the tasks that moved come first, since they are the lift.
+// The matching trials in order, and their columns. In a comparison those that moved come first, since they are the lift.
 function listed(trials, query) {
   const found = matching(trials, query);
-  if (!query.against) return found;
-  const changes = found.map((trial) => change(trial, query.against));
-  return Object.keys(CHANGES).flatMap((kind) => found.filter((_, index) => changes[index] === kind));
+  const columns = trialColumns(found, query);
+  return [sorted(found, columns, query.sort || "change"), columns];
 }
 
-function tally(values) {
-  const counts = new Map();
-  for (const value of values) if (value !== null) counts.set(value, (counts.get(value) ?? 0) + 1);
-  return counts;
+function trialColumns(found, query) {
+  const { measure, word, counts, outcome, change } = scoring(query);
+  const { against } = query;
+  const other = (trial) => counterpart(trial, against);
+  const named = (name, heading, text, more) => ({ name, heading, unit: "name", text, ...more });
+  const badged = (name, heading, text) => named(name, heading, text, { cell: (trial) => text(trial) && badge(text(trial)) });
+  const ifAny = (name, heading, text) => found.some(text) && named(name, heading, text, { unit: "text" });
+  const counted = (trial) => ({ true: word, false: `not ${word}`, null: trial.status === "error" ? "error" : "unknown" })[counts(trial)];
+  const result = measure === "grounded" ? outcome : counted;
+  const link = (trial) => el("a", { href: address("trace", { ...query, page: null, trial: trial.id }) }, trial.task_id);
+  const moved = (trial) => el("span", { className: `change ${change(trial)}` }, CHANGES[change(trial)]);
+  const rank = (trial) => Object.keys(CHANGES).indexOf(change(trial));
+  return [
+    named("task", "Task", (trial) => trial.task_id, { cell: link }),
+    against && named("change", "Change", (trial) => CHANGES[change(trial)], { cell: moved, rank }),
+    against && badged("result", query.mode || "This mode", result),
+    against && badged("other", against, (trial) => (other(trial) ? result(other(trial)) : "not run")),
+    !against && badged("outcome", "Outcome", outcome),
+    !against && found.some((trial) => result(trial) !== outcome(trial)) && badged("result", "Measure", result),
+    ...["model", "domain", "mode"].map((name) => !query[name] && named(name, FACETS[name], (trial) => trial[name])),
+    found.some((trial) => trial.repeat > 0) && named("repeat", "Repeat", (trial) => String(trial.repeat), { unit: "count" }),
+    found.some((trial) => trial.partner) && badged("twin", "Twin", (trial) => (trial.partner ? outcome(trial.partner) : "")),
+    named("coverage", "Coverage", (trial) => percent(trial.coverage), { unit: "rate", value: (trial) => trial.coverage }),
+    named("calls", "Calls", (trial) => String(trial.path.length), { unit: "count" }),
+    ifAny("skipped", "Skipped tools", (trial) => (trial.skipped_tools ?? []).join(", ")),
+    ifAny("cause", "Cause of failure", (trial) => causeWords(trial.cause ?? "")),
+    ifAny("breach", "Why not compliant", breachWords),
+    measure === "strict" && ifAny("miss", "Why not strict", (trial) => causeWords(trial.strict_miss ?? "")),
+    against && ifAny("other-cause", `Fault under ${against}`, (trial) => (other(trial) ? faultOf(other(trial), measure) : "")),
+  ].filter(Boolean);
 }
+
+// The one reason that best explains a trial's result in a measure.
+function faultOf(trial, measure) {
+  const skipped = trial.skipped_tools?.length ? `skipped ${trial.skipped_tools.join(", ")}` : "";
+  const first = { compliant: breachWords(trial), strict: causeWords(trial.strict_miss ?? ""), adherence: skipped }[measure];
+  return first || causeWords(trial.cause ?? "") || skipped;
+}
+
+let filtersAreOpen = !matchMedia("(max-width: 40rem)").matches; // on a phone they would fill the screen
 
 function filters(trials, query) {
-  const set = (name) => (value) => go("trials", { ...query, [name]: value, page: null });
-  const counted = (name, title, counts, values, words) => {
-    const options = values.map((value) => [value, `${words(value)} (${count(counts.get(value) ?? 0)})`]);
-    return choice(name, title, [["", "all"], ...options], query[name], set(name));
+  const score = scoring(query);
+  const select = (name, title, options, chosen = query[name]) => choice(name, title, options, chosen, (value) => go("trials", { ...query, [name]: value, page: null }));
+  const unfiltered = matching(trials, query);
+  const facet = (name, title, words) => {
+    const counts = new Map(query[name] ? [[query[name], 0]] : []);
+    for (const trial of query[name] ? matching(trials, query, name) : unfiltered) {
+      for (const value of valuesOf(trial, name, score)) counts.set(value, (counts.get(value) ?? 0) + 1);
+    }
+    const options = [...counts.keys()].sort(byName).map((value) => [value, `${words(value)} (${count(counts.get(value))})`]);
+    return select(name, title, [["", "all"], ...options]);
   };
-  const facets = Object.entries(FACETS).map(([name, title]) => {
-    const counts = tally(matching(trials, query, name).map((trial) => trial[name]));
-    const values = [...new Set([...counts.keys(), ...(query[name] ? [query[name]] : [])])].sort(byName);
-    return counted(name, title, counts, values, name === "cause" ? causeWords : String);
-  });
+  const facets = Object.entries(FACETS)
+    .filter(([name], place) => place < 4 || query[name] || settings.facets.includes(name))
+    .map(([name, title]) => facet(name, title, name === "cause" || name === "breach" ? causeWords : String));
   const modes = [...new Set(trials.map((trial) => trial.mode))].filter((mode) => mode !== query.mode).sort(byName);
-  const against = choice("against", "Against", [["", "no other mode"], ...modes.map((mode) => [mode, mode])], query.against, set("against"));
-  const changes = query.against && tally(matching(trials, query, "change").map((trial) => change(trial, query.against)));
-  const find = el("input", { name: "find", type: "search", value: query.find ?? "", placeholder: "task id or tool" });
-  find.addEventListener("change", () => set("find")(find.value));
-  return el(
+  const thresholds = [...new Set([...settings.thresholds, score.threshold])].sort((a, b) => a - b);
+  const controls = el(
     "div",
     { className: "filters" },
     facets,
-    against,
-    changes ? counted("change", "Change", changes, Object.keys(CHANGES), (kind) => CHANGES[kind]) : null,
-    el("label", {}, el("span", {}, "Find"), find),
+    select("against", "Against", [["", "no other mode"], ...modes.map((mode) => [mode, mode])]),
+    query.against && facet("change", "Change", (kind) => CHANGES[kind] ?? kind),
+    select("measure", "Measure", Object.entries(MEASURES).map(([name, [word]]) => [name, word]), score.measure),
+    select("threshold", "Threshold", thresholds.map((value) => [String(value), percent(value)]), String(score.threshold)),
   );
-}
-
-const causeWords = (cause) => settings.causes[cause] ?? cause;
-
-function trialTable(shown, query, repeated) {
-  const link = (trial) => el("a", { href: address("trace", { ...query, trial: trial.id }) }, trial.task_id);
-  const moved = (kind) => el("span", { className: `change ${kind}` }, CHANGES[kind]);
-  const columns = [
-    ["Task", link],
-    query.against && ["Change", (trial) => moved(change(trial, query.against))],
-    [query.against && query.mode ? query.mode : "Outcome", badge],
-    query.against && [query.against, (trial) => badge(counterpart(trial, query.against))],
-    ...["model", "domain", "mode"].map((name) => !query[name] && [FACETS[name], (trial) => trial[name]]),
-    repeated && ["Repeat", (trial) => String(trial.repeat), "count"],
-    shown.some((trial) => trial.partner) && ["Twin", (trial) => (trial.partner ? badge(trial.partner) : "")],
-    ["Coverage", (trial) => percent(trial.coverage), "rate"],
-    ["Calls", (trial) => count(trial.path.length), "count"],
-    ["Cause of failure", (trial) => causeWords(trial.cause ?? "")],
-    query.against && [`Cause under ${query.against}`, (trial) => causeWords(counterpart(trial, query.against)?.cause ?? "")],
-  ].filter(Boolean);
-  const row = (tag, content) => el("tr", {}, columns.map((column) => el(tag, { className: column[2] ?? "name" }, content(column))));
-  return el(
-    "div",
-    { className: "scroll" },
-    el(
-      "table",
-      {},
-      el("thead", {}, row("th", ([heading]) => heading)),
-      el("tbody", {}, shown.map((trial) => row("td", ([, cell]) => cell(trial)))),
-    ),
-  );
+  const ontoggle = (event) => (filtersAreOpen = event.target.open);
+  return el("details", { open: filtersAreOpen, ontoggle }, el("summary", {}, "Filters"), controls);
 }
 
 async function trialsView(query) {
   const trials = (await loadTrials()).filter((trial) => trial.twin_of === null);
   if (query.against === query.mode) delete query.against;
-  const found = listed(trials, query);
+  const { threshold, word } = scoring(query);
+  const [found, columns] = listed(trials, query);
   const pages = Math.max(1, Math.ceil(found.length / PAGE));
   const page = Math.min(pages, Math.max(1, Number.parseInt(query.page) || 1));
   const turn = (words, to) => button(words, to >= 1 && to <= pages && address("trials", { ...query, page: to }));
-  const chosen = [query.model, query.domain, query.mode, query.against && `against ${query.against}`].filter(Boolean).join(", ");
-  const repeated = trials.some((trial) => trial.repeat > 0);
+  const chosen = [
+    ...Object.entries(FACETS).map(([name, title], place) => query[name] && (place < 4 ? query[name] : `${title.toLowerCase()}: ${causeWords(query[name])}`)),
+    query.against && `against ${query.against}`,
+    query.shared && `on the tasks shared with ${query.shared.replaceAll("\n", ", ")}`,
+  ];
+  const onSort = (sort) => go("trials", { ...query, sort, page: null });
   return [
     el("h1", {}, "Trials"),
-    el("p", { className: "lead" }, `${chosen || "All trials"}. Adherent is a coverage of at least ${percent(settings.threshold)}.`),
+    el("p", { className: "lead" }, `${chosen.filter(Boolean).join(", ") || "All trials"}. Adherent is a coverage of at least ${percent(threshold)}.`),
     filters(trials, query),
+    findBox("trials", query, "task id or tool"),
     el(
       "p",
       { className: "toolbar" },
-      el("b", { id: "found" }, `${count(found.length)} of ${count(trials.length)} trials`),
+      el("b", { className: "found" }, `${count(found.length)} of ${count(trials.length)} trials`),
       found.length < trials.length && el("a", { href: "#trials" }, "Clear the filters"),
-      query.against ? el("span", { className: "note" }, `Gained: grounded here, and not under ${query.against}. Lost: the reverse.`) : null,
+      exportButtons("trials", columns, found),
+      query.against && el("span", { className: "note" }, `Gained: ${word} here, and not under ${query.against}. Lost: the reverse.`),
     ),
-    found.length > 0 && trialTable(found.slice((page - 1) * PAGE, page * PAGE), query, repeated),
+    found.length > 0 && tableElement(columns, found.slice((page - 1) * PAGE, page * PAGE), query.sort, onSort),
     pages > 1 && el("p", { className: "toolbar" }, turn("Previous", page - 1), `Page ${page} of ${count(pages)}`, turn("Next", page + 1)),
   ];
 }
