@@ -65,10 +65,10 @@ def open_report(browser, path):
     acts = {
         "open, until the verdict and the links work": (
             lambda: page.goto(path.as_uri(), wait_until="commit"),
-            "nav [aria-current]",
+            "header [aria-current]",
         ),
         "then until the whole file is read": (page.wait_for_load_state, "nav"),
-        "lift to trials": (page.locator("#figure-lift a").first.click, "#trials tbody tr"),
+        "lift to trials": (page.locator("#figure-lift .wide a").first.click, "#trials tbody tr"),
         "trial to trace": (page.locator("#trials tbody a").first.click, "#trace .step"),
     }
     times = {}
@@ -87,15 +87,15 @@ def main(count, keep):
         tasks = ["--domain", "all", "--tasks", "generated", "--limit", 8]
         sopeval("run", "--model", "reference", *tasks, "--out", seed_run)
         write_run(seed_run, run, count)
-        began = time.perf_counter()
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
         sopeval("report", run, "--format", "html", "--out", report)
-        made, usage = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        made = usage.ru_utime + usage.ru_stime - before.ru_utime - before.ru_stime
         print(
             f"{count:,} trials, {sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB of records"
         )
-        print(
-            f"made in {made:.1f} s and {usage.ru_maxrss / 1e3:.0f} MB: {report.stat().st_size / 1e6:.1f} MB"
-        )
+        size = report.stat().st_size / 1e6
+        print(f"made in {made:.1f} CPU seconds and {usage.ru_maxrss / 1e3:.0f} MB: {size:.1f} MB")
         if keep:
             shutil.copy(report, keep)
         with sync_playwright() as playwright:

@@ -227,7 +227,7 @@ def test_what_a_model_writes_or_is_called_stays_text_and_fits_a_phone(run, open_
         assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.locator(".side").filter(has_text=f"note: {HOSTILE}").count() == 2
     assert page.locator("img").count() == 0
-    assert page.title() == "run, other.jsonl: sopeval report"
+    assert page.title() == "other.jsonl, run: sopeval report"
     expect(page.locator("footer")).to_contain_text("transcripts of 2 of its 4 trials")
 
 

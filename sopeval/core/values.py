@@ -18,6 +18,7 @@ _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-
 _JOINER = re.compile(r"(?<=\w)[-_]+(?=\w)")
 _SYNONYMS = {"yes": "true", "no": "false", "none": "null"}
 _LONGEST_LITERAL = 100_000
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @lru_cache(maxsize=4096)
@@ -86,4 +87,8 @@ def as_object(value: Json) -> dict[str, Json] | None:
 
 def to_text(value: Json) -> str:
     """Return a value as a model sees it: text as it is, anything else as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):  # these two are most values, and the encoder is slow to start
+        return "true" if value else "false"
+    return str(value) if type(value) is int else _as_json(value)

@@ -11,6 +11,7 @@ from typing import Literal
 
 import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
@@ -46,6 +47,7 @@ _STYLE = {
     "axes.titlesize": 8.5,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # or each title's place is worked out from every tick, at every draw
     "axes.labelcolor": MUTED,
     "axes.edgecolor": MUTED,
     "axes.linewidth": 0.6,
@@ -127,6 +129,12 @@ def link(axes: Axes, row: Row, corner: tuple[float, float], width: float, height
 
 
 def render(figure: Figure, kind: Literal["svg", "pdf", "png"]) -> bytes:
+    if kind == "svg" and (layout := figure.get_layout_engine()):
+        # Otherwise matplotlib draws the whole figure once more, only to lay it out.
+        FigureCanvasSVG(figure)
+        figure.set_dpi(72)
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     out = io.BytesIO()
     figure.savefig(out, format=kind, metadata=_UNDATED[kind], dpi=200)
     return out.getvalue()

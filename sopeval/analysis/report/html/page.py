@@ -113,7 +113,7 @@ def _run_name(trials: Trials) -> str:
         Path(name) for frame in (trials.frame, trials.experiments) for name in frame["source"].unique()
     )
     paths = [*trials.manifests, *(path.parent if path.name == TRIALS_FILE else path for path in sources)]
-    names = list(dict.fromkeys(printable(path.resolve().name) for path in paths))
+    names = sorted({printable(path.resolve().name) for path in paths})
     more = len(names) - _MOST_RUNS_NAMED
     return ", ".join(names[:_MOST_RUNS_NAMED]) + (f" and {more} more" if more > 0 else "")
 
@@ -168,6 +168,7 @@ def _inline(figure: Figure) -> tuple[Markup, float]:
     return Markup(svg[svg.index("<svg") :].replace(' target="_blank">', ">")), figure.get_figwidth()
 
 
+_QUICK = 2  # zlib's level
 _BLOCK_TRIALS = 200
 _BLOCK_CHARACTERS = 2_000_000
 _LISTED = [
@@ -201,12 +202,22 @@ class Packed:
     """Those of `_OPTIONAL` that the list offers."""
 
 
+class _Texts(dict[str, int]):
+    """Numbers each text as it first comes, so that a block stores it once."""
+
+    characters = 0
+
+    def __missing__(self, text: str) -> int:
+        self.characters += len(text)
+        self[text] = len(self)
+        return self[text]
+
+
 @dataclass
 class _Block:
     labels: list[int] = field(default_factory=list)
     traces: list[Json] = field(default_factory=list)
-    texts: dict[str, int] = field(default_factory=dict)
-    characters: int = 0
+    texts: _Texts = field(default_factory=_Texts)
     transcripts: int = 0
 
     def add(self, label: int, trial: Trial, folder: Path) -> list[Section]:
@@ -229,14 +240,10 @@ class _Block:
 
     @property
     def full(self) -> bool:
-        return len(self.labels) >= _BLOCK_TRIALS or self.characters >= _BLOCK_CHARACTERS
+        return len(self.labels) >= _BLOCK_TRIALS or self.texts.characters >= _BLOCK_CHARACTERS
 
     def _refer(self, *texts: str) -> list[int]:
-        for text in texts:
-            if text not in self.texts:
-                self.texts[text] = len(self.texts)
-                self.characters += len(text)
-        return [self.texts[text] for text in texts]
+        return list(map(self.texts.__getitem__, texts))
 
 
 def pack(trials: Trials, threshold: float) -> Packed:
@@ -304,4 +311,5 @@ def _known(value: Json) -> Json:
 
 def encoded(value: Json) -> str:
     """Return compressed JSON as base64, which cannot close its element whatever a model wrote."""
-    return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode())).decode()
+    text = json.dumps(value, separators=(",", ":"), check_circular=False)
+    return base64.b64encode(zlib.compress(text.encode(), _QUICK)).decode()
