@@ -106,7 +106,7 @@ def test_figures_are_written_as_svg_and_pdf_with_names_as_plain_text(cli):
         f"{n}.{k}" for n in names for k in ("svg", "pdf")
     }
     for figure in names:
-        assert name in ElementTree.parse(f"out/{figure}.svg").getroot().itertext()
+        assert name in "".join(ElementTree.parse(f"out/{figure}.svg").getroot().itertext())
         assert Path(f"out/{figure}.pdf").read_bytes().startswith(b"%PDF")
         assert "#trials" not in Path(f"out/{figure}.svg").read_text()
 

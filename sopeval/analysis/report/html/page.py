@@ -184,6 +184,7 @@ _LISTED = [
     "strict_miss",
     "twin_of",
     "correct",
+    "skipped_tools",
     "breach",
     "decided_by",
 ]
@@ -296,10 +297,6 @@ def _listing(frame: pd.DataFrame, threshold: float) -> dict[str, list[Json]]:
     frame = frame.assign(complied=scored(frame, threshold)["complied"])
     for name in ("strict", "compliant", "complied"):
         columns[name] = [None if math.isnan(value) else bool(value) for value in frame[name].tolist()]
-    columns["skipped_tools"] = [
-        tuple(name for name in expected or () if name not in path)
-        for expected, path in zip(frame["expected_tools"], frame["path"], strict=True)
-    ]
     columns["rule"] = [tuple(sorted({each.rule for each in found or ()})) for found in frame["violations"]]
     columns["reason"] = [tuple(sorted(set(map(refusal_kind, reasons)))) for reasons in frame["refusals"]]
     return columns
