@@ -294,3 +294,17 @@ def test_a_shareable_page_or_file_has_every_table_and_nothing_that_was_said(cli)
     assert "x Answer [not correct] (withheld)" in text
     assert not re.search(r"as \d|<\d", text + cli("diagnose shared.jsonl").out)
     assert_refused(cli("report run --format jsonl"), "--shareable")
+
+
+@pytest.mark.slow
+def test_a_shareable_file_keeps_the_tables_of_faults_repeats_tags_and_added_rules(cli):
+    common = "run --model reference --limit 3 --no-floors --mode prompt"
+    cli(f"{common} --mode mcp --domain dangerous_goods --repeats 2 --fault timeout=0.4 --out a")
+    cli(f"{common} --mode skill --domain hard_rollout --out b")
+    marked = {"added_rules": ["ties"], "measures": {"branching": 0.5, "sop_steps": 4}}
+    rows = [row | marked | {"mode": row["mode"].replace("mcp", "plain")} for row in trials("a")]
+    write_trials(rows, "a/trials.jsonl")
+    cli("report a b --shareable --format jsonl --out shared.jsonl")
+    tables = json.loads(cli("report a b --format json").out)
+    assert {"faults", "selection", "bridge", "tags", "skills", "sop_length"} <= tables.keys()
+    assert json.loads(cli("report shared.jsonl --format json").out) == tables

@@ -23,8 +23,9 @@ _KEPT = {
     "scripted", "verified", "split", "winnable", "turns", "reminded", "longest_reply_tokens", "max_tokens",
     "oddities", "scored_turns", "decided_by", "tags", "difficulty", "twin_of", "wording", "compliant",
     "breach", "violations", "state_ok", "tool_troubles", "skills_loaded", "right_skill", "regulated",
-    "floors",
+    "floors", "added_rules",
 }  # fmt: skip
+_KEPT_MEASURES = ("branching", "sop_steps")  # of a generated SOP
 _KEPT_OF_CALLS = {"name", "ok", "turn", "step", "fault", "refused"}
 
 
@@ -42,6 +43,8 @@ def withhold(trial: Trial, answers: Numbering) -> Record:
     Equal values get equal numbers, which is all that scoring asks of them. A file's trials share `answers`.
     """
     record: Record = trial.model_dump(include=_KEPT, exclude_unset=True) | {"withheld": True} | _calls(trial)
+    if shape := {name: trial.measures[name] for name in _KEPT_MEASURES if name in trial.measures}:
+        record["measures"] = shape
     items = Numbering()
     for done, bare in zip(trial.expected_steps or (), record.get("expected_steps", ()), strict=True):
         bare |= _items(done, items)

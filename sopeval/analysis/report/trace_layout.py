@@ -25,10 +25,7 @@ class Layout:
     def __init__(self, trial: Trial) -> None:
         self._trial, path, steps = trial, trial.expected_steps or [], trial.steps
         self.has_sop_numbers = trial.mode != "planner"  # a plan numbers its steps as it likes
-        self.has_loops = any(
-            any(each.items for each in visits) or any(a.step >= b.step for a, b in pairwise(visits))
-            for visits in (path, steps)
-        )
+        self.has_loops = _loops(path) or _loops(steps)
         self._titles: dict[int, str] = {}
         self.expected = [_valid(done.step) for done in path]
         """The place of each visit of the expected path."""
@@ -106,6 +103,10 @@ class Layout:
             return False
         held = HEADING.findall(trial.steps[index].instruction)
         return str((trial.expected_steps or [])[visit].step) in held
+
+
+def _loops(visits: Sequence[DeliveredStep | ExpectedStep]) -> bool:
+    return any(each.items for each in visits) or any(a.step >= b.step for a, b in pairwise(visits))
 
 
 def _aligned(steps: Sequence[DeliveredStep], path: Sequence[ExpectedStep], *, by_item: bool) -> Iterator[int]:
