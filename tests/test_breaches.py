@@ -284,7 +284,8 @@ def test_a_shareable_page_or_file_has_every_table_and_nothing_that_was_said(cli)
     assert set(re.findall(r"secret\d", whole)) == {f"secret{n}" for n in range(1, 8)}
     for text in (page, Path("shared.jsonl").read_text()):
         assert not re.findall(r"secret\d|denied|cancelled", text)
-    assert "(withheld)" in page
+    assert "(withheld)" in page and "transcripts are withheld" in page
+    assert "are withheld" not in whole
     tables = json.loads(cli("report run twins --format json").out)
     assert {"floor", "twins", "violations", "refusals", "sop-bench"} <= tables.keys()
     assert json.loads(cli("report shared.jsonl --format json").out) == tables

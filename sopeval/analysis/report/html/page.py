@@ -199,6 +199,7 @@ class Packed:
     blocks: list[str]
     trials: int
     transcripts: int
+    withheld: int
     facets: list[str]
     """Those of `_OPTIONAL` that the list offers."""
 
@@ -258,6 +259,7 @@ def pack(trials: Trials, threshold: float) -> Packed:
     blocks: list[str] = []
     places: dict[int, tuple[int, int]] = {}
     transcripts: list[int] = []
+    withheld = 0
 
     def close(block: _Block) -> None:
         transcripts.append(block.transcripts)
@@ -265,6 +267,7 @@ def pack(trials: Trials, threshold: float) -> Packed:
         blocks.append(encoded({"texts": list(block.texts), "traces": block.traces}))
 
     for label, trial in trials.typed(frame):
+        withheld += trial.withheld
         sections = filling[domains[label]].add(label, trial, Path(sources[label]).parent)
         if label in paired:
             compared[label] = highlights(trial, sections)
@@ -278,7 +281,7 @@ def pack(trials: Trials, threshold: float) -> Packed:
     rows = {twin: differences(compared[task], compared[twin]) for twin, task in originals.items()}
     columns["differences"] = [rows.get(label) for label in frame.index]
     facets = [name for name in _OPTIONAL if set(columns[name]) - _USUAL]
-    return Packed(encoded(columns), blocks, len(frame), sum(transcripts), facets)
+    return Packed(encoded(columns), blocks, len(frame), sum(transcripts), withheld, facets)
 
 
 def _originals(frame: pd.DataFrame) -> dict[int, int]:
