@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sopeval.cli import options
 from sopeval.cli.output import conclude, dry_run, run_watched
+from sopeval.cli.startup import preload
 
 if TYPE_CHECKING:
     from sopeval.runner.settings import RunSettings
@@ -87,6 +88,13 @@ def _fault(text: str) -> tuple[str, float]:
 
 
 def execute(args: argparse.Namespace) -> int:
+    if not args.dry_run:
+        preload(
+            "sopeval.runner.plan",
+            "sopeval.runner.batch",
+            "sopeval.analysis.load",
+            "sopeval.analysis.report.formats",
+        )
     from sopeval.runner.plan import make_plan
     from sopeval.runner.settings import read_study
 
