@@ -1,6 +1,8 @@
 """Mistakes in a user's folder, and above all in its Python."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -119,3 +121,12 @@ def test_lint_keeps_an_example_whole(cli):
     Path(SOP).write_text("")
     (finding,) = json.loads(cli("lint refunds --format json").out)
     assert finding["fix"] == "Start each with a heading such as `### 1. Check stock`."
+
+
+@pytest.mark.slow
+def test_a_file_that_the_tools_leave_open_is_flushed_at_exit():
+    with Path(TOOLS).open("a") as tools:
+        tools.write('LOG = open("tools.log", "w")\nLOG.write("loaded")\n')
+    run = "-m sopeval run --model reference --domain refunds --mode prompt --limit 1 --out run"
+    subprocess.run([sys.executable, *run.split()], check=True, capture_output=True)
+    assert [log.read_text() for log in Path().rglob("tools.log")] == ["loaded"]

@@ -21,6 +21,7 @@ TOKEN_COUNTS = tuple(Usage.model_fields)
 # A bad value in these fields is an error. Another harness may use any other name for something else.
 _CHECKED = {*REQUIRED, "repeat", "status", "usage", "cost_usd", "latency_s", "scripted", "winnable"}
 _COUNTERS = {"verified", "turns", "longest_reply_tokens", "max_tokens", "oddities", "transcript_at"}
+_NUMBER = int | float  # built once: `_call` runs on every call of every trial
 
 
 def _amount(value: float) -> float | None:
@@ -47,7 +48,7 @@ class _Row(Trial, coerce_numbers_to_str=True):
     task_id: Name
     mode: Name
     repeat: Count
-    expected: dict[str, Json] = Field(default={})
+    expected: dict[str, Json] = Field(default_factory=dict)
     answer: dict[str, Json] | None = None
     expected_tools: list[Name] | None
     pa_coverage: float | None = None
@@ -76,9 +77,9 @@ def to_trial(row: Record, where: str) -> Trial:
             f"{where}: `correct` has no value. Write true or false. Only a trial that has `compliant`, "
             "and no expected answer, may leave it null."
         )
-    trial.tool_calls = [call for call in trial.tool_calls if call.name not in HARNESS_TOOLS]
+    trial.tool_calls[:] = [call for call in trial.tool_calls if call.name not in HARNESS_TOOLS]
     if trial.expected_tools:
-        trial.expected_tools = [name for name in trial.expected_tools if name not in HARNESS_TOOLS]
+        trial.expected_tools[:] = [name for name in trial.expected_tools if name not in HARNESS_TOOLS]
     return trial
 
 
@@ -179,8 +180,8 @@ def _names(cell: str) -> Json:
 
 
 def _normalize_calls(holder: Record) -> None:
-    if isinstance(holder.get("tool_calls"), list):
-        holder["tool_calls"] = [_call(call) for call in holder["tool_calls"]]
+    if isinstance(calls := holder.get("tool_calls"), list):
+        holder["tool_calls"] = list(map(_call, calls))
 
 
 def _call(call: Json) -> Json:
@@ -196,10 +197,10 @@ def _call(call: Json) -> Json:
     if isinstance(text := call.get("arguments"), str):
         parsed = structure(text) if text.strip() else {}
         call["arguments"] = parsed if isinstance(parsed, dict) else text
-    if isinstance(call.get("name"), int | float):
+    if isinstance(call.get("name"), _NUMBER):
         call["name"] = str(call["name"])
     if call.get("ok", True) is None:
         del call["ok"]
-    if not isinstance(call.get("result"), str | None):
-        call["result"] = to_text(call["result"])
+    if (result := call.get("result")) is not None:
+        call["result"] = to_text(result)
     return call

@@ -1,4 +1,7 @@
-"""What is stored of a trial. docs/run-folder.md describes each field for users."""
+"""What is stored of a trial. docs/run-folder.md describes each field for users.
+
+An empty default is a `default_factory`: pydantic would deep-copy a literal one for every record read.
+"""
 
 import operator
 import zlib
@@ -58,7 +61,7 @@ class ToolCall(BaseModel, frozen=True):
     """A call to a domain tool."""
 
     name: str
-    arguments: dict[str, Json] = {}
+    arguments: dict[str, Json] = Field(default_factory=dict)
     ok: bool = True
     error: str | None = None
     turn: int | None = None
@@ -104,11 +107,11 @@ class DeliveredStep(BaseModel):
 
     step: int
     instruction: str
-    tool_calls: list[str] = []
+    tool_calls: list[str] = Field(default_factory=list)
     step_output: str | None = None
-    refusals: list[str] = []
+    refusals: list[str] = Field(default_factory=list)
     """The reason for each report, call or answer that a verifying server turned down in this step."""
-    items: dict[str, Json] = Field(default={}, exclude_if=operator.not_)
+    items: dict[str, Json] = Field(default_factory=dict, exclude_if=operator.not_)
     """The item of each for-each that it was released for, by name."""
 
 
@@ -117,18 +120,18 @@ class ExpectedStep(BaseModel, frozen=True):
 
     step: int
     tool_calls: list[ToolCall]
-    outputs: dict[str, Json] = {}
-    items: dict[str, Json] = Field(default={}, exclude_if=operator.not_)
+    outputs: dict[str, Json] = Field(default_factory=dict)
+    items: dict[str, Json] = Field(default_factory=dict, exclude_if=operator.not_)
     """The item of each for-each that the step is in, by name."""
 
 
 class Trajectory(BaseModel, frozen=True):
     """What an agent did on one task, whoever ran it. `grade` makes a record of one."""
 
-    inputs: dict[str, Json] = {}
-    calls: list[ToolCall] = []
+    inputs: dict[str, Json] = Field(default_factory=dict)
+    calls: list[ToolCall] = Field(default_factory=list)
     """The calls to domain tools, in order, with their results."""
-    steps: list[DeliveredStep] = []
+    steps: list[DeliveredStep] = Field(default_factory=list)
     answer: dict[str, Json] | None = None
     status: Status = "ok"
     error: str | None = None
@@ -200,13 +203,13 @@ class Trial(BaseModel):
     max_tokens: int | None = None
     sent: dict[str, Json] | None = Field(default=None, exclude_if=operator.not_)
     """The `api`, `temperature` and `max_tokens` that the provider really got in the last request."""
-    oddities: dict[str, int] = {}
+    oddities: dict[str, int] = Field(default_factory=dict)
     scored_turns: list[ScoredTurn] | None = None
-    steps: list[DeliveredStep] = []
+    steps: list[DeliveredStep] = Field(default_factory=list)
     expected_steps: list[ExpectedStep] | None = None
     experiment: str | None = None
     """The experiment that the trial belongs to, where that is not an SOP run."""
-    measures: dict[str, Json] = {}
+    measures: dict[str, Json] = Field(default_factory=dict)
     """That experiment's own figures."""
     decided_by: Decider | None = None
     skills_loaded: list[str] | None = None
@@ -223,7 +226,7 @@ class Trial(BaseModel):
     violations: list[Violation] | None = None
     state_ok: bool | None = None
     state_diff: list[StateChange] | None = None
-    tool_troubles: dict[str, ToolTrouble] = {}
+    tool_troubles: dict[str, ToolTrouble] = Field(default_factory=dict)
     """Each of a user's tools that crashed, or gave a call another result than it did before on this task."""
     answer_types: dict[str, str] | None = None
     """How each answer field is compared."""
@@ -231,7 +234,7 @@ class Trial(BaseModel):
     withheld: bool = Field(default=False, exclude_if=operator.not_)
     """Whether numbers stand in place of its arguments, results and answers, as in a shareable file."""
     regulated: bool = Field(default=False, exclude_if=operator.not_)
-    floors: dict[str, FloorTrial] = Field(default={}, exclude_if=operator.not_)
+    floors: dict[str, FloorTrial] = Field(default_factory=dict, exclude_if=operator.not_)
     """With `regulated`, what a run folder holds beside the trial. Only a shareable file has them."""
     inputs: dict[str, Json] | None = Field(default=None, exclude=True)
     """The task's inputs, in an audit trail's or another harness's row. A run's are in the transcript."""

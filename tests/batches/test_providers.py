@@ -283,13 +283,13 @@ def test_off_peak_hours_have_their_own_prices():
 
 
 @pytest.mark.slow
-def test_a_hosted_model_is_called_and_priced_without_importing_litellm(endpoint):
+def test_a_hosted_model_is_called_and_priced_without_importing_litellm_or_openai(endpoint):
     code = f"""
 import asyncio, sys
 from sopeval.models.base import ModelSettings
 from sopeval.models.registry import make_model
 extra = {{"api_base": "{endpoint(in_turn(response(SAID))).url}"}}
 model = make_model(ModelSettings(name="openai/gpt-6-luna", api_key_env="MY_KEY", extra=extra))
-print(asyncio.run(model.complete({OPENING}, [])).cost_usd > 0, "litellm" in sys.modules)
+print(asyncio.run(model.complete({OPENING}, [])).cost_usd > 0, *{{"litellm", "openai"}} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
