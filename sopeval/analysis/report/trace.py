@@ -6,9 +6,10 @@ The terminal and the HTML report both show this. Rows of `serve` and of other ha
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.report.trace_layout import ENDING, OPENING, Layout
@@ -41,8 +42,7 @@ _BREACHES: dict[str | None, str] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Event(NamedTuple):
     kind: Kind
     title: str
     body: str = ""
@@ -146,7 +146,7 @@ def _calls(trial: Trial, conformance: Conformance, layout: Layout) -> Iterator[E
     visits = [m.due.visit if m.due and m.due.visit < len(layout.expected) else None for m in marks]
     for index, (call, place) in enumerate(zip(trial.tool_calls, layout.call_places(visits), strict=True)):
         text = call.error or "" if call.result is None else call.result
-        body, result = _shown(trial, call.arguments), _shown(trial, _object(text) or text)
+        body, result = _shown(trial, call.arguments), _shown(trial, _parsed(text)[0] or text)
         event = Event("call", call.name, body, result, *_mark(trial, call, marks[index], is_known), place)
         event = _with_violations(event, call, broken[index])
         due = None if (visit := visits[index]) is None else layout.expected[visit]
@@ -184,7 +184,7 @@ def _with_violations(event: Event, call: ToolCall, violations: Sequence[Violatio
         fate = "prevented by the server" if any(each.prevented for each in violations) else "not prevented"
     own = event.note.removeprefix("refused").removeprefix("; ") if event.mark == "bad" else ""
     lines = (f"breaks: {each.rule.removesuffix('.')}" for each in violations)
-    return replace(event, mark="bad", note="; ".join(filter(None, [fate, *lines, own])))
+    return event._replace(mark="bad", note="; ".join(filter(None, [fate, *lines, own])))
 
 
 def _with_reports_marked(
@@ -196,7 +196,7 @@ def _with_reports_marked(
             given = structure(event.body)
             reported = pick_fields(given, list(due)) if isinstance(given, dict) else {}
             if wrong := {name: due[name] for name in reported if not values_equal(reported[name], due[name])}:
-                event = replace(event, mark="odd", note=_expected(wrong))
+                event = event._replace(mark="odd", note=_expected(wrong))
         yield event
 
 
@@ -269,12 +269,11 @@ def _call_events(
     call: dict[str, Json], reply: str | None, ran: list[Event], layout: Layout
 ) -> Iterator[Event]:
     name, written = call["name"], to_text(call.get("arguments") or "")
-    arguments = _object(written)
-    body = written if arguments is None else _as_lines(arguments)
+    arguments, body = _parsed(written)
     text = reply or ""
     head, gap, prompting = text.partition("\n\n")  # a mode may add its own words to a tool's result
-    fields = _object(head)
-    result = text if fields is None else _as_lines(fields) + gap + prompting
+    fields, lines = _parsed(head)
+    result = lines + gap + prompting
     error = to_text(fields["error"]) + gap + prompting if fields and "error" in fields else ""
     if name in (RUN_SOP, REPORT_STEP) and error:
         yield Event("report", name, body, error, "bad", "refused")
@@ -287,7 +286,7 @@ def _call_events(
     elif name == SUBMIT_ANSWER:
         yield Event("answer", name, body, error or result, "bad" if error else "", "refused" if error else "")
     elif ran and ran[-1].title == name and reply is not None:
-        yield replace(ran.pop(), body=body, result=result)
+        yield ran.pop()._replace(body=body, result=result)
     elif name == LOAD_SKILL and reply is not None:
         yield Event("instruction", name, body, error or result, *(("bad", "failed") if error else ("", "")))
     elif reply is not None or name in HARNESS_TOOLS:
@@ -333,12 +332,14 @@ def _in_steps(events: list[Event], layout: Layout) -> Iterator[Event]:
         if event.kind == "call" and event.step and event.step < reached:
             event = _misplaced(event, layout.title(event.step))
         reached = max(reached, step or OPENING)
-        yield replace(event, step=reached)
+        yield event if event.step == reached else Event(*event[:-1], reached)
 
 
-def _object(text: str) -> dict[str, Json] | None:
+@lru_cache(maxsize=512)  # the trials of one task are neighbours, and share most arguments and results
+def _parsed(text: str) -> tuple[Mapping[str, Json] | None, str]:
+    """Return the object that a text spells and its lines, or else None and the text."""
     value = structure(text) if text.lstrip().startswith("{") else None
-    return value if isinstance(value, dict) else None
+    return (value, _as_lines(value)) if isinstance(value, dict) else (None, text)
 
 
 def _step(event: Event) -> int:
@@ -352,8 +353,8 @@ def _expected(values: dict[str, Json]) -> str:
 def _misplaced(call: Event, title: str) -> Event:
     belongs = f"belongs to s{title[1:]}"
     if call.mark == "good":
-        return replace(call, mark="odd", note=belongs)
-    return replace(call, note=f"{call.note}; {belongs}".removeprefix("; "))
+        return call._replace(mark="odd", note=belongs)
+    return call._replace(note=f"{call.note}; {belongs}".removeprefix("; "))
 
 
 def _shown(trial: Trial, value: Json) -> str:
@@ -365,4 +366,4 @@ def _as_lines(fields: Json) -> str:
     """Return an object as a line for each field."""
     if not isinstance(fields, dict):
         return to_text(fields)
-    return "\n".join(f"{name}: {to_text(value)}" for name, value in fields.items())
+    return "\n".join([f"{name}: {to_text(value)}" for name, value in fields.items()])

@@ -7,7 +7,7 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
@@ -227,24 +227,17 @@ class _Block:
         transcript = find_transcript(trial, folder)
         conversations = transcript.conversations if transcript else []
         traced = trace(trial, conversations)
-        sections = [
-            [
-                section.step,
-                section.title,
-                [self._refer(e.kind, e.title, e.body, e.result, e.mark, e.note) for e in section.events],
-            ]
-            for section in traced
-        ]
+        sections = [[each.step, each.title, [self._refer(e[:-1]) for e in each.events]] for each in traced]
         self.labels.append(label)
         self.transcripts += bool(conversations)
-        self.traces.append([self._refer(*facts(trial)), bool(conversations), sections])
+        self.traces.append([self._refer(facts(trial)), bool(conversations), sections])
         return traced
 
     @property
     def full(self) -> bool:
         return len(self.labels) >= _BLOCK_TRIALS or self.texts.characters >= _BLOCK_CHARACTERS
 
-    def _refer(self, *texts: str) -> list[int]:
+    def _refer(self, texts: Iterable[str]) -> list[int]:
         return list(map(self.texts.__getitem__, texts))
 
 
