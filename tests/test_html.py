@@ -89,7 +89,7 @@ def measured(tmp_path_factory):
         *[{"called": "a", "compliant": False, "breach": "skipped_tool"}] * 2,
         *[{"called": "abc", "compliant": False, "breach": "skipped_tool"}] * 3,
         *[{"compliant": False} | broke] * 4,
-        *[{}] * 2,
+        *[{"tags": ["late"], "difficulty": 2}] * 2,
     ]
     well = {"called": "abcd", "expected": "abcd", "compliant": True, "violations": [], "model": FORMULA}
     records = [trial(n, **well | faults) for n, faults in enumerate(under_prompt)]
@@ -353,6 +353,9 @@ def test_the_list_says_why_and_keeps_to_a_row_s_rule_or_tasks(visit, measured):
 
     open_row(page, "violations")
     assert column(page, "Why not compliant") == ["broke a rule: Never refund twice"] * 4
+    for table, row in (("tags", "late"), ("difficulty", "prompt")):
+        open_row(page, table, row)
+        assert column(page, "Measure") == ["compliant success"] * 2
     open_row(page, "matched", "prompt", "3 tasks of d")
     found(page, 3, 27)
     page.get_by_role("link", name="Overview").click()

@@ -29,7 +29,7 @@ from sopeval.sop.parser import parse_sop
 Source = str | os.PathLike[str]
 Values = tuple[object, ...]
 _TROUBLES = {
-    "crashed": ("crashed, hung or was down", "Read its error with `sopeval show`."),
+    "crashed": ("crashed, hung or was down", "Their traces hold its error."),
     "unsteady": ("gave a call another result than before", "Keep what it changes in `State`."),
 }
 _STATUS, _CORRECT = COLUMNS.index("status"), COLUMNS.index("correct")

@@ -8,7 +8,18 @@ from sopeval.core.values import Json
 
 UNDEFINED = "-"
 WORDS = ("name", "text")  # the units that are not figures
-_FILTERS = ("model", "domain", "mode", "threshold", "measure", "decided_by", "rule", "reason")
+_FILTERS = (
+    "model",
+    "domain",
+    "mode",
+    "threshold",
+    "measure",
+    "decided_by",
+    "rule",
+    "reason",
+    "tag",
+    "difficulty",
+)
 
 
 def show(value: Json, unit: Unit) -> str:

@@ -8,7 +8,7 @@ from sopeval.analysis.tables.base import MODE, MODEL, TRIALS, Column, Row, Table
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 
-_UNTAGGED = "(none)"
+UNTAGGED = "(none)"
 _SCORES = [
     TRIALS,
     *rate_columns("compliant_tsr", "compliant TSR", "a task's path is unknown"),
@@ -31,7 +31,7 @@ def _scores(sample: TrialGroup) -> Row:
 def tags(trials: Trials, options: Options) -> Table:
     rows = []
     for names, sample in samples(trials.frame, options.threshold, ["model", "mode"]):
-        own = [each or (_UNTAGGED,) for each in sample["tags"]]
+        own = [each or (UNTAGGED,) for each in sample["tags"]]
         for tag in sorted({tag for each in own for tag in each}):
             rows.append(names | {"tag": tag} | _scores(sample.where(np.array([tag in each for each in own]))))
     note = "A task may have several tags, and be lost for a reason that is none of them."

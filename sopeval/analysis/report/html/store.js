@@ -1,4 +1,4 @@
-// Unpack what page.py wrote, each part when it is first needed.
+// Unpack what pack.py wrote, each part when it is first needed.
 
 const settings = JSON.parse(document.getElementById("settings").textContent);
 const byName = new Intl.Collator("en", { numeric: true }).compare;

@@ -14,6 +14,8 @@ _MEASURES = {
     "compliance": "compliant",
     "violations": "compliant",
     "breaches": "compliant",
+    "tags": "compliant",
+    "difficulty": "compliant",
     "strict": "strict",
     "ungrounded": "ungrounded",
 }
@@ -48,7 +50,7 @@ def table_data(name: str, table: Table, listed: Container[tuple[Json, Json]]) ->
         {
             "texts": _texts(table, row),
             "values": [row[column.name] for column in table.columns],
-            "link": trials_link(row) if (row.get("model"), row.get("mode")) in listed else None,
+            "link": trials_link(row) if _is_listed(row, listed) else None,
             "pooled": row.get("domain") in (POOLED, DOMAIN_MEAN),
         }
         for row in table.rows
@@ -61,6 +63,11 @@ def table_data(name: str, table: Table, listed: Container[tuple[Json, Json]]) ->
         "rows": rows,
         "notes": [printable(note) for note in table.notes],
     }
+
+
+def _is_listed(row: Row, listed: Container[tuple[Json, Json]]) -> bool:
+    """True if the list holds a row's trials. It lacks those of experiments and of other wordings."""
+    return (row.get("model"), row.get("mode")) in listed and "wording" not in row
 
 
 def _texts(table: Table, row: Row) -> list[str]:

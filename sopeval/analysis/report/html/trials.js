@@ -12,6 +12,8 @@ const FACETS = {
   breach: "Breach",
   rule: "Rule broken",
   reason: "Refusal",
+  tag: "Tag",
+  difficulty: "Difficulty",
   decided_by: "Decided by",
   status: "Status",
 };
@@ -92,7 +94,7 @@ function trialColumns(found, query) {
   const named = (name, heading, text, more) => ({ name, heading, unit: "name", text, ...more });
   const badged = (name, heading, text) => named(name, heading, text, { cell: (trial) => text(trial) && badge(text(trial)) });
   const ifAny = (name, heading, text) => found.some(text) && named(name, heading, text, { unit: "text" });
-  const counted = (trial) => ({ true: word, false: `not ${word}`, null: trial.status === "error" ? "error" : "unknown" })[counts(trial)];
+  const counted = (trial) => ({ true: word, false: measure === "compliant" ? "failed" : `not ${word}`, null: trial.status === "error" ? "error" : "unknown" })[counts(trial)];
   const result = measure === "grounded" ? outcome : counted;
   const link = (trial) => el("a", { href: address("trace", { ...query, page: null, trial: trial.id }) }, trial.task_id);
   const moved = (trial) => el("span", { className: `change ${change(trial)}` }, CHANGES[change(trial)]);
