@@ -43,7 +43,7 @@ def canonical(value: Json) -> object:
         return tuple(canonical(item) for item in value)
     if isinstance(value, dict):
         return frozenset((normalize_name(str(name)), canonical(item)) for name, item in value.items())
-    return _canonical_text(json.dumps(value, default=str))
+    return _canonical_text(to_text(value) if isinstance(value, int) else json.dumps(value, default=str))
 
 
 @lru_cache(maxsize=16384)

@@ -68,7 +68,7 @@ def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Sect
     named = {call.name for done in path for call in done.tool_calls}
     others = [ToolCall(name=name) for name in trial.expected_tools or () if name not in named]
     conformance = Conformance([*path, ExpectedStep(step=OPENING, tool_calls=others)], trial.tool_calls)
-    calls = list(_calls(trial, conformance, layout))
+    calls = list(_calls(trial, conformance, layout, with_texts=not conversations))
     happened = (
         _from_messages(conversations, calls, layout) if conversations else _from_record(trial, calls, layout)
     )
@@ -136,8 +136,8 @@ def particulars(trial: Trial) -> list[str]:
     ]
 
 
-def _calls(trial: Trial, conformance: Conformance, layout: Layout) -> Iterator[Event]:
-    """Yield the marked event of each recorded call."""
+def _calls(trial: Trial, conformance: Conformance, layout: Layout, *, with_texts: bool) -> Iterator[Event]:
+    """Yield the marked event of each recorded call. A transcript has its own arguments and results."""
     is_known = trial.expected_tools is not None or bool(conformance.due)
     broken: dict[int, list[Violation]] = defaultdict(list)
     for violation in trial.violations or ():
@@ -145,8 +145,10 @@ def _calls(trial: Trial, conformance: Conformance, layout: Layout) -> Iterator[E
     marks = conformance.marks
     visits = [m.due.visit if m.due and m.due.visit < len(layout.expected) else None for m in marks]
     for index, (call, place) in enumerate(zip(trial.tool_calls, layout.call_places(visits), strict=True)):
-        text = call.error or "" if call.result is None else call.result
-        body, result = _shown(trial, call.arguments), _shown(trial, _parsed(text)[0] or text)
+        body = result = ""
+        if with_texts:
+            text = call.error or "" if call.result is None else call.result
+            body, result = _shown(trial, call.arguments), _shown(trial, _parsed(text)[0] or text)
         event = Event("call", call.name, body, result, *_mark(trial, call, marks[index], is_known), place)
         event = _with_violations(event, call, broken[index])
         due = None if (visit := visits[index]) is None else layout.expected[visit]

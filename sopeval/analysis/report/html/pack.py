@@ -21,7 +21,6 @@ from sopeval.core.records import Trial, TrialKey
 from sopeval.core.store.reader import find_transcript
 from sopeval.core.values import Json
 
-_QUICK = 2  # zlib's level
 _BLOCK_TRIALS = 200
 _BLOCK_CHARACTERS = 2_000_000
 _LISTED = [
@@ -170,4 +169,4 @@ def _known(value: Json) -> Json:
 def encoded(value: Json) -> str:
     """Return compressed JSON as base64, which cannot close its element whatever a model wrote."""
     text = json.dumps(value, separators=(",", ":"), check_circular=False)
-    return base64.b64encode(zlib.compress(text.encode(), _QUICK)).decode()
+    return base64.b64encode(zlib.compress(text.encode())).decode()
