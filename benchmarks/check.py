@@ -1,4 +1,4 @@
-"""Set the CPU and memory of `sopeval check` beside those of parsing the same JSON. See docs/check.md."""
+"""Set the CPU and memory of `sopeval check` beside those of parsing the same JSON. See README.md."""
 
 import argparse
 import gzip

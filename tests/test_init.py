@@ -179,9 +179,13 @@ def test_a_missing_converter_is_named(cli, monkeypatch):
 def test_the_tutorial_goes_from_nothing_to_a_lift_table(cli, endpoint):
     server = endpoint(faithful)
     page = (ROOT / "docs" / "tutorial.md").read_text().replace("http://127.0.0.1:8080/v1", server.url)
-    for path, block in re.findall(r"(?:Save this as `(\S+)`:\n\n)?```\w+\n(.*?)```", page, re.DOTALL):
+    output = ""
+    for path, kind, block in re.findall(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", page, re.DOTALL):
         if path:
             Path(path).write_text(block)
+        if kind == "text":
+            assert " ".join(block.split()) in " ".join(output.split())
+        if kind != "sh":
             continue
         for program, *arguments in map(shlex.split, block.splitlines()):
             if program == "mkdir":
@@ -189,6 +193,7 @@ def test_the_tutorial_goes_from_nothing_to_a_lift_table(cli, endpoint):
             else:
                 result = cli("", *arguments)
                 assert (program, result.status) == ("sopeval", 0), result
+                output = result.out
     assert "Lift in grounded TSR" in result.out and "expenses" in result.out
     for run in ("runs/check", "runs/expenses"):
         assert [(trial["correct"], trial["pa_coverage"]) for trial in trials(run)] == [(True, 1.0)] * 16

@@ -15,6 +15,7 @@ from tests.support.reader import Reader
 from tests.support.runs import ROOT, assert_refused, trials
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("reports/**/*.md"))]
+PAGES += [ROOT / "benchmarks/README.md"]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -51,9 +52,13 @@ SCRIPTS = {name: commands(text) for name, text in (SCRIPTS | COMMANDS).items() i
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_commands_of_each_page_and_of_each_help_run_in_order(name, cli, endpoint, monkeypatch):
+    page = (ROOT / name).read_text() if name.endswith(".md") else ""
+    shown = re.findall(r"```sh\n([^`]*)```\n\n```text\n(.*?)```", page, re.DOTALL)
+    shown = {commands(typed)[-1]: " ".join(text.split()) for typed, text in shown}
     with Reader(cli, endpoint, monkeypatch) as reader:
         for line in SCRIPTS[name]:
             status, output = reader.types(line)
+            assert shown.get(line, "") in " ".join(output.split())
             assert status == (2 if "# lists the trials" in line else int("# exits 1" in line)), (
                 f"{line}\n{output}"
             )

@@ -161,7 +161,7 @@ class Reader(ExitStack):
         elif is_published_study:
             more += ["--data", "SOP-Bench", "--model", "m", "--base-url", self._url, "--price", "0,0"]
         elif "--agent" in words:
-            more += ["--limit", "1", "--mode", "prompt"]
+            more += [] if "--mode" in words else ["--limit", "1", "--mode", "prompt"]
         elif words[0] == "run" and not {"--model", "--config"} & set(words):
             more += ["--model", "m", "--base-url", self._url]
         if words[0] in ("run", "knowing") and (is_published_study or "all" in words):

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from sopeval.analysis.compare_runs import Comparison
 from sopeval.analysis.report.cells import cell
-from sopeval.analysis.report.formats import _escaped, _markdown_table
+from sopeval.analysis.report.formats import escaped, markdown_table
 from sopeval.analysis.report.text import table_text, wrap
 from sopeval.analysis.tables.base import Row
 from sopeval.core.errors import printable
@@ -64,11 +64,11 @@ def as_text(comparison: Comparison) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    title, *table = _markdown_table(comparison.table)
-    blocks = [title, *(f"**{_escaped(line)}**" for line in gate_lines(comparison)), *table]
+    title, *table = markdown_table(comparison.table)
+    blocks = [title, *(f"**{escaped(line)}**" for line in gate_lines(comparison)), *table]
     for heading, items in _sections(comparison):
-        blocks += [f"### {_escaped(heading)}", "\n".join(f"- {_escaped(i)}" for i in items)]
-    blocks += [f"**Warning:** {_escaped(warning)}" for warning in comparison.warnings]
+        blocks += [f"### {escaped(heading)}", "\n".join(f"- {escaped(i)}" for i in items)]
+    blocks += [f"**Warning:** {escaped(warning)}" for warning in comparison.warnings]
     return _LINKED.sub(r"\g<0>&#8288;", "\n\n".join(blocks)) + "\n"
 
 

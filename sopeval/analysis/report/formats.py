@@ -67,30 +67,30 @@ def as_text(report: Report) -> str:
 
 
 def as_markdown(report: Report) -> str:
-    blocks = [block for table in report.tables.values() for block in _markdown_table(table.readable)]
-    warnings = [f"**Warning:** {_escaped(warning.text)}" for warning in _closing_warnings(report)]
+    blocks = [block for table in report.tables.values() for block in markdown_table(table.readable)]
+    warnings = [f"**Warning:** {escaped(warning.text)}" for warning in _closing_warnings(report)]
     if report.whole and report.verdict.findings:
         return "\n\n".join([*_markdown_verdict(report.verdict), *blocks, *warnings]) + "\n"
     return "\n\n".join([*blocks, *warnings]) + "\n"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", show(text, "text"))
 
 
 def _markdown_verdict(verdict: Verdict) -> Iterator[str]:
     yield "## Verdict"
     for finding in verdict.findings:
-        yield f"**{_escaped(finding.model)}**: {_escaped(finding.headline)}"
-        warnings = (f"**Warning:** {_escaped(_with_evidence(w))}" for w in finding.warnings if w.decisive)
-        if items := [*map(_escaped, finding.details), *warnings]:
+        yield f"**{escaped(finding.model)}**: {escaped(finding.headline)}"
+        warnings = (f"**Warning:** {escaped(_with_evidence(w))}" for w in finding.warnings if w.decisive)
+        if items := [*map(escaped, finding.details), *warnings]:
             yield "\n".join(f"- {item}" for item in items)
-    yield from (f"**Warning:** {_escaped(each.text)}" for each in verdict.warnings if each.decisive)
+    yield from (f"**Warning:** {escaped(each.text)}" for each in verdict.warnings if each.decisive)
     yield "What the words mean:"
-    yield "\n".join(f"- **{term}**: {_escaped(gloss)}" for term, gloss in verdict.glossary.items())
+    yield "\n".join(f"- **{term}**: {escaped(gloss)}" for term, gloss in verdict.glossary.items())
 
 
-def _markdown_table(table: Table) -> Iterator[str]:
+def markdown_table(table: Table) -> Iterator[str]:
     columns = table.shown
     lines = [[column.heading for column in columns], ["---" if c.unit in WORDS else "---:" for c in columns]]
     lines += [[_markdown_cell(row, column) for column in columns] for row in table.rows]
@@ -98,17 +98,17 @@ def _markdown_table(table: Table) -> Iterator[str]:
     if table.rows:
         yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
     if explained := notes(table):
-        yield _escaped(" ".join(explained))
+        yield escaped(" ".join(explained))
 
 
 def markdown_tables(lead: list[str], tables: list[Table], warnings: list[str]) -> str:
     """Render tables that are no report of trials, between some opening lines and the warnings."""
-    blocks = [*map(_escaped, lead), *(block for table in tables for block in _markdown_table(table))]
-    return "\n\n".join([*blocks, *(f"**Warning:** {_escaped(warning)}" for warning in warnings)]) + "\n"
+    blocks = [*map(escaped, lead), *(block for table in tables for block in markdown_table(table))]
+    return "\n\n".join([*blocks, *(f"**Warning:** {escaped(warning)}" for warning in warnings)]) + "\n"
 
 
 def _markdown_cell(row: Row, column: Column) -> str:
-    return _escaped(cell(row, column)) if column.unit in WORDS else cell(row, column).replace("$", r"\$")
+    return escaped(cell(row, column)) if column.unit in WORDS else cell(row, column).replace("$", r"\$")
 
 
 def as_latex(report: Report) -> str:
