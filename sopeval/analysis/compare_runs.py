@@ -13,7 +13,7 @@ from sopeval.analysis.diagnose.diagnose import diagnose, recorded_sops
 from sopeval.analysis.load import Source, load_trials
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.run_changes import run_changes
-from sopeval.analysis.tables.base import ERRORS, MODE, MODEL, Column, Row, Table, with_interval
+from sopeval.analysis.tables.base import ERRORS, MODE, MODEL, Column, Row, Table, details, with_interval
 from sopeval.analysis.trials import Options, Trials
 from sopeval.core.errors import UsageError, unknown
 from sopeval.core.records import DEFAULT_THRESHOLD
@@ -32,7 +32,7 @@ _COLUMNS = [
     Column("old_tsr", "old", "rate"),
     Column("new_tsr", "new", "rate"),
     *with_interval("change", "change", "points", ("ci_low", "ci_high")),
-    paired.P_VALUE,
+    *details(paired.P_VALUE),  # the gate goes by the interval
     Column("gained", "gained", "count"),
     Column("lost", "lost", "count"),
     ERRORS,
@@ -216,9 +216,10 @@ class _Side:
 
 
 def _row(old: _Side, new: _Side) -> Row:
-    column, frames = METRICS[new.metric][0], [old.rows(), new.rows()]
+    column, frames = METRICS[new.metric][0], (old.rows(), new.rows())
     result = paired.compare([paired.Contrast.between(*frames, threshold=new.threshold).pairs(column)])
-    was, now = (scored(frame, new.threshold).groupby(_TASK)[column].mean().to_dict() for frame in frames)
+    means = (scored(frame, new.threshold).groupby(_TASK)[column].mean() for frame in frames)
+    was, now = (dict(zip(each.index, each, strict=True)) for each in means)
     moves = {task: now[task] - was[task] for task in sorted(was.keys() & now.keys())}
     gained = [task for task, move in moves.items() if move > _ROUNDING]
     lost = [task for task, move in moves.items() if move < -_ROUNDING]

@@ -99,7 +99,7 @@ def as_junit(comparison: Comparison) -> str:
             ElementTree.SubElement(case, tag, message=row["reason"]).text = text
         ElementTree.SubElement(case, "system-out").text = text
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
+    return str(ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True), "ascii") + "\n"
 
 
 FORMATS: dict[str, Callable[[Comparison], str]] = {
