@@ -314,7 +314,7 @@ def test_the_first_screen_has_the_verdict_its_terms_a_few_warnings_and_a_figure(
     for each in (page.locator(".headline"), warnings, terms, page.locator("#figure-lift svg:visible")):
         expect(each.last).to_be_in_viewport(ratio=0.99)
     assert not re.search(r"--[a-z]|sopeval show", " ".join(page.locator(".warning").all_text_contents()))
-    expect(page.locator("footer")).to_contain_text("holds no transcripts")
+    expect(page.locator("footer")).to_contain_text("transcripts are withheld")
 
     model = page.locator(".finding h2").first.inner_text()
     expect(warnings.first).to_contain_text("no readable answer")
@@ -341,6 +341,7 @@ def test_a_row_opens_the_list_for_its_own_threshold_and_measure(visit, measured)
 def test_the_list_says_why_and_keeps_to_a_row_s_rule_or_tasks(visit, measured):
     page = visit(measured, "trials?outcome=ungrounded")
     assert column(page, "Skipped tools") == ["b, c, d"] * 2
+    expect(page.locator("footer")).to_contain_text("holds no transcripts")
     page.get_by_label("Outcome").select_option("")
     page.get_by_label("Skipped tool").select_option("d")
     found(page, 5, 27)
