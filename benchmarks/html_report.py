@@ -88,14 +88,16 @@ def main(count, keep):
         sopeval("run", "--model", "reference", *tasks, "--out", seed_run)
         write_run(seed_run, run, count)
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        began = time.perf_counter()
         sopeval("report", run, "--format", "html", "--out", report)
+        wall = time.perf_counter() - began
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         made = usage.ru_utime + usage.ru_stime - before.ru_utime - before.ru_stime
         print(
             f"{count:,} trials, {sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB of records"
         )
         size = report.stat().st_size / 1e6
-        print(f"made in {made:.1f} CPU seconds and {usage.ru_maxrss / 1e3:.0f} MB: {size:.1f} MB")
+        print(f"made in {wall:.1f} s, {made:.1f} CPU s and {usage.ru_maxrss / 1e3:.0f} MB: {size:.1f} MB")
         if keep:
             shutil.copy(report, keep)
         with sync_playwright() as playwright:

@@ -1,12 +1,18 @@
 """Pack the list of trials and their traces, for the page to unpack as they are needed."""
 
 import base64
+import gc
 import json
 import math
+import os
+import signal
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from multiprocessing import get_context
 from pathlib import Path
 
 import pandas as pd
@@ -23,6 +29,9 @@ from sopeval.core.values import Json
 
 _BLOCK_TRIALS = 200
 _BLOCK_CHARACTERS = 2_000_000
+_TRIALS_A_WORKER = 1000
+_MOST_WORKERS = 8
+_INHERITED: list[Trials] = []
 _LISTED = [
     "model",
     "domain",
@@ -103,40 +112,80 @@ class _Block:
         return list(map(self.texts.__getitem__, texts))
 
 
+@dataclass
+class _Part:
+    """What one process has traced."""
+
+    blocks: list[tuple[list[int], str]] = field(default_factory=list)
+    compared: dict[int, Highlights] = field(default_factory=dict)
+    transcripts: int = 0
+    withheld: int = 0
+
+    def close(self, block: _Block) -> None:
+        self.transcripts += block.transcripts
+        self.blocks.append((block.labels, encoded({"texts": list(block.texts), "traces": block.traces})))
+
+
 def pack(trials: Trials, threshold: float) -> Packed:
     """Return the list of trials and their traces, in blocks that the page unpacks only when one is opened."""
     frame = pd.concat([trials.frame, trials.twins], ignore_index=True) if len(trials.twins) else trials.frame
     originals = _originals(frame)
-    paired = {*originals, *originals.values()}
-    compared: dict[int, Highlights] = {}
-    domains, sources = frame["domain"].to_dict(), frame["source"].to_dict()
-    filling: defaultdict[str, _Block] = defaultdict(_Block)
     blocks: list[str] = []
     places: dict[int, tuple[int, int]] = {}
-    transcripts: list[int] = []
-    withheld = 0
-
-    def close(block: _Block) -> None:
-        transcripts.append(block.transcripts)
-        places.update({label: (len(blocks), place) for place, label in enumerate(block.labels)})
-        blocks.append(encoded({"texts": list(block.texts), "traces": block.traces}))
-
-    for label, trial in trials.typed(frame):
-        withheld += trial.withheld
-        sections = filling[domains[label]].add(label, trial, Path(sources[label]).parent)
-        if label in paired:
-            compared[label] = highlights(trial, sections)
-        if filling[domains[label]].full:
-            close(filling.pop(domains[label]))
-    for block in filling.values():
-        close(block)
+    compared: dict[int, Highlights] = {}
+    parts = _traced(trials, frame.assign(paired=frame.index.isin([*originals, *originals.values()])))
+    for part in parts:
+        compared |= part.compared
+        for labels, block in part.blocks:
+            places |= {label: (len(blocks), place) for place, label in enumerate(labels)}
+            blocks.append(block)
     columns = _listing(frame, threshold)
     columns["place"] = [places[label] for label in frame.index]
     columns["original"] = [originals.get(label) for label in frame.index]
     rows = {twin: differences(compared[task], compared[twin]) for twin, task in originals.items()}
     columns["differences"] = [rows.get(label) for label in frame.index]
     facets = [name for name in _OPTIONAL if set(columns[name]) - _USUAL]
-    return Packed(encoded(columns), blocks, len(frame), sum(transcripts), withheld, facets)
+    transcripts, withheld = sum(part.transcripts for part in parts), sum(part.withheld for part in parts)
+    return Packed(encoded(columns), blocks, len(frame), transcripts, withheld, facets)
+
+
+def _traced(trials: Trials, frame: pd.DataFrame) -> list[_Part]:
+    """Trace a large run on several cores. Only Linux can fork safely, and trials cannot be pickled."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    workers = min(cores, _MOST_WORKERS, len(frame) // _TRIALS_A_WORKER)
+    if workers < 2:
+        return [_trace_rows(trials, frame)]
+    rows = frame[["domain", "source", "line", "paired"]].sort_values("domain", kind="stable")
+    size = math.ceil(len(rows) / workers)
+    with ProcessPoolExecutor(workers, get_context("fork"), _inherit, (trials,)) as pool:
+        return list(pool.map(_trace_inherited, (rows[at : at + size] for at in range(0, len(rows), size))))
+
+
+def _inherit(trials: Trials) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # end quietly with the parent
+    gc.freeze()
+    _INHERITED.append(trials)
+
+
+def _trace_inherited(rows: pd.DataFrame) -> _Part:
+    return _trace_rows(_INHERITED[0], rows)
+
+
+def _trace_rows(trials: Trials, rows: pd.DataFrame) -> _Part:
+    """Trace some trials. A block holds one domain's, as they share most of their text."""
+    domains, sources, paired = (rows[name].to_dict() for name in ("domain", "source", "paired"))
+    filling: defaultdict[str, _Block] = defaultdict(_Block)
+    part = _Part()
+    for label, trial in trials.typed(rows):
+        part.withheld += trial.withheld
+        sections = filling[domains[label]].add(label, trial, Path(sources[label]).parent)
+        if paired[label]:
+            part.compared[label] = highlights(trial, sections)
+        if filling[domains[label]].full:
+            part.close(filling.pop(domains[label]))
+    for block in filling.values():
+        part.close(block)
+    return part
 
 
 def _originals(frame: pd.DataFrame) -> dict[int, int]:
