@@ -9,7 +9,7 @@ from functools import cache
 def preload(*modules: str) -> None:
     """Import modules, and keep the garbage collector from ever walking what they made.
 
-    That is half a million objects, which it would otherwise walk as they are made and again at exit.
+    It would otherwise walk those objects as they are made, and again at exit.
     Call this before loading a user's tools: a file that they leave open needs the collector to flush it.
     """
     gc.disable()
