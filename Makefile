@@ -22,7 +22,9 @@ demo: .venv/run
 quick: .venv/quick
 	$(BIN)/pytest -n 2 -m "not slow" $(QUICK)
 
+# Many tests start a process, and each would compile the source again under PYTHONDONTWRITEBYTECODE.
 test: .venv/dev build/agents/ready
+	$(BIN)/python -m compileall -q sopeval domains mock_tools
 	$(BIN)/pytest -n 2
 
 check: .venv/quick
