@@ -120,6 +120,7 @@ def test_it_names_the_changed_step_and_where_tasks_were_lost(cli):
     (row,) = rows(cli, "compare old new --metric compliant")
     assert [task["task_id"] for task in row["lost_tasks"]] == ["late", "other"]
     assert any("cancel_order" in json.dumps(place) for place in row["lost_at"])
+    assert sum(place["trials"] for place in row["lost_at"]) == 2
     assert "nothing that a run records" in cli("compare old old").out
 
 

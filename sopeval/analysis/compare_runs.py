@@ -1,8 +1,7 @@
 """Compare an old run with a new one, task by task, and judge the change for a CI job."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -256,6 +255,7 @@ def _lost_at(new: _Side, lost: set[tuple[str, str]], won: set[tuple[str, str]]) 
     if new.metric == "twin":
         twins = _among(new.own(new.trials.twins), lost | won, "twin_of")
         rows = pd.concat([rows, twins], ignore_index=True)
+    rows = rows.assign(regulated=new.metric == "compliant")  # so that `diagnose` goes by this metric
     threshold = 0.0 if new.metric == "raw" else new.threshold
     places: list[Row] = [
         {
@@ -270,20 +270,4 @@ def _lost_at(new: _Side, lost: set[tuple[str, str]], won: set[tuple[str, str]]) 
         for step in diagnosis.steps
         for cause in step.causes
     ]
-    if new.metric == "compliant":
-        places += _breaches(new.trials, scored(rows, threshold))
     return sorted(places, key=lambda place: -place["trials"])
-
-
-def _breaches(trials: Trials, rows: pd.DataFrame) -> Iterator[Row]:
-    """Yield the breaches of the trials that were grounded, in which `diagnose` finds no failure."""
-    found: Counter[tuple[str, str]] = Counter()
-    examples: dict[tuple[str, str], str] = {}
-    for _, trial in trials.typed(rows[(rows["complied"] == 0) & (rows["grounded"] != 0)]):
-        breach = (trial.breach or "breach").replace("_", " ")
-        place = trial.domain, f"it broke: {trial.violations[0].rule}" if trial.violations else breach
-        found[place] += 1
-        examples.setdefault(place, trial.task_id)
-    for (domain, cause), count in found.items():
-        where = {"domain": domain, "step": None, "title": None}
-        yield where | {"cause": cause, "trials": count, "example": examples[domain, cause]}
