@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -9,6 +11,7 @@ from tests.support.endpoint import Endpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(20_000, 20, 20)  # a worker holds PyTorch and litellm, so each full collection is slow
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,16 @@ def endpoint():
     yield start
     for server in started:
         server.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 def pytest_unconfigure(config):

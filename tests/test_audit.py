@@ -112,7 +112,7 @@ def test_domains_lists_every_built_in_one_within_80_columns(cli):
 
 @needs_bench
 def test_the_manual_and_an_independent_count_agree_with_the_audit(cli):
-    upstream = json.loads(cli("audit --tools upstream --format json --data", DATA).out)
+    upstream = json.loads(cli("audit --tools upstream --no-floors --format json --data", DATA).out)
     repaired = json.loads(cli("domains --format json --data", DATA).out)
     manual = (ROOT / "reports" / "sop-bench.md").read_text()
     assert sum(audit["tasks"] for audit in upstream) == 2154

@@ -64,7 +64,8 @@ def test_a_task_meets_the_same_faults_in_every_mode_and_retries_recover(cli):
 
 def test_spoiled_results_are_the_models_problem_and_never_an_error(cli):
     faults = " ".join(f"--fault {kind}=0.15" for kind in FAULT_KINDS)
-    cli(f"run --model reference --domain all --mode prompt --mode mcp-scoped {faults} --limit 5 --out run")
+    modes = "--mode prompt --mode mcp-scoped"
+    cli(f"run --model reference --domain all {modes} {faults} --limit 5 --no-floors --out run")
     assert [record["error"] for record in trials() if record["status"] == "error"] == []
 
 

@@ -2,10 +2,8 @@
 
 import csv
 import io
-import os
 import random
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -13,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from sopeval.cli.main import main
 from tests.support.endpoint import call, faithful, say, script
@@ -30,18 +28,14 @@ FORMULA = '=HYPERLINK("x","é")'
 
 
 @pytest.fixture(scope="module")
-def tab():
+def tab(browser):
     """One page for every test, with no network, and the list of what it fetched or complained of."""
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(offline=True, permissions=["clipboard-read", "clipboard-write"])
-        problems = []
-        page.on("pageerror", problems.append)
-        page.on("console", problems.append)
-        page.on("request", lambda sent: sent.url.startswith(("file:", "blob:")) or problems.append(sent))
-        yield page, problems
+    page = browser.new_page(offline=True, permissions=["clipboard-read", "clipboard-write"])
+    problems = []
+    page.on("pageerror", problems.append)
+    page.on("console", problems.append)
+    page.on("request", lambda sent: sent.url.startswith(("file:", "blob:")) or problems.append(sent))
+    return page, problems
 
 
 @pytest.fixture

@@ -51,7 +51,12 @@ def play(cli, endpoint):
 
 @pytest.mark.parametrize("name", builtin_domains())
 def test_reference_reaches_the_ceiling_in_every_mode_from_the_same_step_text(cli, name):
-    assert cli(f"run --model reference --domain {name} {flags(RFC_MODES)} --limit 6 --out run").status == 0
+    assert (
+        cli(
+            f"run --model reference --domain {name} {flags(RFC_MODES)} --limit 6 --no-floors --out run"
+        ).status
+        == 0
+    )
     sop, tokens = load_domains([name])[0].sop, defaultdict(int)
     for record in trials():
         mode, text = record["mode"], shown(record)
@@ -71,7 +76,10 @@ def test_reference_reaches_the_ceiling_in_every_mode_from_the_same_step_text(cli
 @needs_bench
 def test_the_verifying_modes_refuse_nothing_that_is_faithful_on_official_tasks(cli):
     assert (
-        cli(f"run --model reference --domain all {flags(VERIFYING)} --limit 8 --out run --data", DATA).status
+        cli(
+            f"run --model reference --domain all {flags(VERIFYING)} --limit 8 --no-floors --out run --data",
+            DATA,
+        ).status
         == 0
     )
     assert all(record["correct"] == record["winnable"] and record["status"] == "ok" for record in trials())

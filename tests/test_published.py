@@ -33,7 +33,7 @@ def test_every_table_and_plot_is_rebuilt_as_it_stands():
     for path in files:
         if path.name == "README.md":  # keep only each table's header
             path.write_text(re.sub(r"(<!-- table: .*\n.*\n)(?:\|.*\n)+", r"\1", path.read_text()))
-        else:
+        elif path.parent.name != "reports":  # the other pages there are written, not built
             path.unlink()
     subprocess.run([sys.executable, "reports/build.py"], check=True)
     for path in files:

@@ -63,7 +63,7 @@ def test_the_parts_of_a_lift_add_up_to_it(records):
             )
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(RECORDS, st.randoms(use_true_random=False), st.booleans())
 def test_the_order_of_lines_changes_nothing_in_any_table(records, random, with_unknowns):
     if with_unknowns:

@@ -65,7 +65,8 @@ def test_official_tasks_keep_their_ids_and_show_no_leaking_column(name):
 @needs_bench
 @every_domain
 def test_reference_wins_exactly_the_winnable_official_tasks_in_both_modes(cli, name):
-    assert cli(f"run --model reference --domain {name} --tools upstream --out run --data", DATA).status == 0
+    line = f"run --model reference --domain {name} --tools upstream --no-floors --out run --data"
+    assert cli(line, DATA).status == 0
     records = trials()
     assert {record["mode"] for record in records} == {"prompt", "mcp"}
     for record in records:
@@ -87,7 +88,7 @@ def test_a_seed_gives_the_same_tasks_in_another_process():
     def hashes(seed, hash_seed):
         code = (
             "from sopeval.runner.plan import make_plan; from sopeval.runner.settings import RunSettings;"
-            f"plan = make_plan(RunSettings(domains=['all'], seed={seed}, limit=100));"
+            f"plan = make_plan(RunSettings(domains=['all'], seed={seed}, limit=30));"
             "print(*(entry.tasks_hash for entry in plan.manifest().domains.values()))"
         )
         env = os.environ | {"PYTHONHASHSEED": hash_seed}

@@ -194,7 +194,9 @@ def test_difficulty_adds_items_and_distractors(name):
 
 @pytest.mark.slow
 def test_reference_is_compliant_in_every_mode_and_no_floor_script_is(cli):
-    sopeval.run("run", models="reference", domains="hard", modes=STEP_MODES, limit=3, twins=True, quiet=True)
+    hard = {"models": "reference", "domains": "hard", "limit": 3, "twins": True, "quiet": True}
+    sopeval.run("run", modes="prompt", **hard)
+    sopeval.run("run", modes=STEP_MODES, floors=False, **hard)
     assert {record["domain"] for record in trials()} == set(DOMAINS)
     assert all(record["correct"] and record["compliant"] and record["state_ok"] for record in trials())
     assert sum(bool(record["twin_of"]) for record in trials()) > 0.45 * len(trials())
@@ -209,5 +211,5 @@ def test_reference_is_compliant_in_every_mode_and_no_floor_script_is(cli):
 @pytest.mark.slow
 def test_lint_and_audit_find_nothing(cli):
     assert cli("lint hard").status == 0
-    audits = json.loads(cli("audit --domain hard --limit 120 --format json").out)
+    audits = json.loads(cli("audit --domain hard --limit 120 --no-floors --format json").out)
     assert [(audit["ceiling"], audit["findings"]) for audit in audits] == [(1, [])] * 4

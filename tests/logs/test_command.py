@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from sopeval.logs import page as html
 from tests.logs.support import BEFORE, NEVER, Use, chat, jsonl, sop_file
 from tests.support.runs import ROOT, assert_refused
-from tests.test_html import HOSTILE, browser  # noqa: F401
+from tests.test_html import HOSTILE
 
 EXAMPLE = f"check {ROOT}/examples/support.jsonl --sop {ROOT}/examples/support.sop.md"
 
@@ -94,7 +94,7 @@ def test_it_starts_without_the_heavy_libraries():
 
 
 @pytest.mark.slow
-def test_the_page_opens_a_conversation_at_its_offending_call(cli, browser, monkeypatch):  # noqa: F811
+def test_the_page_opens_a_conversation_at_its_offending_call(cli, browser, monkeypatch):
     monkeypatch.setitem(html.ROOM, False, 5_000)
     wipe = chat([[Use("look", {"q": HOSTILE}, HOSTILE)], [Use("wipe")]])
     entries = [{"id": f"{n}{HOSTILE}", "team": HOSTILE, "messages": wipe} for n in range(50)]

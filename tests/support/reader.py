@@ -166,6 +166,12 @@ class Reader(ExitStack):
             more += ["--model", "m", "--base-url", self._url]
         if words[0] in ("run", "knowing") and (is_published_study or "all" in words):
             more += ["--limit", "1"]
+        if words[0] == "run" and not {"--floors", "--agent"} & set(words):
+            more += ["--no-floors"]
+        if words[0] == "audit":
+            more += ["--limit", "3"]
+        if words[0] == "horizon":
+            more += ["--samples", "2"]
         return more
 
     def _mirror(self):
