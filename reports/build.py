@@ -26,6 +26,7 @@ from sopeval.cli.main import main as command
 HERE = Path(__file__).parent
 STUDY = HERE / "study"
 MAIN_MODES = ("prompt", "mcp", "mcp-scoped")
+FRESH_MODES = ("prompt", "mcp-fresh", "mcp-scoped")
 SMALL, LARGE = "granite-4.0-350m", "SmolLM3-3B"
 ONE_DOMAIN = "order_fulfillment"
 FIGURES = ("outcomes", "lift", "lift_by_domain", "heat_map", "thresholds", "cost")
@@ -54,11 +55,16 @@ class Study:
             "ten-modes": [r for r in records if (r["model"], r["domain"]) == (SMALL, ONE_DOMAIN)],
             "prose": [r | r["with_prose"] for r in records if r["model"] == LARGE],
         }
+        fresh = [json.loads(line) for line in (STUDY / "fresh.jsonl").read_text().splitlines()]
+        same = {(r["model"], r["domain"], r["task_id"]) for r in fresh}
+        parts["fresh"] = fresh + [
+            r for r in records if r["mode"] in FRESH_MODES and (r["model"], r["domain"], r["task_id"]) in same
+        ]
         self.files = {name: scratch / f"{name}.jsonl" for name in parts}
         for name, part in parts.items():
             self.files[name].write_text("".join(json.dumps(record) + "\n" for record in part))
         shutil.copy(STUDY / "floors.jsonl", scratch)
-        self.main, self.ten, self.prose = (sopeval.load_trials(path) for path in self.files.values())
+        self.main, self.ten, self.prose, self.fresh = map(sopeval.load_trials, self.files.values())
 
     def majority(self, model: str, domain: str | None = None) -> Row:
         """Return what each domain's commonest answer would score on the tasks that a model ran."""
@@ -164,6 +170,18 @@ class Study:
                 here, other = both["grounded"], both["grounded_again"]
                 counts = (len(both), here.sum(), other.sum(), (here != other).sum())
                 yield [model, f"`{mode}`", *(str(int(count)) for count in counts)]
+
+    def fresh_scores(self) -> Lines:
+        names = ("grounded_tsr", "floor_tsr", "adherence")
+        yield ["Mode", "Grounded TSR", "Floor", "Adherence", "Gave no answer"]
+        for mode in FRESH_MODES:
+            rates = [figure(self.fresh, "summary", name, mode=mode) for name in names]
+            yield [f"`{mode}`", *rates, unanswered(self.fresh, SMALL, mode)]
+
+    def fresh_split(self) -> Lines:
+        yield ["Part", "Measured as", "Lift"]
+        for row in table(self.fresh, "delivery").rows:
+            yield [row["part"], row["contrast"], figure(self.fresh, "delivery", "lift", part=row["part"])]
 
     def ten_modes(self) -> Lines:
         yield ["Mode", "Grounded TSR", "Adherence", "Gave no answer", "Lift over `prompt`", "Input tokens"]
