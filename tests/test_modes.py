@@ -1,4 +1,4 @@
-"""The ten delivery modes, with `reference` and with models played over real HTTP."""
+"""The delivery modes, with `reference` and with models played over real HTTP."""
 
 import json
 from collections import defaultdict

@@ -19,7 +19,7 @@ class Trials:
     """Loaded trials, as `load_trials` returns them.
 
     Args:
-        frame: A row for each SOP trial, sorted by its key. docs/reports.md lists the columns.
+        frame: A row for each SOP trial, sorted by its key. docs/python.md lists the columns.
         experiments: The same for the trials of experiments, with their `measures`.
         manifests: The manifest of each run folder.
         warnings: What a reader should know of how the trials were combined.

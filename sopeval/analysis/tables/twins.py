@@ -76,7 +76,8 @@ def twin_pairs(trials: Trials, threshold: float) -> pd.DataFrame:
 
     by_original = with_success(trials.twins).assign(task_id=trials.twins["twin_of"].astype(object))
     pairs = with_success(trials.frame).merge(by_original, on=list(TrialKey._fields), suffixes=("", "_twin"))
-    return pairs.assign(both=pairs["success"] * pairs["success_twin"])
+    both = (pairs["success"] * pairs["success_twin"]).rename("both")
+    return pd.concat([pairs, both], axis="columns")
 
 
 def _figures(all_pairs: pd.DataFrame, threshold: float) -> Row:
