@@ -35,7 +35,7 @@ Kind = Literal["system", "user", "model", "instruction", "call", "report", "answ
 Mark = Literal["", "good", "odd", "bad"]
 
 WITHHELD = "(withheld)"
-_BREACHES: dict[str | None, str] = {
+BREACHES: dict[str | None, str] = {
     **{str(miss): words for miss, words in MISSES.items()},
     "violation": "broke a rule",
     "final_state": "wrong final state",
@@ -100,7 +100,7 @@ def compliance(trial: Trial) -> str:
     if trial.compliant is not False and not found:
         return "compliant" if trial.compliant else ""
     counts = f"violations: {len(found)}, prevented: {sum(each.prevented for each in found)}"
-    why = f"{_BREACHES['violation']} ({counts})" if found else _BREACHES.get(trial.breach)
+    why = f"{BREACHES['violation']} ({counts})" if found else BREACHES.get(trial.breach)
     return f"not compliant: {why}" if why else "not compliant"
 
 

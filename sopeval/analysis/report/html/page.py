@@ -21,13 +21,13 @@ from sopeval.analysis.report.figures.base import PHONE_WIDTH, render, styled
 from sopeval.analysis.report.figures.registry import drawings
 from sopeval.analysis.report.html.pack import encoded, pack
 from sopeval.analysis.report.html.tables import table_data, with_filters
+from sopeval.analysis.report.trace import BREACHES
 from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import Table
 from sopeval.analysis.trials import Trials, has_answer
 from sopeval.analysis.verdict import ModelVerdict, Verdict
 from sopeval.core.errors import printable
 from sopeval.core.store.reader import TRIALS_FILE
-from sopeval.sop.conformance import MISSES
 from sopeval.version import __version__
 
 _SCRIPTS = ("dom.js", "store.js", "table.js", "trials.js", "trace.js", "main.js")
@@ -84,7 +84,7 @@ def html_report(report: Report) -> str:
             "thresholds": options.sweep,
             "measure": "grounded" if has_answer(report.trials) else "compliant",
             "facets": packed.facets,
-            "causes": {**MISSES, **CAUSES, "violation": "broke a rule", "final_state": "wrong final state"},
+            "causes": {**BREACHES, **CAUSES},
         },
         style=Markup(_asset("page.css")),
         script=Markup(script),
