@@ -199,6 +199,20 @@ def test_help_imports_nothing_heavy():
     assert not {"pandas", "scipy", "litellm", "openai", "mcp", "torch", "pydantic"} & set(loaded)
 
 
+def test_a_run_imports_the_mcp_sdk_only_for_a_mode_that_needs_it(tmp_path):
+    code = """
+import sys, pydantic
+from sopeval.cli.main import main
+assert main(["run", "--model", "reference", "--limit", "1", "--mode", sys.argv[1], "--out", sys.argv[1]]) == 0
+class Later(pydantic.BaseModel):
+    field: int
+print("mcp" in sys.modules, Later.__pydantic_complete__)
+"""
+    for mode, expected in {"prompt": "False True", "mcp": "True True"}.items():
+        printed = subprocess.check_output([sys.executable, "-c", code, mode], text=True, cwd=tmp_path)
+        assert printed.splitlines()[-1] == expected
+
+
 def test_the_manual_names_every_field_and_setting():
     stored = (
         Trial,

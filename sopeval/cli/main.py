@@ -53,6 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # for a console that lacks a character
     # With hundreds of trials open, collecting every 700 objects takes a fifth of the CPU.
     gc.set_threshold(50_000)
+    # Once numpy is imported, OpenBLAS would spin an idle thread on every core for a tenth of a second.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     try:
         args = make_parser().parse_args(argv)
         status: int = args.execute(args)

@@ -1,7 +1,8 @@
-"""Import what a run needs, at as little CPU as Python allows."""
+"""Import what a command needs, at as little CPU as Python allows."""
 
 import gc
 import importlib
+from contextlib import ExitStack
 from functools import cache
 
 
@@ -19,3 +20,17 @@ def preload(*modules: str) -> None:
         gc.freeze()
     finally:
         gc.enable()
+
+
+def preload_mcp() -> None:
+    """Import the MCP SDK, and have pydantic build most of its models on first use: a run uses few of them."""
+    from pydantic import VERSION, BaseModel, RootModel
+
+    preload("mcp_types")  # the SDK makes unions of these at import, which is slow if they are not built
+    bases = [BaseModel, RootModel, *(b for b in BaseModel.__subclasses__() if "mcp_types" in b.__module__)]
+    is_thread_safe = tuple(map(int, VERSION.split(".")[:2])) >= (2, 14)
+    with ExitStack() as stack:
+        for base in bases if is_thread_safe else ():
+            stack.callback(setattr, base, "model_config", base.model_config)
+            base.model_config = base.model_config | {"defer_build": True}
+        preload("mcp")

@@ -80,6 +80,7 @@ async def start_local(
             prices = settings.prices or model.list_prices
             model_info[label] = ModelInfo(is_remote, model.max_concurrency, prices)
         await start_all(model.start() for model in models.values())
+        await plan.warm_up()
         yield LocalBackend(plan, models, model_info)
 
 

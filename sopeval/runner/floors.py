@@ -229,7 +229,11 @@ class _Cell:
             episode.model, episode.skips_transport = script, True
             outcome = await self._mode(episode)
         trajectory = Trajectory.model_construct(
-            inputs=task.inputs, calls=episode.tool_calls, status=outcome.status, state=environment.snapshot()
+            inputs=task.inputs,
+            calls=episode.tool_calls,
+            steps=[],
+            status=outcome.status,
+            state=environment.snapshot(),
         )
         seen = script.sightings()
         return _Play(self, task, trajectory, seen, is_blind, choices, script.met, episode.verified)

@@ -28,6 +28,7 @@ from sopeval.runner.modes.registry import INFORMAL, Mode, find_modes
 from sopeval.runner.outside.agent import OutsideAgent, with_agent
 from sopeval.runner.reference_agent import ReferenceModel
 from sopeval.runner.settings import RunSettings
+from sopeval.runner.step_server.session import POLICIES
 from sopeval.runner.trial import Job, run_trial
 from sopeval.sop.parser import LARGEST_SOP
 
@@ -63,6 +64,9 @@ class Plan:
     async def rehearse(self, domain: str, mode: str) -> list[tuple[float, float]]:
         """Return the input and output tokens of a few scripted trials, for `--dry-run`."""
         raise NotImplementedError
+
+    async def warm_up(self) -> None:
+        """Do the one-time work that would otherwise count in the latency of a process's first trials."""
 
     async def add_floors(self, folder: Path) -> None:
         """Run the floor scripts that the locked run folder lacks, if the plan has any."""
@@ -144,6 +148,12 @@ class SopPlan(Plan):
                 scale = max(1.0, turns / trial.turns)
             uses.append(((trial.usage.input_tokens or 0) * scale, (trial.usage.output_tokens or 0) * scale))
         return uses
+
+    async def warm_up(self) -> None:
+        if POLICIES.keys() & self.modes.keys():
+            from sopeval.runner.step_server.mcp import warm_up
+
+            await warm_up()
 
     async def add_floors(self, folder: Path) -> None:
         await add_floors(folder, self.task_sets, self.modes, self.settings)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sopeval.cli import options
 from sopeval.cli.output import conclude, dry_run, run_watched
-from sopeval.cli.startup import preload
+from sopeval.cli.startup import preload, preload_mcp
 
 if TYPE_CHECKING:
     from sopeval.runner.settings import RunSettings
@@ -97,9 +97,13 @@ def execute(args: argparse.Namespace) -> int:
         )
     from sopeval.runner.plan import make_plan
     from sopeval.runner.settings import read_study
+    from sopeval.runner.step_server.session import POLICIES
 
     study, usual_folder = read_study(args.config) if args.config else ({}, options.run_folder(args))
-    plan, folder = make_plan(_settings(args, study), args.dry_run), args.out or usual_folder
+    settings = _settings(args, study)
+    if POLICIES.keys() & set(settings.modes):
+        preload_mcp()
+    plan, folder = make_plan(settings, args.dry_run), args.out or usual_folder
     if args.dry_run:
         return dry_run(plan, folder)
     return conclude(run_watched(plan, folder, plan.settings), folder)

@@ -101,6 +101,9 @@ class ScoringPlan(Plan):
     async def run(self, key: TrialKey, models: Mapping[str, Model]) -> tuple[Trial, Transcript]:
         return await self._plans[key.mode].run(key, models)
 
+    async def warm_up(self) -> None:
+        await self.plan.warm_up()
+
     def make_model(self, settings: ModelSettings) -> Model:
         return self.plan.make_model(settings)
 

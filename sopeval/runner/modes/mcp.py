@@ -10,7 +10,6 @@ from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
 from sopeval.core.values import Json, to_text
 from sopeval.runner.agent import Episode, Guide, Outcome, converse, tell
 from sopeval.runner.modes import prompts
-from sopeval.runner.step_server.mcp import connect, make_server
 from sopeval.runner.step_server.session import POLICIES, StepSession
 from sopeval.runner.step_server.specs import report_spec, submit_spec
 from sopeval.sop.step_report import read_report
@@ -18,6 +17,8 @@ from sopeval.sop.step_report import read_report
 
 async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
     """Run the mode of this name in `POLICIES`, through the SDK's client and server."""
+    from sopeval.runner.step_server.mcp import connect, make_server  # the SDK is slow to import
+
     domain, policy = episode.domain, POLICIES[name]
     run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column)
     episode.steps, episode.verified = run.steps, policy.verify

@@ -14,7 +14,6 @@ from sopeval.models.cost import Meter
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import MODES
 from sopeval.runner.outside.launch import FunctionThread, Output, running_command
-from sopeval.runner.outside.relay import Relay
 from sopeval.runner.settings import AgentFunction, RunSettings
 from sopeval.runner.trial import Job, run_trial
 
@@ -106,6 +105,8 @@ class OutsideAgent(Model):
 
     async def run_trial(self, job: Job) -> tuple[Trial, Transcript]:
         """Run one trial. Raises ModelUnusable if the agent cannot start."""
+        from sopeval.runner.outside.relay import Relay
+
         facts: dict[str, object] = {"max_tokens": None}
 
         async def relayed(episode: Episode) -> Outcome:

@@ -101,3 +101,16 @@ async def connect(server: Server[Any]) -> AsyncIterator[McpTools]:
                 for tool in listing.tools
             ],
         )
+
+
+class _Echo:
+    specs = (ToolSpec(name="echo", description="", parameters={"type": "object"}),)
+
+    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        return ToolResult(name)
+
+
+async def warm_up() -> None:
+    """Make one call, so that what the SDK builds on first use is in no trial's latency."""
+    async with connect(make_server(_Echo())) as tools:
+        await tools.call("echo", {})
