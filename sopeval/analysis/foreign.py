@@ -1,7 +1,7 @@
 """Read a file of trials: JSONL, a JSON list, CSV or XLSX."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from sopeval.analysis.schema import REQUIRED, TOKEN_COUNTS, to_trial
@@ -33,12 +33,16 @@ def read_trials(path: Path, warn: Warn | None = None) -> Iterator[tuple[int, Tri
         yield line, to_trial(row, f"{path}, line {line}")
 
 
-def read_rows(path: Path, warn: Warn | None = None) -> Numbered:
-    """Yield each row of a file with its line number, not yet validated."""
+def read_rows(path: Path, warn: Warn | None = None, only: Container[int] | None = None) -> Numbered:
+    """Yield the rows of a file, or of `only` some lines, with their line numbers and not yet validated."""
+    if not is_workbook(path) and _is_utf8_jsonl(path):  # the one form that is not held in memory whole
+        return read_lines(path, warn, only)
+    return ((line, row) for line, row in _read_whole(path, warn) if only is None or line in only)
+
+
+def _read_whole(path: Path, warn: Warn | None) -> Numbered:
     if is_workbook(path):
         return _from_table(path)
-    if _is_utf8_jsonl(path):  # the one form that is not held in memory whole
-        return read_lines(path, warn)
     text = read_text(path, LARGEST_TABLE)
     start = text.lstrip()[:1]
     if start in ("{", ""):

@@ -106,12 +106,11 @@ def _reread(
     rescorer: Callable[[Path], Rescorer] | None, path: Path, lines: Container[int]
 ) -> Iterator[tuple[int, Trial, Callable[[], Record]]]:
     again = rescorer(path) if rescorer else None
-    for line, row in read_rows(path):
-        if line in lines:
-            trial = to_trial(row, f"{path}, line {line}")
-            if again and not is_experiment(trial) and (scores := again.scores(trial)):
-                trial, row = trial.model_copy(update=scores), row | scores
-            yield line, trial, partial(to_record, row, trial)
+    for line, row in read_rows(path, only=lines):
+        trial = to_trial(row, f"{path}, line {line}")
+        if again and not is_experiment(trial) and (scores := again.scores(trial)):
+            trial, row = trial.model_copy(update=scores), row | scores
+        yield line, trial, partial(to_record, row, trial)
 
 
 @dataclass

@@ -27,7 +27,8 @@ def preload_mcp() -> None:
     from pydantic import VERSION, BaseModel, RootModel
 
     preload("mcp_types")  # the SDK makes unions of these at import, which is slow if they are not built
-    bases = [BaseModel, RootModel, *(b for b in BaseModel.__subclasses__() if "mcp_types" in b.__module__)]
+    bases: list[type[BaseModel]] = [BaseModel, RootModel]
+    bases += [base for base in BaseModel.__subclasses__() if base.__module__.startswith("mcp_types")]
     is_thread_safe = tuple(map(int, VERSION.split(".")[:2])) >= (2, 14)
     with ExitStack() as stack:
         for base in bases if is_thread_safe else ():

@@ -7,7 +7,7 @@ import io
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from sopeval.analysis.report.cells import UNDEFINED, WORDS, cell, interval, notes, show
@@ -19,6 +19,7 @@ from sopeval.core.values import Json
 if TYPE_CHECKING:  # these load pandas, which `check` does without
     from sopeval.analysis.caveats import Caveat
     from sopeval.analysis.report.build import Report
+    from sopeval.analysis.trials import Options, Trials
     from sopeval.analysis.verdict import Verdict
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )")
@@ -208,10 +209,15 @@ def _inert(value: Json) -> Json:
     return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _as_html(report: Report) -> str:
-    from sopeval.analysis.report.html.page import html_report  # which loads the plotting library
+def as_html(trials: Trials, names: Sequence[str], options: Options) -> str:
+    """Return the page of the report that `build_report` makes of these arguments."""
+    from sopeval.analysis.report.build import build_report
+    from sopeval.analysis.report.html.pack import packing
 
-    return html_report(report.readable)
+    with packing(trials, options.threshold) as packed:  # first, as it takes longest
+        from sopeval.analysis.report.html.page import html_report  # which loads the plotting library
+
+        return html_report(build_report(trials, names, options).readable, packed)
 
 
 FORMATS: dict[str, Callable[[Report], str]] = {
@@ -220,5 +226,4 @@ FORMATS: dict[str, Callable[[Report], str]] = {
     "csv": as_csv,
     "json": as_json,
     "latex": as_latex,
-    "html": _as_html,
 }

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.report.trace_layout import ENDING, OPENING, Layout
@@ -42,7 +42,8 @@ BREACHES: dict[str | None, str] = {
 }
 
 
-class Event(NamedTuple):
+@dataclass(slots=True)
+class Event:
     kind: Kind
     title: str
     body: str = ""
@@ -73,7 +74,9 @@ def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Sect
         _from_messages(conversations, calls, layout) if conversations else _from_record(trial, calls, layout)
     )
     gives = {layout.expected[visit]: path[visit].outputs for visit in layout.reports()}
-    events = list(_in_steps(list(_with_reports_marked(happened, gives)), layout))
+    events = list(happened)
+    _mark_reports(events, gives)
+    _give_steps(events, layout)
     places = [*layout.expected, None]
     for visit, call in conformance.never_repeated if layout.has_loops else conformance.never_called:
         body = _shown(trial, call.arguments)
@@ -150,11 +153,14 @@ def _calls(trial: Trial, conformance: Conformance, layout: Layout, *, with_texts
             text = call.error or "" if call.result is None else call.result
             body, result = _shown(trial, call.arguments), _shown(trial, _parsed(text)[0] or text)
         event = Event("call", call.name, body, result, *_mark(trial, call, marks[index], is_known), place)
-        event = _with_violations(event, call, broken[index])
+        if index in broken:
+            _mark_violations(event, call, broken[index])
         due = None if (visit := visits[index]) is None else layout.expected[visit]
         is_extra = layout.has_loops and marks[index].kind == "repeated"  # and so of no one visit
         is_astray = layout.has_sop_numbers and place and place != due and not is_extra
-        yield _misplaced(event, layout.title(due)) if is_astray and due else event
+        if is_astray and due:
+            _mark_misplaced(event, layout.title(due))
+        yield event
 
 
 def _mark(trial: Trial, call: ToolCall, verdict: CallMark, is_known: bool) -> tuple[Mark, str]:
@@ -175,10 +181,8 @@ def _mark(trial: Trial, call: ToolCall, verdict: CallMark, is_known: bool) -> tu
     return mark, f"{note}; injected fault: {call.fault}" if call.fault else note
 
 
-def _with_violations(event: Event, call: ToolCall, violations: Sequence[Violation]) -> Event:
-    """Return a call's event with each line that it breaks, and whether a server kept it from running."""
-    if not violations:
-        return event
+def _mark_violations(event: Event, call: ToolCall, violations: Sequence[Violation]) -> None:
+    """Note each line that a call breaks, and whether a server kept it from running."""
     after = re.compile(rf"\bafter (?:\w+ )*`{re.escape(call.name)}`", re.IGNORECASE)
     if all(after.search(each.rule) for each in violations):
         fate = "never followed up"
@@ -186,20 +190,18 @@ def _with_violations(event: Event, call: ToolCall, violations: Sequence[Violatio
         fate = "prevented by the server" if any(each.prevented for each in violations) else "not prevented"
     own = event.note.removeprefix("refused").removeprefix("; ") if event.mark == "bad" else ""
     lines = (f"breaks: {each.rule.removesuffix('.')}" for each in violations)
-    return event._replace(mark="bad", note="; ".join(filter(None, [fate, *lines, own])))
+    event.mark, event.note = "bad", "; ".join(filter(None, [fate, *lines, own]))
 
 
-def _with_reports_marked(
-    events: Iterator[Event], gives: Mapping[int | None, dict[str, Json]]
-) -> Iterator[Event]:
-    """Yield the events, noting reported values unlike the SOP's. Words may differ and still be right."""
+def _mark_reports(events: Sequence[Event], gives: Mapping[int | None, dict[str, Json]]) -> None:
+    """Note reported values that are unlike the SOP's. Words may differ and still be right."""
     for event in events:
         if event.kind == "report" and not event.mark and (due := gives.get(event.step)):
-            given = structure(event.body)
+            if (given := structure(event.body)) == due:
+                continue
             reported = pick_fields(given, list(due)) if isinstance(given, dict) else {}
             if wrong := {name: due[name] for name in reported if not values_equal(reported[name], due[name])}:
-                event = event._replace(mark="odd", note=_expected(wrong))
-        yield event
+                event.mark, event.note = "odd", _expected(wrong)
 
 
 def _answer(trial: Trial) -> Iterator[Event]:
@@ -288,7 +290,8 @@ def _call_events(
     elif name == SUBMIT_ANSWER:
         yield Event("answer", name, body, error or result, "bad" if error else "", "refused" if error else "")
     elif ran and ran[-1].title == name and reply is not None:
-        yield ran.pop()._replace(body=body, result=result)
+        ran[-1].body, ran[-1].result = body, result
+        yield ran.pop()
     elif name == LOAD_SKILL and reply is not None:
         yield Event("instruction", name, body, error or result, *(("bad", "failed") if error else ("", "")))
     elif reply is not None or name in HARNESS_TOOLS:
@@ -320,7 +323,7 @@ def _from_record(trial: Trial, calls: list[Event], layout: Layout) -> Iterator[E
     yield from reversed(waiting)
 
 
-def _in_steps(events: list[Event], layout: Layout) -> Iterator[Event]:
+def _give_steps(events: list[Event], layout: Layout) -> None:
     """Give every event a step without changing their order. Words go with the action that follows them."""
     following: list[int | None] = []
     step: int | None = ENDING
@@ -332,9 +335,8 @@ def _in_steps(events: list[Event], layout: Layout) -> Iterator[Event]:
     reached = OPENING
     for event, step in zip(events, reversed(following), strict=True):
         if event.kind == "call" and event.step and event.step < reached:
-            event = _misplaced(event, layout.title(event.step))
-        reached = max(reached, step or OPENING)
-        yield event if event.step == reached else Event(*event[:-1], reached)
+            _mark_misplaced(event, layout.title(event.step))
+        event.step = reached = step if step and step > reached else reached
 
 
 @lru_cache(maxsize=512)  # the trials of one task are neighbours, and share most arguments and results
@@ -352,11 +354,12 @@ def _expected(values: dict[str, Json]) -> str:
     return "expected " + ", ".join(f"{name} = {to_text(value)}" for name, value in values.items())
 
 
-def _misplaced(call: Event, title: str) -> Event:
+def _mark_misplaced(call: Event, title: str) -> None:
     belongs = f"belongs to s{title[1:]}"
     if call.mark == "good":
-        return call._replace(mark="odd", note=belongs)
-    return call._replace(note=f"{call.note}; {belongs}".removeprefix("; "))
+        call.mark, call.note = "odd", belongs
+    else:
+        call.note = f"{call.note}; {belongs}".removeprefix("; ")
 
 
 def _shown(trial: Trial, value: Json) -> str:

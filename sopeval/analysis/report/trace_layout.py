@@ -1,9 +1,9 @@
 """Give each section of a trace its place and title: one for each step, or in a loop one for each visit."""
 
+import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 
 from sopeval.core.records import DeliveredStep, ExpectedStep, Trial
 from sopeval.core.values import Json, to_text
@@ -106,7 +106,12 @@ class Layout:
 
 
 def _loops(visits: Sequence[DeliveredStep | ExpectedStep]) -> bool:
-    return any(each.items for each in visits) or any(a.step >= b.step for a, b in pairwise(visits))
+    last = -math.inf
+    for visit in visits:
+        if visit.items or visit.step <= last:
+            return True
+        last = visit.step
+    return False
 
 
 def _aligned(steps: Sequence[DeliveredStep], path: Sequence[ExpectedStep], *, by_item: bool) -> Iterator[int]:

@@ -70,7 +70,7 @@ def _fractions(text: str) -> tuple[float, ...]:
 def execute(args: argparse.Namespace) -> int:
     from sopeval.analysis.load import load_trials
     from sopeval.analysis.report.build import EVERY_TABLE, build_report, build_tables, check_names
-    from sopeval.analysis.report.formats import FORMATS
+    from sopeval.analysis.report.formats import FORMATS, as_html
     from sopeval.analysis.shareable import as_jsonl, shareable
     from sopeval.analysis.trials import Options
 
@@ -99,11 +99,14 @@ def execute(args: argparse.Namespace) -> int:
     if args.baseline and (modes := sorted(set(trials.frame["mode"]))) and args.baseline not in modes:
         raise unknown("--baseline", args.baseline, modes)
     options = Options(args.threshold, args.baseline or Options.baseline, args.thresholds)
-    report = build_report(trials, names, options)
     if args.figures:
         from sopeval.analysis.report.figures.registry import write_figures
 
         write_figures(build_tables(trials, [EVERY_TABLE], options), args.figures)
+    if args.format == "html":
+        write_result(as_html(trials, names, options), args.out, args.sources)
+        return 0
+    report = build_report(trials, names, options)
     write_result(FORMATS[args.format](report), args.out, args.sources)
     if args.format in _FOR_SCRIPTS:  # which have no place for them
         for warning in report.verdict.warnings:

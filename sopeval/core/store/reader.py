@@ -1,8 +1,7 @@
 """Read the records of a run folder."""
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic_core import from_json
@@ -15,22 +14,30 @@ from sopeval.core.values import Json, to_text
 TRIALS_FILE = "trials.jsonl"
 TRANSCRIPTS_FILE = "transcripts.jsonl"
 FLOORS_FILE = "floors.jsonl"
+_BUFFER = 32 * 1024  # holds most lines whole
 
 Numbered = Iterator[tuple[int, dict[str, Json]]]
 Warn = Callable[[str], None]
 
 
-def read_lines(path: Path, warn: Warn | None = None) -> Numbered:
-    """Yield each record of a UTF-8 JSONL file with its line number, skipping a torn last line."""
+def read_lines(path: Path, warn: Warn | None = None, only: Container[int] | None = None) -> Numbered:
+    """Yield the records of a UTF-8 JSONL file, or of `only` some lines, with their line numbers.
+
+    A torn last line is skipped.
+    """
     try:
-        with path.open("rb") as file:
-            yield from parse_lines(file, path, warn)
+        with path.open("rb", _BUFFER) as file:
+            yield from parse_lines(file, path, warn, only)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def parse_lines(lines: Iterable[bytes], path: Path, warn: Warn | None) -> Numbered:
+def parse_lines(
+    lines: Iterable[bytes], path: Path, warn: Warn | None, only: Container[int] | None = None
+) -> Numbered:
     for number, line in enumerate(lines, 1):
+        if only is not None and number not in only:
+            continue
         if line.isspace() or not line.strip(b"\x1a"):  # the end-of-file mark of old Windows tools
             continue
         try:
@@ -50,9 +57,9 @@ def parse_lines(lines: Iterable[bytes], path: Path, warn: Warn | None) -> Number
 
 def read_transcript(folder: Path, offset: int) -> Transcript:
     """Return the transcript that a trial's `transcript_at` points to."""
-    with (folder / TRANSCRIPTS_FILE).open("rb") as file:
+    with (folder / TRANSCRIPTS_FILE).open("rb", _BUFFER) as file:
         file.seek(offset)
-        return Transcript.model_validate_json(file.readline())
+        return Transcript.model_validate(from_json(file.readline()))  # faster than validating the JSON
 
 
 def find_transcript(trial: Trial, folder: Path) -> Transcript | None:
@@ -83,9 +90,10 @@ def calls_and_replies(
     messages: Sequence[Message], index: int
 ) -> Iterator[tuple[dict[str, Json], str | None]]:
     """Yield each call of one message with its reply. They pair by position: some models reuse one id."""
-    later = takewhile(lambda message: message.get("role") == "tool", messages[index + 1 :])
-    replies = (to_text(message.get("content") or "") for message in later)
-    return ((call["function"], next(replies, None)) for call in messages[index].get("tool_calls") or [])
+    is_answered = True
+    for place, call in enumerate(messages[index].get("tool_calls") or (), index + 1):
+        is_answered = is_answered and place < len(messages) and messages[place].get("role") == "tool"
+        yield call["function"], to_text(messages[place].get("content") or "") if is_answered else None
 
 
 def _from_old_messages(

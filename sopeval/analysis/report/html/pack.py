@@ -1,21 +1,20 @@
 """Pack the list of trials and their traces, for the page to unpack as they are needed."""
 
 import base64
-import gc
 import json
 import math
-import os
-import signal
-import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from multiprocessing import get_context
+from functools import partial
+from itertools import chain, pairwise
+from operator import attrgetter
 from pathlib import Path
 
 import pandas as pd
+from pydantic_core import to_json
 
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.report.trace import Section, facts, trace
@@ -23,15 +22,17 @@ from sopeval.analysis.report.twin_view import Highlights, differences, highlight
 from sopeval.analysis.tables.compliance import refusal_kind
 from sopeval.analysis.tables.hardness import UNTAGGED
 from sopeval.analysis.trials import Trials
+from sopeval.core.cores import forked, usable_cores
 from sopeval.core.records import Trial, TrialKey
 from sopeval.core.store.reader import find_transcript
 from sopeval.core.values import Json
 
 _BLOCK_TRIALS = 200
 _BLOCK_CHARACTERS = 2_000_000
+_COMPRESSION = 4  # higher levels take a third longer, and save 2%
 _TRIALS_A_WORKER = 1000
 _MOST_WORKERS = 8
-_INHERITED: list[Trials] = []
+_EVENT_FIELDS = attrgetter("kind", "title", "body", "result", "mark", "note")
 _LISTED = [
     "model",
     "domain",
@@ -98,7 +99,10 @@ class _Block:
         transcript = find_transcript(trial, folder)
         conversations = transcript.conversations if transcript else []
         traced = trace(trial, conversations)
-        sections = [[each.step, each.title, [self._refer(e[:-1]) for e in each.events]] for each in traced]
+        sections = [
+            [each.step, each.title, self._refer(chain.from_iterable(map(_EVENT_FIELDS, each.events)))]
+            for each in traced
+        ]
         self.labels.append(label)
         self.transcripts += bool(conversations)
         self.traces.append([self._refer(facts(trial)), bool(conversations), sections])
@@ -126,14 +130,23 @@ class _Part:
         self.blocks.append((block.labels, encoded({"texts": list(block.texts), "traces": block.traces})))
 
 
-def pack(trials: Trials, threshold: float) -> Packed:
-    """Return the list of trials and their traces, in blocks that the page unpacks only when one is opened."""
+@contextmanager
+def packing(trials: Trials, threshold: float) -> Iterator[Callable[[], Packed]]:
+    """Yield a function that returns the packed trials. Other cores trace a large run in the meantime."""
     frame = pd.concat([trials.frame, trials.twins], ignore_index=True) if len(trials.twins) else trials.frame
     originals = _originals(frame)
+    is_paired = frame.index.isin([*originals, *originals.values()])
+    rows = frame[["domain", "source", "line"]].assign(paired=is_paired).sort_values("domain", kind="stable")
+    shares = max(1, min(usable_cores(), _MOST_WORKERS, len(rows) // _TRIALS_A_WORKER))
+    ends = pairwise(len(rows) * share // shares for share in range(shares + 1))
+    with forked([partial(_trace_rows, trials, rows[start:end]) for start, end in ends]) as parts:
+        yield lambda: _packed(frame, originals, threshold, parts())
+
+
+def _packed(frame: pd.DataFrame, originals: dict[int, int], threshold: float, parts: list[_Part]) -> Packed:
     blocks: list[str] = []
     places: dict[int, tuple[int, int]] = {}
     compared: dict[int, Highlights] = {}
-    parts = _traced(trials, frame.assign(paired=frame.index.isin([*originals, *originals.values()])))
     for part in parts:
         compared |= part.compared
         for labels, block in part.blocks:
@@ -149,36 +162,15 @@ def pack(trials: Trials, threshold: float) -> Packed:
     return Packed(encoded(columns), blocks, len(frame), transcripts, withheld, facets)
 
 
-def _traced(trials: Trials, frame: pd.DataFrame) -> list[_Part]:
-    """Trace a large run on several cores. Only Linux can fork safely, and trials cannot be pickled."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
-    workers = min(cores, _MOST_WORKERS, len(frame) // _TRIALS_A_WORKER)
-    if workers < 2:
-        return [_trace_rows(trials, frame)]
-    rows = frame[["domain", "source", "line", "paired"]].sort_values("domain", kind="stable")
-    size = math.ceil(len(rows) / workers)
-    with ProcessPoolExecutor(workers, get_context("fork"), _inherit, (trials,)) as pool:
-        return list(pool.map(_trace_inherited, (rows[at : at + size] for at in range(0, len(rows), size))))
-
-
-def _inherit(trials: Trials) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # end quietly with the parent
-    gc.freeze()
-    _INHERITED.append(trials)
-
-
-def _trace_inherited(rows: pd.DataFrame) -> _Part:
-    return _trace_rows(_INHERITED[0], rows)
-
-
 def _trace_rows(trials: Trials, rows: pd.DataFrame) -> _Part:
     """Trace some trials. A block holds one domain's, as they share most of their text."""
     domains, sources, paired = (rows[name].to_dict() for name in ("domain", "source", "paired"))
+    folders = {source: Path(source).parent for source in rows["source"].unique()}
     filling: defaultdict[str, _Block] = defaultdict(_Block)
     part = _Part()
     for label, trial in trials.typed(rows):
         part.withheld += trial.withheld
-        sections = filling[domains[label]].add(label, trial, Path(sources[label]).parent)
+        sections = filling[domains[label]].add(label, trial, folders[sources[label]])
         if paired[label]:
             part.compared[label] = highlights(trial, sections)
         if filling[domains[label]].full:
@@ -217,5 +209,8 @@ def _known(value: Json) -> Json:
 
 def encoded(value: Json) -> str:
     """Return compressed JSON as base64, which cannot close its element whatever a model wrote."""
-    text = json.dumps(value, separators=(",", ":"), check_circular=False)
-    return base64.b64encode(zlib.compress(text.encode())).decode()
+    try:
+        text = to_json(value, inf_nan_mode="null")
+    except ValueError:  # half a surrogate pair, as in the name of a folder that is not UTF-8
+        text = json.dumps(value).encode()
+    return base64.b64encode(zlib.compress(text, _COMPRESSION)).decode()

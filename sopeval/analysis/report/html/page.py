@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
@@ -19,7 +19,7 @@ from sopeval.analysis.report.build import Report, build_tables
 from sopeval.analysis.report.cells import show, trials_link
 from sopeval.analysis.report.figures.base import PHONE_WIDTH, render, styled
 from sopeval.analysis.report.figures.registry import drawings
-from sopeval.analysis.report.html.pack import encoded, pack
+from sopeval.analysis.report.html.pack import Packed, encoded
 from sopeval.analysis.report.html.tables import table_data, with_filters
 from sopeval.analysis.report.trace import BREACHES
 from sopeval.analysis.rows import CAUSES
@@ -47,7 +47,8 @@ class _Figure:
     """Each as an SVG element and its width in inches: for a desktop, and then any for a phone."""
 
 
-def html_report(report: Report) -> str:
+def html_report(report: Report, packed: Callable[[], Packed]) -> str:
+    """Return the page. `packed` is from `packing`, and is called last, as it may have to wait."""
     frame, options, findings = report.trials.frame, report.options, report.verdict.findings
     script = "\n".join(map(_asset, _SCRIPTS))
     lacking = [name for name in _DRAWN if name not in report.tables and not frame.empty]
@@ -65,8 +66,10 @@ def html_report(report: Report) -> str:
         "finding_link": partial(_finding_link, baseline=options.baseline),
     }
     warnings, lesser_warnings = _warnings(report.verdict)
-    packed = pack(report.trials, options.threshold)
-    page = environment.from_string(_asset("page.html")).render(
+    template, figures = environment.from_string(_asset("page.html")), _figures(tables)
+    shown = [table_data(name, tables[name], listed) for name in report.tables]
+    trials = packed()
+    page = template.render(
         report=report,
         run=_run_name(report.trials),
         counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
@@ -75,15 +78,15 @@ def html_report(report: Report) -> str:
         lesser_warnings=lesser_warnings,
         is_brief=sum(len(line) for finding in findings for line in finding.details) <= _BRIEF,
         terms=_opening_terms(report.verdict),
-        figures=_figures(tables),
-        tables=[table_data(name, tables[name], listed) for name in report.tables],
-        packed=packed,
+        figures=figures,
+        tables=shown,
+        packed=trials,
         settings={
             "baseline": options.baseline,
             "threshold": options.threshold,
             "thresholds": options.sweep,
             "measure": "grounded" if has_answer(report.trials) else "compliant",
-            "facets": packed.facets,
+            "facets": trials.facets,
             "causes": {**BREACHES, **CAUSES},
         },
         style=Markup(_asset("page.css")),

@@ -56,7 +56,10 @@ async function loadTrace(trial) {
     sections: sections.map(([step, title, events]) => ({
       step,
       title,
-      events: events.map(read).map(([kind, title, body, result, mark, note]) => ({ kind, title, body, result, mark, note })),
+      events: Array.from({ length: events.length / 6 }, (_, at) => {
+        const [kind, title, body, result, mark, note] = read(events.slice(6 * at, 6 * at + 6));
+        return { kind, title, body, result, mark, note };
+      }),
     })),
   };
 }
