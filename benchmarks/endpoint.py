@@ -6,6 +6,7 @@ import json
 import random
 import socket
 import time
+import zlib
 
 from aiohttp import web
 from pydantic_core import from_json, to_json
@@ -78,7 +79,11 @@ class Endpoint:
         tools = [ToolSpec(**tool["function"]) for tool in body["tools"]]
         if tools[0].name == remote.TOOL:
             return calling(remote.TOOL, {"word": "ready"})
-        if self.options.guess and len(body["messages"]) > 2:
+        guesses = (
+            self.options.guess
+            or zlib.crc32(body["messages"][1]["content"].encode()) % 100 < self.options.sloppy
+        )
+        if guesses and len(body["messages"]) > 2:
             fields = next(tool for tool in tools if tool.name == SUBMIT_ANSWER).parameters["properties"]
             return calling(SUBMIT_ANSWER, {name: kind.get("enum", ["0"])[0] for name, kind in fields.items()})
         return self.model.for_domain(sop_named(body["messages"])).next_message(body["messages"], tools)
@@ -95,6 +100,7 @@ def main():
     parser.add_argument("--delay", type=float, default=0, help="seconds that a reply takes")
     parser.add_argument("--fail", type=float, default=0, help="share of requests that fail")
     parser.add_argument("--guess", action="store_true", help="answer after one tool call")
+    parser.add_argument("--sloppy", type=int, default=0, help="do that in this percentage of trials")
     endpoint = Endpoint(parser.parse_args())
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions", endpoint.complete), web.get("/counts", endpoint.counts)])

@@ -17,7 +17,7 @@ def cpu_of(checkout, flags):
     """Return the CPU seconds of one run with that checkout's code."""
     os.environ["PYTHONPATH"] = os.pathsep.join(str(checkout / part) for part in ("", "domains", "mock_tools"))
     with scratch() as folder, chdir(folder):
-        return measure([sys.executable, "-m", "sopeval", "run", "--limit", 15, *flags.split()]).cpu_s
+        return measure([sys.executable, "-m", "sopeval", "run", *flags.split()]).cpu_s
 
 
 def main():
@@ -27,9 +27,14 @@ def main():
     options = parser.parse_args()
     checkouts = [path.resolve() for path in (HERE.parent, options.against) if path]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
-    with endpoint() as server:
-        runs = {"endpoint": f"--model m --base-url {server.url}", "reference": "--model reference"}
-        print(f"{'model':10}{'CPU s':>8}" + (f"{'against':>9}{'ratio':>7}" if options.against else ""))
+    with endpoint() as faithful, endpoint("--sloppy", 30) as sloppy:
+        runs = {
+            "faithful": f"--limit 15 --model m --base-url {faithful.url}",
+            "sloppy": f"--limit 15 --model m --base-url {sloppy.url}",
+            "no MCP": f"--limit 30 --mode prompt --model m --base-url {sloppy.url}",
+            "reference": "--limit 15 --model reference",
+        }
+        print(f"{'run':10}{'CPU s':>8}" + (f"{'against':>9}{'ratio':>7}" if options.against else ""))
         for name, flags in runs.items():
             rounds = [[cpu_of(checkout, flags) for checkout in checkouts] for _ in range(options.rounds)]
             ours, *theirs = map(statistics.median, zip(*rounds, strict=True))

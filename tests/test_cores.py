@@ -5,14 +5,33 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from sopeval.core import cores
 from sopeval.core.cores import forked
 from sopeval.core.errors import UsageError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+
+
+@pytest.fixture(autouse=True)
+def three_cores(monkeypatch):
+    monkeypatch.setattr(cores, "usable_cores", lambda: 3)
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(0, [0]), (19, [19]), (20, [10, 10]), (100, [33, 33, 34])])
+def test_shares_are_even_and_hold_each_item_once(count, sizes):
+    assert list(map(len, cores.shares(count, 10))) == sizes
+    assert [item for share in cores.shares(count, 10) for item in share] == list(range(count))
+
+
+def test_a_process_with_threads_does_not_fork(monkeypatch):
+    monkeypatch.undo()
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(cores.usable_cores).result() == 1
 
 
 def test_each_job_has_a_process_unless_it_is_alone():
@@ -45,8 +64,10 @@ def test_an_error_is_raised_in_the_parent_and_stops_the_other_jobs(capfd):
 def test_no_job_outlives_a_killed_parent():
     code = """
 import time
-from sopeval.core.cores import forked
-with forked([lambda: time.sleep(600)] * 2) as wait:
+from sopeval.core import cores
+from sopeval.core import cores
+cores.usable_cores = lambda: 2
+with cores.forked([lambda: time.sleep(600)] * 2) as wait:
     print(flush=True)
     wait()
 """

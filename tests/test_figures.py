@@ -70,6 +70,28 @@ def test_each_heat_map_cell_shows_the_rate_of_the_trials_that_it_links_to():
     }
 
 
+def test_a_heat_map_has_no_empty_rows_for_a_mode_or_model_that_ran_one_domain():
+    records = [trial(0, mode, domain=domain) for mode in ("prompt", "mcp") for domain in "def"]
+    records += [trial(0, "chunked", domain="e"), trial(0, domain="f", model="other")]
+    grid = drawn(modes.draw_heat_map, records)
+    assert [sorted(links(axes)) for axes in grid] == [
+        [(domain, mode) for domain in "def" for mode in ("mcp", "prompt")],
+        [("e", "chunked")],
+        [("f", "prompt")],
+    ]
+    assert {text.get_text()[:3] for axes in grid for text in axes.texts} == {"100"}
+
+
+def test_no_label_of_a_bar_lies_under_its_floor():
+    floor = {"domain": "d", "mode": "prompt", "script": "constant", "pa_coverage": 1}
+    records = [
+        trial(n, floors={"constant": floor | {"task_id": str(n), "correct": n < 5}}) for n in range(10)
+    ]
+    (axes,) = drawn(modes.draw_outcomes, records)
+    assert axes.collections[0].get_segments()[0][0][0] == 0.5
+    assert [text.get_position()[0] for text in axes.texts if text.get_text() == "100.0%"] == [0.75]
+
+
 def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away():
     (bars,), (curves,) = (
         drawn(modes.draw_outcomes, known_run()),

@@ -170,7 +170,7 @@ def test_cells_and_rows_lead_to_exactly_their_trials_across_pages_and_blocks(ope
         for mode in ("prompt", "mcp")
     ]
     page = open_report(write_trials([*records, trial("broke", status="error", error="HTTP 500")]))
-    page.locator("#figure-heat_map svg a", has_text="m, e, mcp").click()
+    page.locator("#figure-heat_map svg:visible a", has_text="m, e, mcp").click()
     found(page, 120, 481)
     page.get_by_role("link", name="Next").click()
     expect(page.locator("#trials")).to_contain_text("Page 2 of 3")
@@ -358,6 +358,14 @@ def test_the_list_says_why_and_keeps_to_a_row_s_rule_or_tasks(visit, measured):
     expect(page.get_by_label("Measure")).to_have_value("compliant")
 
 
+def test_a_row_of_faults_opens_the_trials_that_met_that_fault(open_report):
+    calls = [[{"name": "a", "ok": False, "fault": kind}] for kind in ("timeout", "timeout", "empty")]
+    page = open_report(write_trials([trial(n, called=each) for n, each in enumerate([*calls, "ab"])]))
+    for fault, tasks in (("timeout", "01"), ("empty", "2"), ("ALL", "012")):
+        open_row(page, "faults", fault)
+        assert column(page, "Task") == list(tasks)
+
+
 def test_a_table_is_sorted_filtered_copied_and_downloaded(visit, measured):
     page = visit(measured, "tables?name=summary")
     for modes in (["chunked", "mcp", "prompt"], ["mcp", "prompt", "chunked"]):  # by number: 3, 12 and 12
@@ -430,6 +438,8 @@ SMALLEST_TEXT = """() => {
 def test_figures_and_the_lift_table_can_be_read(visit, study, size):
     page = visit(study, size=size)
     assert page.evaluate(SMALLEST_TEXT) >= 10
+    overflows = "(all) => all.map((each) => each.scrollWidth - each.clientWidth)"
+    assert page.locator("figure .scroll:visible").evaluate_all(overflows) == [0] * 6
     figure = page.locator("#figure-lift svg:visible")
     for scheme, part in product(("dark", "light"), (page.locator(".finding").first, figure)):
         page.emulate_media(color_scheme=scheme)

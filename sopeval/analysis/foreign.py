@@ -27,9 +27,11 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _NOT_DIGITS = re.compile(r"[\s$'’]|USD")  # noqa: RUF001
 
 
-def read_trials(path: Path, warn: Warn | None = None) -> Iterator[tuple[int, Trial]]:
+def read_trials(
+    path: Path, warn: Warn | None = None, only: Container[int] | None = None
+) -> Iterator[tuple[int, Trial]]:
     """Yield each trial of a file with its line number, or its place in a JSON list."""
-    for line, row in read_rows(path, warn):
+    for line, row in read_rows(path, warn, only):
         yield line, to_trial(row, f"{path}, line {line}")
 
 

@@ -1,9 +1,8 @@
 """Load run folders and files of trials as one DataFrame, with a row for each trial."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -11,28 +10,21 @@ from typing import Literal
 
 import pandas as pd
 
-from sopeval.analysis.floors import read_floors
-from sopeval.analysis.foreign import read_rows, read_trials
-from sopeval.analysis.rows import COLUMNS, NUMBERS, row_of, skipped_tools
-from sopeval.analysis.schema import is_experiment, to_record, to_trial
+from sopeval.analysis.reading import Reading, Values, reread
+from sopeval.analysis.rows import COLUMNS, NUMBERS, skipped_tools
 from sopeval.analysis.scoring import Rescorer
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED
-from sopeval.analysis.tables.registry import Derive, table_kinds
-from sopeval.analysis.trials import Record, Trials
+from sopeval.analysis.tables.registry import table_kinds
+from sopeval.analysis.trials import Trials
 from sopeval.core.errors import UsageError, unknown
-from sopeval.core.records import ToolTrouble, Trial, TrialKey, coverage
+from sopeval.core.records import TrialKey, coverage
 from sopeval.core.store.manifest import MANIFEST_FILE, Manifest, read_manifest
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.values import normalize_name
 from sopeval.sop.parser import parse_sop
 
 Source = str | os.PathLike[str]
-Values = tuple[object, ...]
-_TROUBLES = {
-    "crashed": ("crashed, hung or was down", "Their traces hold its error."),
-    "unsteady": ("gave a call another result than before", "Keep what it changes in `State`."),
-}
-_STATUS, _CORRECT = COLUMNS.index("status"), COLUMNS.index("correct")
+_CORRECT = COLUMNS.index("correct")
 
 
 def load_trials(
@@ -65,10 +57,10 @@ def load_trials(
     files = _files([sources] if isinstance(sources, str | os.PathLike) else sources)
     derived = {name: derive for kind in table_kinds().values() for name, derive in kind.derive.items()}
     rescorer = partial(Rescorer, prose=prose_answers) if rescore or prose_answers else None
-    read = _Reading(derived)
+    read = Reading(derived)
     for path in files:
         read.add(path, rescorer(path) if rescorer else None)
-    warnings = [*read.warnings, *_about_tools(read.troubles)]
+    warnings = [*read.warnings, *read.about_tools()]
     if prose_answers:
         warnings.append("Answers that were only stated in words count here.")
     manifests = _manifests(files, warnings)
@@ -84,9 +76,9 @@ def load_trials(
         frame = _paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame, manifests), *_near_duplicates(frame)]))
-    reread = partial(_reread, rescorer)
+    again = partial(reread, rescorer)
     return Trials(
-        frame, experiments.reset_index(drop=True), manifests, warnings, reread, twins=twins, wordings=wordings
+        frame, experiments.reset_index(drop=True), manifests, warnings, again, twins=twins, wordings=wordings
     )
 
 
@@ -100,65 +92,6 @@ def _files(sources: Sequence[Source]) -> list[Path]:
             raise UsageError(f"{source} has no {TRIALS_FILE}. Name a run folder, or a file of trials.")
         files.setdefault(path.resolve(), path)
     return list(files.values())
-
-
-def _reread(
-    rescorer: Callable[[Path], Rescorer] | None, path: Path, lines: Container[int]
-) -> Iterator[tuple[int, Trial, Callable[[], Record]]]:
-    again = rescorer(path) if rescorer else None
-    for line, row in read_rows(path, only=lines):
-        trial = to_trial(row, f"{path}, line {line}")
-        if again and not is_experiment(trial) and (scores := again.scores(trial)):
-            trial, row = trial.model_copy(update=scores), row | scores
-        yield line, trial, partial(to_record, row, trial)
-
-
-@dataclass
-class _Reading:
-    derived: Mapping[str, Derive]
-    rows: list[Values] = field(default_factory=list)
-    experiments: list[Values] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    troubles: dict[tuple[Path, TrialKey], Mapping[str, ToolTrouble]] = field(default_factory=dict)
-
-    def add(self, path: Path, rescorer: Rescorer | None) -> None:
-        """Read one file. Where a trial's key stands twice in it, the last line counts."""
-        rows: dict[Values, Values] = {}
-        experiments: dict[Values, Values] = {}
-        changed: dict[Values, bool | None] = {}
-        source, replaced = str(path), 0
-        floors = read_floors(path.parent, self.warnings.append)
-        for line, trial in read_trials(path, self.warnings.append):
-            key = trial.key
-            if trial.tool_troubles or (path, key) in self.troubles:
-                self.troubles[path, key] = trial.tool_troubles
-            if is_experiment(trial):
-                name = trial.experiment
-                experiments[name, *key] = (*row_of(trial), source, line, name, trial.measures)
-                continue
-            if rescorer:
-                scores, was = rescorer.scores(trial), trial.correct
-                trial = trial.model_copy(update=scores)
-                changed[key] = None if scores is None else trial.correct != was
-            replaced += key in rows and rows[key][_STATUS] != "error"
-            derived = (derive(trial) for derive in self.derived.values())
-            scripts = floors.get((trial.domain, trial.task_id, trial.mode), trial.floors or None)
-            rows[key] = (*row_of(trial), source, line, scripts, *derived)
-        self.rows += rows.values()
-        self.experiments += experiments.values()
-        if replaced:
-            self.warnings.append(
-                f"{path}: {replaced:,} trials are replaced by a later line with the same key. "
-                "If they are repeats, number them in `repeat`."
-            )
-        if outcomes := list(changed.values()):
-            self.warnings.append(
-                f"{path}: rescoring changed {outcomes.count(True):,} of {len(rows):,} trials."
-            )
-        if lacking := outcomes.count(None):
-            self.warnings.append(
-                f"{path}: {lacking:,} trials lack `expected` or `answer`, and keep their score."
-            )
 
 
 def _frame(rows: list[Values], more: list[str]) -> pd.DataFrame:
@@ -223,21 +156,6 @@ def _disagreements(frame: pd.DataFrame, manifests: Mapping[Path, Manifest]) -> l
     odd = kinds[kinds.duplicated("task")].drop_duplicates("task")
     tasks = [f"{domain} {task}" for domain, task in zip(odd["domain"], odd["task_id"], strict=True)]
     return [f"Trials of one task differ in their expected tools: {_some(tasks)}."] if tasks else []
-
-
-def _about_tools(troubles: Mapping[tuple[Path, TrialKey], Mapping[str, ToolTrouble]]) -> Iterator[str]:
-    """Yield a warning for each tool that crashed or was unsteady, with its trials under each mode."""
-    modes: defaultdict[tuple[str, str, ToolTrouble], Counter[str]] = defaultdict(Counter)
-    for (_, key), tools in troubles.items():
-        for tool, trouble in tools.items():
-            modes[key.domain, tool, trouble][key.mode] += 1
-    for (domain, tool, trouble), counts in sorted(modes.items()):
-        what, remedy = _TROUBLES[trouble]
-        each = ", ".join(f"{count:,} under {mode}" for mode, count in sorted(counts.items()))
-        yield (
-            f"The tool {tool} of {domain} {what} in {counts.total():,} of the trials ({each}). That is no "
-            f"fault of the model's, and could explain its scores and any lift. {remedy}"
-        )
 
 
 def _near_duplicates(frame: pd.DataFrame) -> Iterator[str]:

@@ -7,26 +7,37 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from multiprocessing import get_context, parent_process
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
 T = TypeVar("T")
+_MOST_SHARES = 8
 
 
 def usable_cores() -> int:
-    """Return how many jobs `forked` can run at once. Only Linux can fork safely."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    """Return how many jobs `forked` can run at once. Forking is safe only on Linux, with one thread."""
+    if sys.platform != "linux" or threading.active_count() > 1:
+        return 1
+    return len(os.sched_getaffinity(0))
+
+
+def shares(count: int, least: int) -> list[range]:
+    """Split `range(count)` evenly among the cores, but into no shares smaller than `least`."""
+    parts = max(1, min(usable_cores(), _MOST_SHARES, count // least))
+    return [range(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]
 
 
 @contextmanager
 def forked(jobs: Sequence[Callable[[], T]]) -> Iterator[Callable[[], list[T]]]:
     """Start each job in a process, and yield a function that waits for their results.
 
-    That function itself runs a single job, and any whose process failed, so that an error is raised here.
+    That function runs the jobs itself where there is one job or one core. It also runs any whose process
+    failed, so that an error is raised here.
     """
     with ExitStack() as stack:
-        pipes = [_started(job, stack) if len(jobs) > 1 else None for job in jobs]
+        pipes = [_started(job, stack) if min(len(jobs), usable_cores()) > 1 else None for job in jobs]
         yield lambda: [_result(job, pipe) for job, pipe in zip(jobs, pipes, strict=True)]
 
 

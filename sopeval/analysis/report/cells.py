@@ -17,6 +17,7 @@ _FILTERS = (
     "decided_by",
     "rule",
     "reason",
+    "fault",
     "tag",
     "difficulty",
 )

@@ -19,6 +19,7 @@ from sopeval.analysis.report.figures.base import (
     WIDTH,
     NothingToDraw,
     distinct,
+    is_narrow,
     label,
     new_figure,
 )
@@ -77,15 +78,16 @@ class Chart:
         subtitle: Callable[[Row], str] = lambda _: "",
     ) -> None:
         def title(row: Row) -> str:
-            return f"{model_name(row)}\n{label(subtitle(row))}".strip()
+            return f"{model_name(row, 32 if is_narrow() else 60)}\n{label(subtitle(row))}".strip()
 
         titles, names = distinct(map(title, rows)), distinct(map(line, rows))
         if not titles:
             raise NothingToDraw("No trial has been scored.")
         if len(titles) > _MOST_ROWS:
             raise NothingToDraw(f"It would take {len(titles)} rows of panels. See the table.")
-        self.figure: Figure = new_figure(WIDTH if across > 1 else 0.65 * WIDTH, 2.3 * len(titles) + 0.4)
-        self._grid = self.figure.subplots(len(titles), across, squeeze=False)
+        shape = (len(titles) * across, 1) if is_narrow() else (len(titles), across)
+        self.figure: Figure = new_figure(WIDTH if across > 1 else 0.65 * WIDTH, 2.3 * shape[0] + 0.4)
+        self._grid = self.figure.subplots(*shape, squeeze=False).reshape(len(titles), across)
         styles = dict(zip(names, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
         self.lines: list[Series] = []
         for heading, axes in zip(titles, self._grid, strict=True):
@@ -96,7 +98,9 @@ class Chart:
         keys = [
             Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()
         ]
-        self.figure.legend(keys, [label(name, 28) for name in names], loc="outside lower center", ncols=3)
+        columns, characters = (2, 16) if is_narrow() else (3, 28)
+        texts = [label(name, characters) for name in names]
+        self.figure.legend(keys, texts, loc="outside lower center", ncols=columns)
 
     def panels(self, panel: int, x: str, y: str) -> Iterator[Axes]:
         """Label one column of panels, and yield them."""
@@ -123,8 +127,8 @@ class Chart:
 
 
 def model_name(row: Row, width: int = 60) -> str:
-    name = label(row["model"], width)
-    return f"{name} (scripted, not a model)" if row.get("scripted") else name
+    name, gap = label(row["model"], width), "\n" if is_narrow() else " "
+    return f"{name}{gap}(scripted, not a model)" if row.get("scripted") else name
 
 
 def _log_x(axes: Axes, values: Sequence[int]) -> None:

@@ -140,12 +140,12 @@ def render(figure: Figure, kind: Literal["svg", "pdf", "png"]) -> bytes:
     return out.getvalue()
 
 
-_NARROW = 4.2
+_SMALL = 4.2
 _MOST_PANELS = 48
 
 
 def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
+    return Figure(figsize=(PHONE_WIDTH if is_narrow() else width, height), layout="constrained")
 
 
 def panels(
@@ -153,18 +153,22 @@ def panels(
     across: int,
     height: float | Sequence[float],
     *,
+    margin: float = 0.0,
     width: float = WIDTH,
     sharex: bool = True,
     sharey: bool = True,
 ) -> tuple[Figure, list[Axes]]:
-    """Return small multiples, at most `across` in a row, with one `height` in inches or one for each."""
+    """Return small multiples, with one `height` in inches or one for each.
+
+    A row has at most `across` of them, and on a phone one. Each row has `margin` more for its labels.
+    """
     if count > _MOST_PANELS:
         raise NothingToDraw(f"It would take {count} panels, and {_MOST_PANELS} is the limit. See the table.")
-    rows = math.ceil(count / across)
+    rows = count if is_narrow() else math.ceil(count / across)
     across = math.ceil(count / rows)
     each = height if isinstance(height, Sequence) else [height] * count
     heights = [max(each[start : start + across]) for start in range(0, count, across)]
-    figure = new_figure(width, sum(heights) + 0.4)
+    figure = new_figure(width, sum(heights) + rows * margin + 0.4)
     made = figure.subplots(rows, across, sharex=sharex, sharey=sharey, squeeze=False, height_ratios=heights)
     grid: list[Axes] = list(made.flat)
     for spare in grid[count:]:
@@ -182,17 +186,19 @@ def model_panels(
     others = sorted({row["mode"] for row in rows} - {baseline})
     styles = {} if baseline is None else {baseline: (MUTED, "o")}
     styles |= zip(others, zip(cycle(COLOURS), cycle(MARKERS)), strict=False)
-    narrow = len(names) == 1 and sum(len(mode) + 8 for mode in styles) < 56  # unless its legend needs room
-    figure, grid = panels(len(names), 4, 2.3, width=_NARROW if narrow else WIDTH, sharex=sharex)
+    is_small = len(names) == 1 and sum(len(mode) + 8 for mode in styles) < 56  # unless its legend needs room
+    figure, grid = panels(len(names), 4, 2.3, width=_SMALL if is_small else WIDTH, sharex=sharex)
+    characters = 38 if is_narrow() else min(48, 80 // min(4, len(grid)))
     for axes, group in zip(grid, names, strict=True):
-        lines = (label(part, min(48, 80 // min(4, len(grid)))) for part in group if part)
+        lines = (label(part, characters) for part in group if part)
         axes.set_title("\n".join(lines), fontsize=7.5)
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="y")
     grid[0].set_ylabel("grounded TSR")
     keys = [Line2D([], [], color=colour, marker=marker, markersize=4) for colour, marker in styles.values()]
-    figure.legend(keys, [label(mode, 18) for mode in styles], loc="outside upper center", ncols=5)
+    columns = 2 if is_narrow() else 5
+    figure.legend(keys, [label(mode, 18) for mode in styles], loc="outside upper center", ncols=columns)
     return figure, dict(zip(names, grid, strict=True)), styles
 
 
@@ -204,7 +210,7 @@ def list_by_model(rows: Sequence[Row], spare: float) -> tuple[Figure, Axes, dict
         headings[len(headings) + len(placed)] = ", on ".join(label(p, LONGEST_NAME) for p in group if p)
         for row in (row for row in rows if group_of(row) == group):
             placed[len(headings) + len(placed)] = row
-    figure = new_figure(PHONE_WIDTH if is_narrow() else WIDTH, spare + 0.22 * (len(headings) + len(placed)))
+    figure = new_figure(WIDTH, spare + 0.22 * (len(headings) + len(placed)))
     axes = figure.subplots()
     # On a phone a heading needs the whole width.
     start = blended_transform_factory(figure.transFigure if is_narrow() else axes.transAxes, axes.transData)

@@ -1,6 +1,6 @@
 """Figures that compare modes: their lift, their outcomes and their cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 import numpy as np
@@ -16,11 +16,11 @@ from sopeval.analysis.report.figures.base import (
     INK,
     LOSS,
     MUTED,
+    PHONE_WIDTH,
     RULE,
     WIDTH,
     NothingToDraw,
     baseline_of,
-    distinct,
     group_of,
     is_narrow,
     label,
@@ -90,7 +90,6 @@ def _plot(axes: Axes, rows: Mapping[int, Row], limits: tuple[float, float], tick
     title="What each mode gains",
     caption=f"Lift in grounded TSR over the baseline, on the tasks that ran in both modes. {_KEY}",
     order=10,
-    narrows=True,
 )
 def draw_lift(tables: Mapping[str, Table]) -> Figure:
     return _forest(tables["lift"])
@@ -102,7 +101,6 @@ def draw_lift(tables: Mapping[str, Table]) -> Figure:
     title="What each mode gains in compliance",
     caption=f"Lift in compliant TSR over the baseline, on the tasks that ran in both modes. {_KEY}",
     order=5,
-    narrows=True,
 )
 def draw_compliance(tables: Mapping[str, Table]) -> Figure:
     return _forest(tables["compliance"])
@@ -146,12 +144,12 @@ def draw_lift_by_domain(tables: Mapping[str, Table]) -> Figure:
     listed = {tuple(row["domain"] for row in own) for own in comparisons.values()}
     modes = len({mode for _, mode in comparisons})
     across = 2 if len(listed) > 1 else 3 if modes % 3 == 0 else 4  # so that a row tends to hold one model
-    heights = [0.75 + 0.17 * len(own) for own in comparisons.values()]
-    figure, grid = panels(len(comparisons), across, heights, sharey=len(listed) == 1)
+    heights = [0.17 * len(own) for own in comparisons.values()]
+    figure, grid = panels(len(comparisons), across, heights, margin=0.75, sharey=len(listed) == 1)
     for axes, ((model, mode), own) in zip(grid, comparisons.items(), strict=True):
         axes.axhline(len(own) - 1.5, color=MUTED, linewidth=0.4)
         _plot(axes, dict(enumerate(own)), limits, ticks=5)
-        width = (68 if len(listed) == 1 else 52) // min(across, len(grid))
+        width = 22 if is_narrow() else (68 if len(listed) == 1 else 52) // min(across, len(grid))
         axes.set_title(f"{label(names[model], width)}\n{label(mode, width)}", fontsize=7.5)
         axes.set_yticks(range(len(own)), [*(label(row["domain"]) for row in own[:-1]), "mean of domains"])
         axes.set_ylim(len(own) - 0.4, -0.6)
@@ -171,7 +169,6 @@ _PARTS = (("grounded", GAIN, "white"), ("ungrounded", "#f0b95a", INK), ("wrong",
         f"one heading hold the same tasks. {_FLOOR}"
     ),
     order=20,
-    narrows=True,
 )
 def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     known = _on_task_sets(_scored(tables["matched" if "matched" in tables else "summary"]))
@@ -182,9 +179,11 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     narrowest = 0.2 if is_narrow() else 0.09  # of the bars that have room for a label
     for place, (name, fill, ink) in enumerate(_PARTS):
         widths, starts = [parts[place] for parts in shares], [sum(parts[:place]) for parts in shares]
-        bars = axes.barh(list(rows), widths, left=starts, height=0.78, color=fill, label=name)
-        texts = [show(width, "rate") if width >= narrowest else "" for width in widths]
-        axes.bar_label(bars, texts, label_type="center", color=ink, fontsize=7.5)
+        axes.barh(list(rows), widths, left=starts, height=0.78, color=fill, label=name)
+        for (y, row), start, width in zip(rows.items(), starts, widths, strict=True):
+            left, right = _widest_part(start, start + width, row["floor_tsr"])
+            if right - left >= narrowest:
+                _write(axes, (left + right) / 2, y, show(width, "rate"), ink)
     if floors := {y: row["floor_tsr"] for y, row in rows.items() if row["floor_tsr"] is not None}:
         lows, highs = ([y + side for y in floors] for side in (-0.48, 0.48))
         axes.vlines(list(floors.values()), lows, highs, color=INK, lw=1.4, label="floor", clip_on=False)
@@ -194,6 +193,18 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper right", ncols=len(_PARTS) + 1, columnspacing=1, handlelength=1.2)
     return figure
+
+
+def _write(axes: Axes, x: float, y: float, text: str, colour: str) -> None:
+    """Write a figure in the middle of a bar or a cell."""
+    axes.text(x, y, text, ha="center", va="center_baseline", color=colour, fontsize=7.5, in_layout=False)
+
+
+def _widest_part(start: float, end: float, floor: float | None) -> tuple[float, float]:
+    """Return the widest part of a bar that the floor's line does not cross."""
+    if floor is None or not start < floor < end:
+        return start, end
+    return (start, floor) if floor - start > end - floor else (floor, end)
 
 
 @figure_kind(
@@ -227,11 +238,10 @@ def draw_thresholds(tables: Mapping[str, Table]) -> Figure:
             axes.plot(*zip(*points, strict=True), style, color=colour, markersize=3.5, linewidth=1.2)
         axes.set(xlim=(-0.05, 1.05))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", ".25", ".5", ".75", "1"])
-    figure.supxlabel("threshold: the share of expected tools that must be called", fontsize=8, color=MUTED)
+    figure.supxlabel("threshold: the share of expected tools to call", fontsize=8, color=MUTED)
     return figure
 
 
-_COLUMNS_ACROSS = 10
 _NAMES_WIDTH = 1.9  # inches
 _CHARACTERS_AN_INCH = 13
 _DARK = 0.6
@@ -251,26 +261,48 @@ def draw_heat_map(tables: Mapping[str, Table]) -> Figure:
     rows = tables["cells"].rows
     if all(row["grounded_tsr"] is None for row in rows):
         raise NothingToDraw("No cell has scored trials whose expected tools are known.")
-    names, domains = models(rows), sorted({row["domain"] for row in rows})
-    modes = sorted(distinct(row["mode"] for row in rows), key=lambda mode: mode != baseline_of(tables))
-    across = min(len(names), 4, max(1, _COLUMNS_ACROSS // len(modes)))
-    width = min(WIDTH, _NAMES_WIDTH + across * max(2.0, len(modes)))
+    names, most = models(rows), 3 if is_narrow() else 8  # columns of cells
+    blocks = list(_heat_blocks(rows, baseline_of(tables), most))
+    columns = max(len(modes) for *_, modes in blocks)
+    are_alike = all(block[1:] == blocks[0][1:] for block in blocks)
+    across = min(len(blocks), 4, most // columns) if are_alike and not is_narrow() else 1
+    width = PHONE_WIDTH if is_narrow() else min(WIDTH, _NAMES_WIDTH + across * max(2.0, columns))
     characters = int((width - _NAMES_WIDTH) * _CHARACTERS_AN_INCH / across)
-    slanted = len(modes) * (max(map(len, modes)) + 1) > characters
-    figure, grid = panels(len(names), across, 0.45 + 0.5 * slanted + 0.22 * len(domains), width=width)
-    for axes, model in zip(grid, names, strict=True):
+    heights = [0.22 * len(domains) for _, domains, _ in blocks]
+    figure, grid = panels(
+        len(blocks), across, heights, margin=0.6, width=width, sharex=False, sharey=are_alike
+    )
+    for axes, (model, domains, modes) in zip(grid, blocks, strict=True):
         _heat_panel(axes, [row for row in rows if row["model"] == model], domains, modes)
         axes.set_title(label(names[model], characters), fontsize=7.5)
-        axes.set_xticks(range(len(modes)), map(label, modes), color=INK)
-        if slanted:
-            for tick in axes.get_xticklabels():
-                tick.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
-    grid[0].set_yticks(range(len(domains)), map(label, domains))
-    grid[0].set_ylim(len(domains) - 0.5, -0.5)
+        headings = [label(mode, max(10, characters // columns)) for mode in modes]
+        axes.set_xticks(range(len(modes)), headings, color=INK, fontsize=7.5)
+        axes.set_yticks(range(len(domains)), map(label, domains))
+        axes.set(xlim=(-0.5, columns - 0.5), ylim=(len(domains) - 0.5, -0.5))
     return figure
 
 
+def _heat_blocks(
+    rows: Sequence[Row], baseline: str | None, most: int
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yield each panel's model, domains and modes. Modes that ran few of a model's domains stand apart."""
+    for model in models(rows):
+        ran: dict[str, set[str]] = {}
+        for row in sorted(
+            (row for row in rows if row["model"] == model), key=lambda r: r["mode"] != baseline
+        ):
+            ran.setdefault(row["mode"], set()).add(row["domain"])
+        every = set().union(*ran.values())
+        groups: dict[frozenset[str], list[str]] = {}
+        for mode, domains in ran.items():
+            groups.setdefault(frozenset(every if 2 * len(domains) > len(every) else domains), []).append(mode)
+        for shared, modes in groups.items():
+            for start in range(0, len(modes), most):
+                yield model, sorted(shared), modes[start : start + most]
+
+
 def _heat_panel(axes: Axes, rows: Sequence[Row], domains: list[str], modes: list[str]) -> None:
+    rows = [row for row in rows if row["mode"] in modes]
     cells = {(domains.index(row["domain"]), modes.index(row["mode"])): row for row in rows}
     rates = np.full((len(domains), len(modes)), np.nan)
     for y, x in np.ndindex(rates.shape):
@@ -280,9 +312,7 @@ def _heat_panel(axes: Axes, rows: Sequence[Row], domains: list[str], modes: list
         text, dark = (UNDEFINED, False) if rate is None else (f"{100 * rate:.0f}", rate > _DARK)
         if rate is not None and (floor := cells[y, x]["floor_tsr"]) is not None:
             text += f" ({100 * floor:.0f})"
-        axes.text(
-            x, y, text, ha="center", va="center_baseline", color="white" if dark else INK, in_layout=False
-        )
+        _write(axes, x, y, text, "white" if dark else INK)
     edges = [np.arange(count + 1) - 0.5 for count in (len(modes), len(domains))]
     axes.pcolormesh(*edges, rates, cmap="Blues", vmin=-0.05, vmax=1.05, edgecolors="white", linewidth=1)
     for (y, x), row in cells.items():

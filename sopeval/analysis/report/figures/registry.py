@@ -24,15 +24,13 @@ class FigureKind:
     caption: str
     order: int
     draw: Draw
-    narrows: bool = False
-    """Whether it has a form for a phone. Otherwise it scrolls sideways there."""
 
 
 def figure_kind(
-    name: str, *, table: str, title: str, caption: str, order: int = 100, narrows: bool = False
+    name: str, *, table: str, title: str, caption: str, order: int = 100
 ) -> Callable[[Draw], FigureKind]:
     """Declare a figure of the named table. Its function may raise NothingToDraw with the reason."""
-    return lambda draw: FigureKind(name, table, title, caption, order, draw, narrows)
+    return lambda draw: FigureKind(name, table, title, caption, order, draw)
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,10 @@ class Drawing:
     figure: Figure | None
 
 
-def drawings(tables: Mapping[str, Table], *, narrow: bool = False) -> Iterator[Drawing]:
-    """Yield the figure of each table that has one, in order. Call this inside `styled()`.
-
-    With `narrow`, yield only those that have a form for a phone.
-    """
+def drawings(tables: Mapping[str, Table]) -> Iterator[Drawing]:
+    """Yield the figure of each table that has one, in order. Call this inside `styled()`."""
     for kind in sorted(declared(FigureKind, _MODULES), key=lambda kind: (kind.order, kind.name)):
-        if kind.table in tables and (kind.narrows or not narrow):
+        if kind.table in tables:
             try:
                 if not tables[kind.table].readable.rows:
                     raise NothingToDraw(" ".join(tables[kind.table].readable.notes[:1]))

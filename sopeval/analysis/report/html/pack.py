@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 
@@ -20,9 +20,10 @@ from sopeval.analysis.outcomes import scored
 from sopeval.analysis.report.trace import Section, facts, trace
 from sopeval.analysis.report.twin_view import Highlights, differences, highlights
 from sopeval.analysis.tables.compliance import refusal_kind
+from sopeval.analysis.tables.failures import ANY
 from sopeval.analysis.tables.hardness import UNTAGGED
 from sopeval.analysis.trials import Trials
-from sopeval.core.cores import forked, usable_cores
+from sopeval.core.cores import forked, shares
 from sopeval.core.records import Trial, TrialKey
 from sopeval.core.store.reader import find_transcript
 from sopeval.core.values import Json
@@ -30,8 +31,7 @@ from sopeval.core.values import Json
 _BLOCK_TRIALS = 200
 _BLOCK_CHARACTERS = 2_000_000
 _COMPRESSION = 4  # higher levels take a third longer, and save 2%
-_TRIALS_A_WORKER = 1000
-_MOST_WORKERS = 8
+_TRIALS_A_CORE = 1000
 _EVENT_FIELDS = attrgetter("kind", "title", "body", "result", "mark", "note")
 _LISTED = [
     "model",
@@ -57,6 +57,7 @@ _OPTIONAL = (
     "breach",
     "rule",
     "reason",
+    "fault",
     "tag",
     "difficulty",
     "decided_by",
@@ -137,9 +138,8 @@ def packing(trials: Trials, threshold: float) -> Iterator[Callable[[], Packed]]:
     originals = _originals(frame)
     is_paired = frame.index.isin([*originals, *originals.values()])
     rows = frame[["domain", "source", "line"]].assign(paired=is_paired).sort_values("domain", kind="stable")
-    shares = max(1, min(usable_cores(), _MOST_WORKERS, len(rows) // _TRIALS_A_WORKER))
-    ends = pairwise(len(rows) * share // shares for share in range(shares + 1))
-    with forked([partial(_trace_rows, trials, rows[start:end]) for start, end in ends]) as parts:
+    jobs = [partial(_trace_rows, trials, rows.take(share)) for share in shares(len(rows), _TRIALS_A_CORE)]
+    with forked(jobs) as parts:
         yield lambda: _packed(frame, originals, threshold, parts())
 
 
@@ -200,6 +200,7 @@ def _listing(frame: pd.DataFrame, threshold: float) -> dict[str, list[Json]]:
     columns["difficulty"] = [None if pd.isna(level) else f"{level:.0f}" for level in frame["difficulty"]]
     columns["rule"] = [tuple(sorted({each.rule for each in found or ()})) for found in frame["violations"]]
     columns["reason"] = [tuple(sorted(set(map(refusal_kind, reasons)))) for reasons in frame["refusals"]]
+    columns["fault"] = [(*met, ANY) if met else () for met in map(_known, frame["faults_met"])]
     return columns
 
 

@@ -17,7 +17,7 @@ from sopeval.analysis.caveats import Caveat
 from sopeval.analysis.outcomes import COMPLIANT
 from sopeval.analysis.report.build import Report, build_tables
 from sopeval.analysis.report.cells import show, trials_link
-from sopeval.analysis.report.figures.base import PHONE_WIDTH, render, styled
+from sopeval.analysis.report.figures.base import PHONE_WIDTH, WIDTH, render, styled
 from sopeval.analysis.report.figures.registry import drawings
 from sopeval.analysis.report.html.pack import Packed, encoded
 from sopeval.analysis.report.html.tables import table_data, with_filters
@@ -26,6 +26,7 @@ from sopeval.analysis.rows import CAUSES
 from sopeval.analysis.tables.base import Table
 from sopeval.analysis.trials import Trials, has_answer
 from sopeval.analysis.verdict import ModelVerdict, Verdict
+from sopeval.core.cores import forked
 from sopeval.core.errors import printable
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.version import __version__
@@ -44,7 +45,7 @@ class _Figure:
     title: str
     caption: str
     renderings: list[tuple[Markup, float]]
-    """Each as an SVG element and its width in inches: for a desktop, and then any for a phone."""
+    """Each as an SVG element and its width in inches: for a desktop, and then for a phone."""
 
 
 def html_report(report: Report, packed: Callable[[], Packed]) -> str:
@@ -141,19 +142,18 @@ def _finding_link(finding: ModelVerdict, baseline: str) -> str:
 
 def _figures(tables: Mapping[str, Table]) -> list[_Figure]:
     """Return the figures in order, with those that cannot be drawn last."""
-    with styled(PHONE_WIDTH):
-        narrow = {each.name: [_inline(each.figure)] for each in drawings(tables, narrow=True) if each.figure}
-    with styled():
-        figures = [
-            _Figure(
-                each.name,
-                each.title,
-                each.caption,
-                [_inline(each.figure), *narrow.get(each.name, [])] if each.figure else [],
-            )
+    with forked([partial(_drawn, tables, width) for width in (WIDTH, PHONE_WIDTH)]) as drawn:
+        pairs = zip(*drawn(), strict=True)
+    figures = [replace(wide, renderings=wide.renderings + narrow.renderings) for wide, narrow in pairs]
+    return sorted(figures, key=lambda figure: not figure.renderings)
+
+
+def _drawn(tables: Mapping[str, Table], width: float) -> list[_Figure]:
+    with styled(width):
+        return [
+            _Figure(each.name, each.title, each.caption, [_inline(each.figure)] if each.figure else [])
             for each in drawings(tables)
         ]
-    return sorted(figures, key=lambda figure: not figure.renderings)
 
 
 def _inline(figure: Figure) -> tuple[Markup, float]:

@@ -12,6 +12,7 @@ const FACETS = {
   breach: "Breach",
   rule: "Rule broken",
   reason: "Refusal",
+  fault: "Fault met",
   tag: "Tag",
   difficulty: "Difficulty",
   decided_by: "Decided by",
