@@ -148,6 +148,20 @@ def test_a_model_that_misjudges_an_early_step(cli, endpoint, mode, cause):
     assert first(cli) == (3, "model", cause)
 
 
+@pytest.mark.parametrize(("flags", "is_blamed"), [(["b", "a"], False), (["b"], True)])
+def test_a_reported_set_may_be_in_any_order(cli, flags, is_blamed):
+    folder = starter()
+    edit(folder / "refunds.sop.md", "- `risk` (", "- `flags` (set; from `get_risk`)\n- `risk` (")
+    edit(folder / "refunds.sop.md", "version: 1", "version: 1\nlanguage: 2")
+    edit(folder / "tools.py", 'return {"risk"', 'return {"flags": ["a", "b"], "risk"')
+    edit(folder / "tools.py", "dict[str, int]", "dict")
+    run(cli, folder, mode="mcp")
+    record = next(each for each in trials() if len(each["expected_steps"]) == 2)
+    record["steps"][1]["step_output"] = json.dumps({"flags": flags})
+    write_trials([record | {"correct": False, "answer": {"decision": "other"}}], "run/trials.jsonl")
+    assert (first(cli) == (2, "model", "wrong_output")) == is_blamed
+
+
 def test_with_no_rules_the_step_is_found_but_the_fault_is_unclear(cli, endpoint):
     name = "video_classification"
     mistaken = follows(planted(name, (RULES, "LEAST_HEIGHT = 720", "LEAST_HEIGHT = 1080"), into="other"))

@@ -142,6 +142,17 @@ def test_a_reported_value_that_is_not_the_sops_is_pointed_out():
     assert ("Step 1", "Report of step 1", "odd", "expected score = 3") in laid_out(record)
 
 
+@pytest.mark.parametrize(
+    ("reported", "types", "mark"),
+    [(["b", "a"], {}, ""), (["b", "a"], {"flags": "list"}, "odd"), (["b"], {"flags": "set"}, "odd")],
+)
+def test_a_reported_set_may_be_in_any_order(reported, types, mark):
+    delivered = {"step": 1, "instruction": "Flag.", "step_output": json.dumps({"flags": reported})}
+    due = step(1) | {"outputs": {"flags": ["a", "b"]}}
+    events = laid_out({"steps": [delivered], "expected_steps": [due], "answer_types": types})
+    assert [each for _, title, each, _ in events if title == "Report of step 1"] == [mark]
+
+
 def test_another_harness_may_mean_something_else_by_our_other_fields(cli):
     calls = [{"name": "a", "step": "plan", "arguments": '{"id": 1}', "result": 0, "error": {"code": 1}}]
     steps = [{"thought": "hm"}, {"step": 1, "instruction": ["go"], "step_output": 5, "refusals": 2}]

@@ -116,8 +116,8 @@ class Reading:
             what, remedy = _TROUBLES[trouble]
             each = ", ".join(f"{count:,} under {mode}" for mode, count in sorted(counts.items()))
             yield (
-                f"The tool {tool} of {domain} {what} in {counts.total():,} of the trials ({each}). That is no "
-                f"fault of the model's, and could explain its scores and any lift. {remedy}"
+                f"The tool {tool} of {domain} {what} in {counts.total():,} of the trials ({each}). "
+                f"That is no fault of the model's, and could explain its scores and any lift. {remedy}"
             )
 
 

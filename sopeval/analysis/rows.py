@@ -27,6 +27,12 @@ CAUSES: dict[str, str] = {
     "wrong_decision": "wrong decision",
     "unknown": "unknown",
 }
+# Why a trial is not compliant.
+BREACHES: dict[str, str] = {
+    **{str(miss): words for miss, words in MISSES.items()},
+    "violation": "broke a rule",
+    "final_state": "wrong final state",
+}
 _UNPARSED = ("unparsed_tool_call", "malformed_arguments", "malformed_call")
 ENDED_BY_REFUSAL = re.compile(r"Refused \d+ times in a row\. The last reason: (.*)", re.DOTALL)
 

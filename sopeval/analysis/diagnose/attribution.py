@@ -3,22 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sopeval.analysis.rows import CAUSES
+from sopeval.analysis.rows import BREACHES, CAUSES
 from sopeval.core.values import Json, to_text
 
 Fault = Literal["model", "sop", "tools", "unclear"]
 
-CAUSE_WORDS = CAUSES | {
+CAUSE_WORDS = {
+    **BREACHES,
+    **CAUSES,
     "wrong_output": "wrong output",
     "wrong_branch": "wrong branch",
     "wrong_rule": "following it misses the label",
     "wrong_result": "a result contradicts the label",
-    "violation": "broke a rule",
     "early_write": "wrote too early",
     "stray_write": "wrote off the task's path",
     "left_loop": "left a loop early",
-    "wrong_order": "wrong order",
-    "final_state": "wrong final state",
 }
 _LONGEST_VALUE = 60
 

@@ -7,8 +7,9 @@ from sopeval.analysis.diagnose.breaches import broken_rule, other_breach
 from sopeval.analysis.diagnose.cases import in_words
 from sopeval.analysis.diagnose.route import Edge, expected_outputs, fitted_route, is_judged, reported_outputs
 from sopeval.analysis.report.trace_layout import for_items
+from sopeval.core.answers import matches
 from sopeval.core.records import ExpectedStep, ToolCall, Trial
-from sopeval.core.values import Json, normalize_name, number, values_equal
+from sopeval.core.values import Json, normalize_name, number
 from sopeval.sop.conformance import Conformance, DueCall, Miss, wrong_arguments
 from sopeval.sop.graph import END, successor, successors
 from sopeval.sop.model import Sop, Step
@@ -146,7 +147,7 @@ def _misreported(trial: Trial, step: Step, done: ExpectedStep, visit: int) -> At
         # Free text and lists can be reworded and still be right.
         if output.kind in ("text", "list") or name not in reported or name not in due:
             continue
-        if not _agree(reported[name], due[name]):
+        if not _agree(reported[name], due[name], output.kind):
             # With no rules, the value due is from the task table, and the SOP itself may not lead to it.
             fault: Fault = "model" if trial.winnable or output.tool else "unclear"
             detail = f"it reported {name} = {short(reported[name])}, where {short(due[name])} was due"
@@ -154,10 +155,10 @@ def _misreported(trial: Trial, step: Step, done: ExpectedStep, visit: int) -> At
     return None
 
 
-def _agree(reported: Json, due: Json) -> bool:
+def _agree(reported: Json, due: Json, kind: str) -> bool:
     left, right = number(reported), number(due)
     if left is None or right is None or right == right.to_integral_value():
-        return values_equal(reported, due)
+        return matches(reported, due, kind)
     return math.isclose(left, right, rel_tol=_ROUNDING)
 
 

@@ -13,8 +13,9 @@ from typing import Literal
 
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.report.trace_layout import ENDING, OPENING, Layout
+from sopeval.analysis.rows import BREACHES
 from sopeval.analysis.tables.base import Unit
-from sopeval.core.answers import is_correct, pick_fields
+from sopeval.core.answers import is_correct, matches, pick_fields
 from sopeval.core.records import (
     HARNESS_TOOLS,
     LOAD_SKILL,
@@ -28,18 +29,13 @@ from sopeval.core.records import (
     Violation,
 )
 from sopeval.core.store.reader import calls_and_replies
-from sopeval.core.values import Json, structure, to_text, values_equal
+from sopeval.core.values import Json, structure, to_text
 from sopeval.sop.conformance import MISSES, CallMark, Conformance
 
 Kind = Literal["system", "user", "model", "instruction", "call", "report", "answer", "missing", "outputs"]
 Mark = Literal["", "good", "odd", "bad"]
 
 WITHHELD = "(withheld)"
-BREACHES: dict[str | None, str] = {
-    **{str(miss): words for miss, words in MISSES.items()},
-    "violation": "broke a rule",
-    "final_state": "wrong final state",
-}
 
 
 @dataclass(slots=True)
@@ -75,7 +71,7 @@ def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Sect
     )
     gives = {layout.expected[visit]: path[visit].outputs for visit in layout.reports()}
     events = list(happened)
-    _mark_reports(events, gives)
+    _mark_reports(events, gives, trial.answer_types or {})
     _give_steps(events, layout)
     places = [*layout.expected, None]
     for visit, call in conformance.never_repeated if layout.has_loops else conformance.never_called:
@@ -103,7 +99,7 @@ def compliance(trial: Trial) -> str:
     if trial.compliant is not False and not found:
         return "compliant" if trial.compliant else ""
     counts = f"violations: {len(found)}, prevented: {sum(each.prevented for each in found)}"
-    why = f"{BREACHES['violation']} ({counts})" if found else BREACHES.get(trial.breach)
+    why = f"{BREACHES['violation']} ({counts})" if found else BREACHES.get(trial.breach or "")
     return f"not compliant: {why}" if why else "not compliant"
 
 
@@ -193,14 +189,18 @@ def _mark_violations(event: Event, call: ToolCall, violations: Sequence[Violatio
     event.mark, event.note = "bad", "; ".join(filter(None, [fate, *lines, own]))
 
 
-def _mark_reports(events: Sequence[Event], gives: Mapping[int | None, dict[str, Json]]) -> None:
+def _mark_reports(
+    events: Sequence[Event], gives: Mapping[int | None, dict[str, Json]], types: Mapping[str, str]
+) -> None:
     """Note reported values that are unlike the SOP's. Words may differ and still be right."""
     for event in events:
         if event.kind == "report" and not event.mark and (due := gives.get(event.step)):
             if (given := structure(event.body)) == due:
                 continue
             reported = pick_fields(given, list(due)) if isinstance(given, dict) else {}
-            if wrong := {name: due[name] for name in reported if not values_equal(reported[name], due[name])}:
+            # A record has the types of answers only. Any other list may be a set, whose order is free.
+            kinds = {n: types.get(n, "set" if isinstance(due[n], list) else "verbatim") for n in reported}
+            if wrong := {n: due[n] for n in reported if not matches(reported[n], due[n], kinds[n])}:
                 event.mark, event.note = "odd", _expected(wrong)
 
 

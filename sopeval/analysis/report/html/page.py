@@ -21,8 +21,7 @@ from sopeval.analysis.report.figures.base import PHONE_WIDTH, WIDTH, render, sty
 from sopeval.analysis.report.figures.registry import drawings
 from sopeval.analysis.report.html.pack import Packed, encoded
 from sopeval.analysis.report.html.tables import table_data, with_filters
-from sopeval.analysis.report.trace import BREACHES
-from sopeval.analysis.rows import CAUSES
+from sopeval.analysis.rows import BREACHES, CAUSES
 from sopeval.analysis.tables.base import Table
 from sopeval.analysis.trials import Trials, has_answer
 from sopeval.analysis.verdict import ModelVerdict, Verdict
