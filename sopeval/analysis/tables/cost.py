@@ -133,7 +133,7 @@ def latency(trials: Trials, options: Options) -> Table:
         if contrast and row["mode"] != options.baseline:
             pairs = contrast.pairs("latency_s")
             timed = (pairs.baseline > 0) & (pairs.treatment > 0)
-            if len(logs := np.log(pairs.treatment[timed] / pairs.baseline[timed])):
+            if len(logs := np.log(pairs.treatment[timed]) - np.log(pairs.baseline[timed])):
                 row |= {"median_ratio": float(np.exp(np.median(logs))), "p_value": signed_rank_p_value(logs)}
         rows.append(row)
     apply_holm(rows)

@@ -4,9 +4,8 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pydantic_core import to_json
-
 from sopeval.core.errors import UsageError
+from sopeval.core.store.jsonl import to_line
 from sopeval.core.store.manifest import MANIFEST_FILE
 from sopeval.core.store.reader import TRIALS_FILE
 from sopeval.core.store.writer import JsonlAppender
@@ -42,4 +41,4 @@ class Trail(ExitStack):
 
 
 def _append(file: JsonlAppender, record: dict[str, Json]) -> None:
-    file.append(to_json({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | record))
+    file.append(to_line({"time": datetime.now(UTC).isoformat(timespec="milliseconds")} | record))
