@@ -58,11 +58,11 @@ def sopeval_run(server, out, flags):
     return [sys.executable, *fixed.split(), "--out", out, *flags.split()]
 
 
-def measure(command):
+def measure(command, **options):
     """The whole process, from start to exit."""
     began = time.monotonic()
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
@@ -70,6 +70,15 @@ def measure(command):
             sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Cost(usage.ru_utime + usage.ru_stime, time.monotonic() - began, peak_bytes / 1e6)
+
+
+def measure_checkout(checkout, *arguments):
+    """A sopeval command with that checkout's code, in an empty folder."""
+    paths = os.pathsep.join(str(checkout.resolve() / part) for part in ("", "domains", "mock_tools"))
+    # An installed package is compiled, so bytecode may be written.
+    variables = os.environ | {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": ""}
+    with scratch() as folder:
+        return measure([sys.executable, "-m", "sopeval", *arguments], cwd=folder, env=variables)
 
 
 def read_lines(path):

@@ -8,30 +8,25 @@ import argparse
 import json
 import os
 import random
-import resource
 import shutil
+import statistics
 import string
-import subprocess
-import sys
-import tempfile
 import time
 from collections import defaultdict
+from dataclasses import astuple
 from pathlib import Path
 
+from harness import HERE, measure_checkout, scratch
 from playwright.sync_api import sync_playwright
 
 PAPER_TRIALS = 15_475
 MODELS = [f"synthetic-{letter}" for letter in "abcd"]
 WORDS_A_TURN = 50
-OPENINGS = 5
+MAKINGS, OPENINGS = 3, 5
 PAINTED = """async (selector) => {
     while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
     await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
 }"""
-
-
-def sopeval(*arguments):
-    subprocess.run([sys.executable, "-m", "sopeval", *map(str, arguments)], check=True, capture_output=True)
 
 
 def write_run(seed_run, run, count):
@@ -81,23 +76,27 @@ def open_report(browser, path):
     return times
 
 
-def main(count, keep):
-    with tempfile.TemporaryDirectory() as name:
-        seed_run, run, report = (Path(name) / part for part in ("seed", "run", "report.html"))
+def make_reports(checkouts, run, report):
+    """Print each checkout's median cost. They take turns, and the last one's report stays."""
+    costs, sizes = defaultdict(list), {}
+    for checkout in checkouts * MAKINGS:
+        costs[checkout].append(measure_checkout(checkout, "report", run, "--format", "html", "--out", report))
+        sizes[checkout] = report.stat().st_size / 1e6
+    for checkout, each in costs.items():
+        cpu, wall, peak = map(statistics.median, zip(*map(astuple, each), strict=True))
+        print(f"{checkout}: {sizes[checkout]:.1f} MB made in {wall:.1f} s, {cpu:.1f} CPU s and {peak:.0f} MB")
+
+
+def main(count, keep, against):
+    with scratch() as folder:
+        seed_run, run, report = (folder / part for part in ("seed", "run", "report.html"))
         tasks = ["--domain", "all", "--tasks", "generated", "--limit", 8]
-        sopeval("run", "--model", "reference", *tasks, "--out", seed_run)
+        measure_checkout(HERE.parent, "run", "--model", "reference", *tasks, "--out", seed_run)
         write_run(seed_run, run, count)
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        began = time.perf_counter()
-        sopeval("report", run, "--format", "html", "--out", report)
-        wall = time.perf_counter() - began
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        made = usage.ru_utime + usage.ru_stime - before.ru_utime - before.ru_stime
         print(
             f"{count:,} trials, {sum(path.stat().st_size for path in run.iterdir()) / 1e6:.0f} MB of records"
         )
-        size = report.stat().st_size / 1e6
-        print(f"made in {wall:.1f} s, {made:.1f} CPU s and {usage.ru_maxrss / 1e3:.0f} MB: {size:.1f} MB")
+        make_reports([path for path in (against, HERE.parent) if path], run, report)
         if keep:
             shutil.copy(report, keep)
         with sync_playwright() as playwright:
@@ -112,5 +111,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=PAPER_TRIALS)
     parser.add_argument("--keep", metavar="FILE", help="leave a copy of the report there")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version, run in turn")
     args = parser.parse_args()
-    main(args.trials, args.keep)
+    main(args.trials, args.keep, args.against)
