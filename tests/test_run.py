@@ -16,7 +16,7 @@ from sopeval.domain.loader import builtin_domains
 from sopeval.models.base import ModelSettings, Prices
 from sopeval.runner.settings import Study
 from tests.support.endpoint import Http, faithful
-from tests.support.runs import ROOT, assert_refused, table, trials
+from tests.support.runs import ROOT, assert_refused, table, trial, trials, write_trials
 
 REFERENCE = "run --model reference --out run"
 COLUMNS = "product_id,sds_label_text,handling_and_storage_guidelines,transportation_requirements,"
@@ -211,6 +211,18 @@ print("mcp" in sys.modules, Later.__pydantic_complete__)
     for mode, expected in {"prompt": "False True", "mcp": "True True"}.items():
         printed = subprocess.check_output([sys.executable, "-c", code, mode], text=True, cwd=tmp_path)
         assert printed.splitlines()[-1] == expected
+
+
+def test_the_verdict_of_a_short_run_needs_no_part_of_scipy(tmp_path):
+    path = tmp_path / "trials.jsonl"
+    wins = {"prompt": range(6), "mcp": range(6, 9)}
+    write_trials(
+        [trial(n, mode=mode, correct=n in won) for n in range(9) for mode, won in wins.items()], path
+    )
+    code = "import sys; from sopeval.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, "report", path], text=True)
+    assert "Too few tasks" in " ".join(printed.split())
+    assert "scipy.special" not in printed.split()
 
 
 def test_the_manual_names_every_field_and_setting():

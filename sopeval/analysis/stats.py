@@ -1,12 +1,13 @@
 """The statistical methods of docs/metrics.md. The unit is always the task.
 
-These use `scipy.special`, because importing `scipy.stats` takes longer than making every table of a
-large run. The tests check them against `scipy.stats`.
+Importing `scipy.stats` takes longer than making every table of a large run, and even `scipy.special` is
+a twelfth of a short run's CPU. So the binomial is worked out here, and the tests check it against scipy.
 """
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from functools import cache
+from statistics import NormalDist, fmean, stdev
 
 import numpy as np
 import scipy  # it loads `special` at first use
@@ -24,6 +25,7 @@ _MOST_ENUMERATED = 100_000
 # A sum of this many like terms, each with a random sign, is as good as normal.
 _MANY = 200
 _ROUNDING = 1e-9
+_quantile = NormalDist().inv_cdf
 
 
 def wilson(k: float, n: float) -> Interval:
@@ -60,7 +62,7 @@ def agreeing_interval(lift: float, interval: Interval, p_value: float) -> Interv
         return min(low, 0.0), max(high, 0.0)
     if not low <= 0 <= high:
         return interval
-    bound = lift * (1 + Z / float(scipy.special.ndtri(p_value / 2)))
+    bound = lift * (1 + Z / _quantile(max(p_value / 2, 1e-300)))
     return (bound, high) if lift > 0 else (low, bound)
 
 
@@ -89,14 +91,14 @@ def paired_p_value(differences: Floats) -> float:
         return 1.0
     if len(sizes) == 1:
         rarer = min((moved > 0).sum(), (moved < 0).sum())
-        return min(1.0, 2 * float(scipy.special.bdtr(rarer, len(moved), 0.5)))
+        return _as_p_value(2 * _binomial(len(moved), 0.5)[: rarer + 1].sum())
     if math.prod((counts + 1).tolist()) <= _MOST_ENUMERATED:
         sums, chances = np.zeros(1), np.ones(1)
         for size, count in zip(sizes, counts, strict=True):
             positive = np.arange(count + 1)
             sums = np.add.outer(sums, size * (2 * positive - count)).ravel()
             chances = np.outer(chances, _binomial(int(count), 0.5)).ravel()
-        return min(1.0, float(chances[np.abs(sums) >= reached].sum()))
+        return _as_p_value(chances[np.abs(sums) >= reached].sum())
     if len(sizes) >= _MANY / 4 and (moved**2).sum() ** 2 / (moved**4).sum() >= _MANY:
         return math.erfc(abs(math.fsum(moved)) / math.sqrt(2 * math.fsum(moved**2)))
     rng, sums = np.random.default_rng(0), np.zeros(_RESAMPLES)
@@ -107,9 +109,14 @@ def paired_p_value(differences: Floats) -> float:
 
 def _binomial(n: int, chance: float) -> Floats:
     """Return the probabilities of 0 to n successes."""
-    k = np.arange(n + 1)
-    ways = scipy.special.gammaln(n + 1) - scipy.special.gammaln(k + 1) - scipy.special.gammaln(n - k + 1)
-    return np.asarray(np.exp(ways + scipy.special.xlogy(k, chance) + scipy.special.xlog1py(n - k, -chance)))
+    k, chance = np.arange(n + 1), min(max(chance, 1e-15), 1 - 1e-15)  # so that both logarithms are finite
+    ways = np.append(0, np.log((n - k[:-1]) / k[1:]).cumsum())
+    return np.asarray(np.exp(ways + k * math.log(chance) + (n - k) * math.log1p(-chance)))
+
+
+def _as_p_value(chance: float) -> float:
+    """Return a sum of probabilities without its rounding error, so that 1/16 is exactly that."""
+    return min(1.0, float(f"{chance:.12g}"))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -145,22 +152,19 @@ def tasks_needed(lift: float, discordance: float, alpha: float = ALPHA) -> int:
     """Return the tasks that give McNemar's exact test 80% power, if `discordance` of them differ."""
     lift = abs(lift)
     discordance = min(1.0, max(discordance, lift))
-    z_test, z_power = scipy.special.ndtri([1 - alpha / 2, POWER])
+    z_test, z_power = _quantile(1 - alpha / 2), _quantile(POWER)
+
+    @cache
+    def power(discordant: int) -> float:
+        is_significant = _binomial(discordant, 0.5).cumsum() < alpha / 2
+        return float(_binomial(discordant, (1 - lift / discordance) / 2) @ is_significant)
+
     # The normal approximation is a little short, so the search starts from it.
     n: int = math.ceil(
         (z_test * math.sqrt(discordance) + z_power * math.sqrt(discordance - lift**2)) ** 2 / lift**2
     )
     while True:
-        discordant = np.arange(1, n + 1)
-        # The normal approximation finds the critical count to within one, and the exact tail settles it.
-        against = np.floor((discordant - z_test * np.sqrt(discordant)) / 2).astype(int) + 1
-        for _ in range(3):
-            against -= _at_most(against, discordant, 0.5) >= alpha / 2
-        rejects = _at_most(against, discordant, (1 - lift / discordance) / 2)
-        if _binomial(n, discordance)[1:] @ rejects >= POWER:
+        chances = _binomial(n, discordance)
+        if sum(chances[count] * power(count) for count in np.flatnonzero(chances > _ROUNDING)) >= POWER:
             return n
         n += 1 + n // 1000
-
-
-def _at_most(k: NDArray[np.intp], n: NDArray[np.intp], chance: float) -> Floats:
-    return np.where(k < 0, 0.0, scipy.special.bdtr(np.clip(k, 0, n), n, chance))

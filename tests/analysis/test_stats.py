@@ -60,6 +60,16 @@ def test_the_interval_for_other_domains_is_students():
     assert new_domain_interval([0.1]) is new_domain_interval([0.1, 0.1]) is None
 
 
+@pytest.mark.parametrize(("gained", "lost"), [(1, 0), (9, 2), (0, 900), (480, 520), (60_500, 59_500)])
+def test_mcnemar_is_scipys_binomial_test(gained, lost):
+    expected = stats.binomtest(gained, gained + lost).pvalue
+    assert paired_p_value(np.repeat([1.0, -1.0], [gained, lost])) == pytest.approx(expected, rel=1e-8, abs=0)
+
+
+def test_a_p_value_that_ends_in_a_5_carries_no_rounding_error():
+    assert paired_p_value(np.ones(5)) == paired_p_value(np.array([1, 1, 1, 0.5, 0.5])) == 0.0625
+
+
 def test_holm_steps_down_and_never_falls():
     assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sopeval.cli import options
 from sopeval.cli.output import write_result
+from sopeval.cli.startup import preload
 from sopeval.core.errors import UsageError, notice, unknown
 
 _FOR_SCRIPTS = ("csv", "json")
@@ -68,6 +69,7 @@ def _fractions(text: str) -> tuple[float, ...]:
 
 
 def execute(args: argparse.Namespace) -> int:
+    preload("sopeval.analysis.load")
     from sopeval.analysis.load import load_trials
     from sopeval.analysis.report.build import EVERY_TABLE, build_report, build_tables, check_names
     from sopeval.analysis.report.formats import FORMATS, as_html
