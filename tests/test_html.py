@@ -268,6 +268,11 @@ def test_a_task_is_set_beside_its_twin(run, open_report):
     expect(page.locator(".names h2").last).to_contain_text("twin, prompt")
 
     assert len(copied(page, page.locator("#differences").get_by_role("button", name="Copy").click)[0]) == 3
+    names = page.locator("#differences tbody td:first-child")
+    before = names.all_inner_texts()
+    page.get_by_role("button", name="What differs").click()
+    assert before != sorted(before, key=str.lower)
+    expect(names).to_have_text(sorted(before, key=str.lower))
 
 
 def copied(page, copy):

@@ -72,17 +72,22 @@ function stepRows(sides, traces) {
 }
 
 // What differs between a trial and its partner, with the trial on the left.
-function twinTable(trial) {
+function twinTable(trial, query) {
   const isTwin = trial.twin_of !== null;
-  const rows = (isTwin ? trial : trial.partner).differences;
-  const side = (heading, place) => ({ heading, unit: "text", text: (row) => row[place], cell: (row) => el("pre", {}, row[place]) });
-  const columns = [{ heading: "What differs", unit: "name", text: (row) => row[0] }, side(trial.task_id, isTwin ? 2 : 1), side(trial.partner.task_id, isTwin ? 1 : 2)];
-  return el("div", { id: "differences" }, tableElement(columns, rows), el("p", { className: "toolbar" }, exportButtons("differences", columns, rows)));
+  const side = (name, heading, place) => ({ name, heading, unit: "text", text: (row) => row[place], cell: (row) => el("pre", {}, row[place]) });
+  const columns = [
+    { name: "what", heading: "What differs", unit: "name", text: (row) => row[0] },
+    side("left", trial.task_id, isTwin ? 2 : 1),
+    side("right", trial.partner.task_id, isTwin ? 1 : 2),
+  ];
+  const rows = sorted((isTwin ? trial : trial.partner).differences, columns, query.order);
+  const table = tableElement(columns, rows, query.order, (order) => go("trace", { ...query, order }));
+  return el("div", { id: "differences" }, table, el("p", { className: "toolbar" }, exportButtons("differences", columns, rows)));
 }
 
 async function traceView(query) {
   const trials = await loadTrials();
-  const { trial: id, beside, ...filters } = query;
+  const { trial: id, beside, order, ...filters } = query;
   const trial = trials[Number.parseInt(id)];
   if (!trial) return [el("h1", {}, "No such trial"), button("All trials", "#trials")];
   const siblings = [...trial.task, trial.partner].filter((other) => other && other !== trial);
@@ -117,7 +122,7 @@ async function traceView(query) {
       siblings.length > 0 &&
         choice("beside", "Beside", [[ALONE, "nothing"], ...options], other ? String(other.id) : ALONE, (value) => go("trace", { ...query, beside: value })),
     ),
-    other && other === trial.partner && twinTable(trial),
+    other && other === trial.partner && twinTable(trial, query),
     el("div", { className: "sides names" }, sides.map((one) => el("h2", {}, trialName(one, trial), " ", badge(outcome(one))))),
     el("div", { className: "sides heads" }, sides.map((one, side) => sideHead(one, traces[side], trial))),
     ...stepRows(sides, traces),
