@@ -79,6 +79,7 @@ def test_models_modes_and_repeats(cli):
     found = [(row["model"], row["pairs"], row["change"]) for row in rows(cli, line)]
     assert found == [("m", 40, -0.1), ("n", 40, 0)]
     assert "only the old run has the mode mcp" in cli(line).out
+    assert "the mode mcp" not in cli(f"{line} --mode prompt").out
     assert_refused(cli(f"{line} --mode mcp"), "not a mode of both")
     line = runs(old, losing(4, model="o"))
     assert_refused(cli(line), "--old-model")

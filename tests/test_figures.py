@@ -82,14 +82,11 @@ def test_a_heat_map_has_no_empty_rows_for_a_mode_or_model_that_ran_one_domain():
     assert {text.get_text()[:3] for axes in grid for text in axes.texts} == {"100"}
 
 
-def test_no_label_of_a_bar_lies_under_its_floor():
-    floor = {"domain": "d", "mode": "prompt", "script": "constant", "pa_coverage": 1}
-    records = [
-        trial(n, floors={"constant": floor | {"task_id": str(n), "correct": n < 5}}) for n in range(10)
-    ]
-    (axes,) = drawn(modes.draw_outcomes, records)
-    assert axes.collections[0].get_segments()[0][0][0] == 0.5
-    assert [text.get_position()[0] for text in axes.texts if text.get_text() == "100.0%"] == [0.75]
+def test_every_bar_is_labelled_with_its_grounded_share():
+    records = [trial(n, called="ab" if n < 2 else "", correct=n < 5) for n in range(10)]
+    (axes,) = drawn(modes.draw_outcomes, [*records, *(trial(n, "mcp", False) for n in range(10))])
+    labels = [text.get_text() for text in axes.texts if "%" in text.get_text()]
+    assert sorted(labels, reverse=True) == ["20.0% grounded, 30.0% ungrounded", "0.0% grounded"]
 
 
 def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away():
@@ -102,6 +99,8 @@ def test_outcomes_and_threshold_curves_show_what_stricter_adherence_takes_away()
     baseline, mode = (list(line.get_ydata()) for line in curves.lines)
     assert baseline == pytest.approx([0.5, 0.35, 0.35, 0.1, 0.1])
     assert mode == pytest.approx([0.5] * 5)
+    assert curves.lines[0].get_markersize() > curves.lines[1].get_markersize()
+    assert "mode=mcp" in curves.lines[1].get_url()
 
 
 @pytest.mark.parametrize(("price", "unit", "x"), [(0.02, "dollars", 0.02), (None, "tokens", 1000)])

@@ -181,7 +181,7 @@ def test_cells_and_rows_lead_to_exactly_their_trials_across_pages_and_blocks(ope
     found(page, 1, 481)
     page.locator("#trials tbody a").click()
     expect(page.locator(".side").first.locator(".title")).to_have_text(["tool118", "tool116"])
-    expect(page.locator(".heads")).to_contain_text("No transcript is stored")
+    expect(page.locator(".heads")).to_contain_text("no transcript")
 
     page.get_by_role("link", name="Tables").click()
     page.get_by_role("link", name="Lift in grounded TSR").click()
@@ -273,6 +273,8 @@ def test_a_task_is_set_beside_its_twin(run, open_report):
     page.get_by_role("button", name="What differs").click()
     assert before != sorted(before, key=str.lower)
     expect(names).to_have_text(sorted(before, key=str.lower))
+    open_row(page, "twins", "ALL")
+    assert column(page, "Measure") == ["not won with its twin"]
 
 
 def copied(page, copy):
@@ -315,12 +317,33 @@ def test_the_first_screen_has_the_verdict_its_terms_a_few_warnings_and_a_figure(
     assert not re.search(r"--[a-z]|sopeval show", " ".join(page.locator(".warning").all_text_contents()))
     expect(page.locator("footer")).to_contain_text("transcripts are withheld")
 
-    model = page.locator(".finding h2").first.inner_text()
-    expect(warnings.first).to_contain_text("no readable answer")
-    warnings.first.get_by_role("link").click()
-    expect(page.locator("#tables h1")).to_have_text("Causes of failure")
-    assert set(column(page, "model")) == {model}
-    assert "Summary by domain" in page.locator(".contents a").all_inner_texts()
+    page.get_by_role("link", name="Tables").click()
+    expect(page.locator(".contents a", has_text="Summary by domain")).to_be_visible()
+
+
+def test_a_warning_opens_the_trials_that_it_counts(visit, study):
+    page = visit(study)
+    links = page.locator("#overview .warning:has(a[href*='warning='])")
+    warnings = [(each.text_content(), each.locator("a").get_attribute("href")) for each in links.all()]
+    assert len(warnings) > 5
+    for text, address in warnings:
+        page.evaluate("(address) => { location.hash = address }", address)
+        expect(page.locator("#trials .warning")).to_contain_text(
+            re.search(r"(Under|\d+ of).*?trials", text)[0]
+        )
+        found(page, re.search(r"(\d+) of \d+ trials", text)[1], 488)
+
+
+def test_a_comparison_lists_only_the_tasks_of_its_row(visit, study):
+    page = visit(study)
+    open_row(page, "bridge", "plain-tools", "prompt", "raw")
+    found(page, 8, 488)
+    page.evaluate("location.hash = 'trials?model=granite-4.0-350m&mode=mcp-scoped&against=prompt'")
+    found(page, 112, 488)
+    assert page.evaluate("document.documentElement.scrollWidth") == DESKTOP["width"]
+    page.evaluate("location.hash = 'tables?name=consistency'")
+    expect(page.locator("#tables h1")).to_have_text("Path consistency")
+    expect(page.locator("#tables tbody a")).to_have_count(0)
 
 
 def test_a_row_opens_the_list_for_its_own_threshold_and_measure(visit, measured):

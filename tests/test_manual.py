@@ -58,7 +58,8 @@ def test_the_commands_of_each_page_and_of_each_help_run_in_order(name, cli, endp
     with Reader(cli, endpoint, monkeypatch) as reader:
         for line in SCRIPTS[name]:
             status, output = reader.types(line)
-            assert shown.get(line, "") in " ".join(output.split())
+            for part in shown.get(line, "").split(" ... "):  # three dots stand for lines left out
+                assert part in " ".join(output.split())
             assert status == (2 if "# lists the trials" in line else int("# exits 1" in line)), (
                 f"{line}\n{output}"
             )

@@ -153,6 +153,12 @@ def test_a_reported_set_may_be_in_any_order(reported, types, mark):
     assert [each for _, title, each, _ in events if title == "Report of step 1"] == [mark]
 
 
+def test_a_trace_says_when_no_tool_was_due_and_withholds_nothing_of_a_call_never_made(cli):
+    assert "no tool was expected" in cli("show", write_trials([trial(1, called="", expected="")])).out
+    record = trial(1, called="", withheld=True, expected_steps=[step(1, made("a", id=1))])
+    assert "withheld)" not in cli("show", write_trials([record])).out.partition("never called")[2][:20]
+
+
 def test_another_harness_may_mean_something_else_by_our_other_fields(cli):
     calls = [{"name": "a", "step": "plan", "arguments": '{"id": 1}', "result": 0, "error": {"code": 1}}]
     steps = [{"thought": "hm"}, {"step": 1, "instruction": ["go"], "step_output": 5, "refusals": 2}]

@@ -27,6 +27,8 @@ class Caveat:
     """What to do about it, for a reader who has the run and the command line."""
     decisive: bool = False
     """Whether it is one of the few that could change the decision, and stand beside it."""
+    trials: tuple[int, ...] = ()
+    """The positions in `Trials.frame` of the trials that it counts, for the page to list."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.hint}".rstrip()
@@ -44,24 +46,30 @@ def is_shown(row: Row) -> bool:
 def about_trials(trials: Trials) -> Iterator[Caveat]:
     """Yield the warnings that hold for every table of these trials."""
     frame = trials.frame
-    counted = frame[frame["status"] != "error"]
+    is_error = frame["status"] == "error"
+    counted = int((~is_error).sum())
     # These say that the trials are not what they seem: runs that differ, or tools that broke.
     yield from (Caveat(warning, decisive=True) for warning in trials.warnings)
     if frame.empty and trials.experiments.empty:
         yield Caveat("There are no trials.")
-    if errors := len(frame) - len(counted):
+    if errors := _places(is_error):
+        text = f"{len(errors):,} of {len(frame):,} trials ended in an error, and are in no figure."
+        yield Caveat(text, "summary", trials=errors)
+    if unknown := _places(~is_error & frame["coverage"].isna()):
         yield Caveat(
-            f"{errors:,} of {len(frame):,} trials ended in an error, and are in no figure.", "summary"
-        )
-    if unknown := int(counted["coverage"].isna().sum()):
-        yield Caveat(
-            f"Expected tools are unknown for {unknown:,} of {len(counted):,} trials. A rate that needs them "
+            f"Expected tools are unknown for {len(unknown):,} of {counted:,} trials. A rate that needs them "
             "is a dash, and lifts leave those tasks out.",
             "cells",
             "--expected-tools majority estimates them.",
+            trials=unknown,
         )
-    if vacuous := sum(tools == () for tools in counted["expected_tools"]):
-        yield Caveat(f"{vacuous:,} of {len(counted):,} trials expect no tool, and so are always adherent.")
+    if vacuous := _places(~is_error & frame["expected_tools"].isin([()])):
+        text = f"{len(vacuous):,} of {counted:,} trials expect no tool, and so are always adherent."
+        yield Caveat(text, trials=vacuous)
+
+
+def _places(chosen: "pd.Series[bool]") -> tuple[int, ...]:
+    return tuple(np.flatnonzero(chosen).tolist())
 
 
 def by_construction(frame: pd.DataFrame) -> list[str]:
@@ -77,16 +85,25 @@ def about_blind_answers(name: str, sample: TrialGroup) -> Iterator[Caveat]:
     """Yield a warning about answers given before their calls' results, which coverage cannot see."""
     grounded = sample["grounded"] == 1
     # A verifying mode sends such an answer back.
-    if blind := int((grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).sum()):
+    if blind := sample.where(grounded & (sample["blind_answers"] > 0) & ~sample["verified"]).places:
         yield Caveat(
-            f"Under {name}, {blind:,} of {grounded.sum():,} grounded answers came in the same turn as tool "
-            "calls, before their results.",
+            f"Under {name}, {len(blind):,} of {grounded.sum():,} grounded answers came in the same turn as "
+            "tool calls, before their results.",
             hint="Limit the model to one call a turn, or use mcp-verified.",
+            trials=blind,
         )
 
 
+def about_twins(rows: list[Row]) -> Iterator[Caveat]:
+    """Yield a warning about the modes under which most twins got their task's answer."""
+    if blind := [row for row in rows if (row["same_answer_rate"] or 0) > 0.5]:
+        listed = ", ".join(f"{row['same_answer_rate']:.1%} of pairs under {row['mode']}" for row in blind)
+        text = f"Answers may ignore the tools' results: a task and its twin got the same one in {listed}."
+        yield Caveat(text, "twins", decisive=True)
+
+
 def about_mode(
-    name: str, sample: TrialGroup, metric: Metric, margin: float = _NOTABLE_SHARE
+    name: str, sample: TrialGroup, metric: Metric, margin: float = _NOTABLE_SHARE, among: str = ""
 ) -> Iterator[Caveat]:
     """Yield one warning of the set-up problems that cost a mode at least `margin` of its trials."""
     failed = (sample["raw"] == 0) | (sample[metric.column] == 0)
@@ -116,14 +133,15 @@ def about_mode(
     met.sort(reverse=True)
     if met and (total := sum(count for count, *_ in met)) >= margin * len(sample):
         listed = "; ".join(f"{count:,} {what}" for count, what, *_ in met)
-        start = f"Under {name}, {total:,} of {len(sample):,} trials"
+        start = f"Under {name}, {total:,} of {len(sample):,} trials{among}"
         explains = "which could explain the result"
         text = (
             f"{start} {met[0][1]}, {explains}."
             if len(met) == 1
             else f"{start} broke down, {explains}: {listed}."
         )
-        yield Caveat(text, met[0][2], " ".join(hint for *_, hint in met if hint))
+        hints = " ".join(hint for *_, hint in met if hint)
+        yield Caveat(text, met[0][2], hints, trials=sample.where(failed & ~left).places)
 
 
 def about_comparison(contrast: Contrast, row: Row, metric: Metric) -> Iterator[Caveat]:
@@ -136,12 +154,13 @@ def about_comparison(contrast: Contrast, row: Row, metric: Metric) -> Iterator[C
         yield Caveat(text, "accuracy")
     sides = zip((baseline, mode), contrast.shared(metric.column), (lift > 0, lift < 0), strict=True)
     for name, sample, behind in sorted(sides, key=lambda side: not side[2]):
+        whole = contrast.baseline if name == baseline else contrast.treatment
+        among = " on the shared tasks" if len(sample) < len(whole) else ""
         if not is_shown(row):
-            yield from about_mode(name, sample, metric)
+            yield from about_mode(name, sample, metric, among=among)
         elif behind:  # only the loser's mishaps can make a gap, and they need only close it to chance
-            yield from about_mode(
-                name, sample, metric, max(0.0, row["ci_low"] if lift > 0 else -row["ci_high"])
-            )
+            margin = max(0.0, row["ci_low"] if lift > 0 else -row["ci_high"])
+            yield from about_mode(name, sample, metric, margin, among)
     yield from _across_domains(contrast, row, metric)
 
 

@@ -153,6 +153,10 @@ def compare(
         warnings.append(f"Each of these {len(rows)} rows may fail by chance, up to 1 time in 40. Use --mode.")
     note = "Changes are in points, on the tasks of both runs. A task is gained or lost if its mean moved."
     table = Table(f"Change in {metric} TSR", _COLUMNS, rows, [note])
+    if modes:  # what differs in the others is of no account
+        before, after = (
+            replace(run, frame=run.frame[run.frame["mode"].isin(modes)]) for run in (before, after)
+        )
     return Comparison(table, list(run_changes(before, after, models)), list(dict.fromkeys(warnings)))
 
 

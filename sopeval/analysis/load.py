@@ -61,7 +61,10 @@ def load_trials(
     for path in files:
         read.add(path, rescorer(path) if rescorer else None)
     warnings = [*read.warnings, *read.about_tools()]
-    if prose_answers:
+    if prose_answers and read.unread:
+        unread = f"{read.unread:,} trials gave no answer and have no transcript"
+        warnings.insert(0, f"Answers stated only in words cannot be counted here: {unread}.")
+    elif prose_answers:
         warnings.append("Answers that were only stated in words count here.")
     manifests = _manifests(files, warnings)
     frame = _merged(_regulated(_frame(read.rows, ["floors", *derived]), manifests), manifests, warnings)

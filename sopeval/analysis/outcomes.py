@@ -90,6 +90,11 @@ class TrialGroup:
         return self._columns(name)[self._rows]
 
     @property
+    def places(self) -> tuple[int, ...]:
+        """Return the trials' positions in the frame that they came from."""
+        return tuple(self._rows.tolist())
+
+    @property
     def errors(self) -> "TrialGroup":
         return replace(self, _rows=self._error_rows, _error_rows=self._error_rows[:0])
 

@@ -46,6 +46,8 @@ class Reading:
     rows: list[Values] = field(default_factory=list)
     experiments: list[Values] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unread: int = 0
+    """Trials with no answer whose replies rescoring could not read."""
     troubles: dict[tuple[Path, TrialKey], Mapping[str, ToolTrouble]] = field(default_factory=dict)
 
     def add(self, path: Path, rescorer: Rescorer | None) -> None:
@@ -66,6 +68,7 @@ class Reading:
             replaced += key in rows and rows[key][_STATUS] != "error"
             rows[key] = line.row
         self.rows += rows.values()
+        self.unread += sum(changed[key] is None and rows[key][_STATUS] == "no_answer" for key in changed)
         self.experiments += experiments.values()
         if replaced:
             self.warnings.append(

@@ -13,6 +13,7 @@ from sopeval.analysis.caveats import (
     about_comparison,
     about_mode,
     about_trials,
+    about_twins,
     by_construction,
     is_shown,
     points,
@@ -22,7 +23,8 @@ from sopeval.analysis.floors import STAND_IN, Floor, floor_of, paired_floors, sc
 from sopeval.analysis.glossary import glossary
 from sopeval.analysis.outcomes import COMPLIANT, GROUNDED, Metric
 from sopeval.analysis.stats import ALPHA, tasks_needed
-from sopeval.analysis.tables.base import Row
+from sopeval.analysis.tables.base import POOLED, Row, is_moved
+from sopeval.analysis.tables.twins import twins
 from sopeval.analysis.trials import Options, Trials, has_answer
 
 # The least lift that a run is asked to detect.
@@ -114,6 +116,8 @@ def verdict(trials: Trials, options: Options) -> Verdict:
     metrics = [run.metric(options.baseline) for run in runs]
     families = {metric: _lifts(runs, metric, options) for metric in {GROUNDED, *metrics}}
     verified = trials.frame[trials.frame["verified"]]
+    twin_rows = [] if trials.twins.empty else twins.build(trials, options).rows
+    paired_twins = [row for row in twin_rows if row["domain"] == POOLED and row["twin_tsr"] is not None]
     findings = []
     for run, metric in zip(runs, metrics, strict=True):
         own = {
@@ -127,6 +131,9 @@ def verdict(trials: Trials, options: Options) -> Verdict:
                 finding.details.append(f"Lift in grounded TSR, which does not look at rules: {listed}.")
         else:
             finding.details.extend(by_construction(verified[verified["model"] == run.name]))
+        if own_twins := [row for row in paired_twins if row["model"] == run.name]:
+            finding.details.append(_twin_rates(own_twins))
+            finding.warnings[:0] = about_twins(own_twins)
         finding.warnings.extend(chain(*(about_blind_answers(*item) for item in run.modes.items())))
         findings.append(replace(finding, metric=metric.name))
     terms = [*trials.frame["mode"].unique(), "TSR", *(metric.name for metric in metrics)]
@@ -267,11 +274,14 @@ def _too_few(model: str, leader: _Lift, tests: int) -> ModelVerdict:
     needed = max(tasks_needed(target, discordance, ALPHA / tests), len(changes) + 1)
     ahead = f"{mode} is ahead of {baseline}" if leader.size > 0 else f"{baseline} is ahead of {mode}"
     ahead = f"{mode} and {baseline} are level" if abs(leader.size) < _ROUNDING else ahead
+    is_easy = all(floor.is_measured and floor.rate == 1 for floor in leader.floors)
     return ModelVerdict(
         model,
         f"{ahead} in {leader.metric.name} ({leader.scores}). Too few tasks to be sure: "
         f"with {len(changes):,} now, about {needed:,} would have an 80% chance of showing a "
-        f"{100 * target:.0f}-point difference.",
+        f"difference of {100 * target:.0f} points."
+        + " They must be harder too: a script that applies no rule wins all of these."
+        * is_easy,
         tasks_needed=needed,
     )
 
@@ -288,12 +298,15 @@ def _beside(floor: Floor) -> str:
 def _described(lift: _Lift, *, with_spend: bool) -> str:
     row, (before, after) = lift.row, lift.floors
     chance = "p<0.001" if row["p_holm"] < 0.001 else f"p={row['p_holm']:.3f}"
+    moved = " once moved to agree with the test" * (
+        is_moved(row, "agreed_low") or is_moved(row, "agreed_high")
+    )
     return (
         f"{lift.mode}: {row['mode_tsr']:.1%} {lift.metric.name}{_beside(after)} against "
         f"{row['baseline_tsr']:.1%} under {row['baseline']}{_beside(before)}, on {count_tasks(row['pairs'])}"
         f"{lift.for_spend if with_spend else ''}. The difference, {points(lift.size)} points, "
         f"{'is unlikely to' if is_shown(row) else 'could'} be chance (95% interval "
-        f"{points(row['agreed_low'])} to {points(row['agreed_high'])}, {chance})."
+        f"{points(row['agreed_low'])} to {points(row['agreed_high'])}{moved}, {chance})."
     )
 
 
@@ -305,7 +318,7 @@ def _below_floors(floors: dict[str, Floor]) -> Iterator[str]:
             modes.setdefault((short, floor.is_measured), []).append(mode)
     for (short, is_measured), names in sorted(modes.items()):
         why = "" if is_measured else f" No floor scripts ran, so the {STAND_IN}'s share stands in for it."
-        yield f"Under {', '.join(names)} the model is {short} the floor.{why}"
+        yield f"The model is {short} the floor under {' or '.join(names)}.{why}"
 
 
 def _earned(lift: _Lift) -> Iterator[str]:
@@ -343,6 +356,15 @@ def _violations(run: ModelRuns) -> str:
     return (
         f"Trials that broke a rule, or tried to: {'; '.join(parts)}." if parts else "No trial broke a rule."
     )
+
+
+def _twin_rates(rows: list[Row]) -> str:
+    rates = (
+        f"{row['twin_tsr']:.1%} under {row['mode']}"
+        + ("" if row["twin_floor"] is None else f" (floor {row['twin_floor']:.1%})")
+        for row in rows
+    )
+    return f"Twin TSR, for which a task and its twin must both be won, is {', '.join(rates)}."
 
 
 def _rates(run: ModelRuns, metric: Metric) -> Iterator[str]:

@@ -93,7 +93,7 @@ def test_a_gain_above_the_floor_is_advised_beside_its_floors():
     found = finding(records)
     assert found.mode == SCOPED
     assert "90.0% grounded TSR (floor 55.0%) against 50.0% under prompt (floor 50.0%)" in found.details[0]
-    assert "Under prompt the model is not above the floor." in found.details
+    assert "The model is not above the floor under prompt." in found.details
     assert_has(rows(records, "lift")[1], baseline_floor=0.5, mode_floor=0.55, script_lift=0.05)
 
 
@@ -121,3 +121,11 @@ def test_the_scoped_lift_is_split_into_the_fresh_context_and_the_servers_help():
     records = scores("prompt", 2, 10) + scores("mcp-fresh", 3, 10) + scores(SCOPED, 8, 12)
     parts = {row["part"]: row["lift"] for row in rows(records, "delivery")}
     assert parts == pytest.approx({"fresh context": 0.1, "server's help": 0.5, "scoped total": 0.6})
+
+
+@pytest.mark.parametrize(("won", "is_said"), [(20, True), (19, False)])
+def test_more_tasks_are_not_all_that_is_asked_for_where_a_script_wins_them_all(won, is_said):
+    write_floors(script("copier", "prompt", won, 20), script("copier", "mcp", won, 20))
+    headline = finding([*scores("prompt", 10, 20), *scores("mcp", 12, 20)]).headline
+    assert "Too few tasks" in headline
+    assert ("must be harder too" in headline) == is_said

@@ -10,7 +10,7 @@ import sopeval
 from sopeval.analysis.scoring import stated_answer
 from sopeval.sop.model import Output
 from tests.support.endpoint import faithful, say
-from tests.support.runs import assert_refused, table, trial, write_trials
+from tests.support.runs import ROOT, assert_refused, table, trial, write_trials
 
 
 def field(name, kind="one of", labels=("resolved", "unresolved")):
@@ -116,3 +116,9 @@ def test_a_wrong_answer_in_words_is_a_wrong_answer(cli, endpoint):
 def test_it_is_refused_where_the_words_are_not_kept(cli):
     write_trials([trial(1, correct=False, status="no_answer") | {"expected": "a", "answer": None}])
     assert_refused(cli("report trials.jsonl --prose-answers"), "--prose-answers", "transcripts.jsonl")
+
+
+def test_a_file_without_transcripts_does_not_claim_to_count_prose(cli):
+    text = " ".join(cli("report", ROOT / "reports/study/trials.jsonl", "--prose-answers").out.split())
+    assert "count here" not in text
+    assert text.index("stated only in words cannot be counted here") < text.index("Summary")

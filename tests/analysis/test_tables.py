@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from tests.analysis.support import assert_has, paired, rows, worked_example
-from tests.support.runs import trial
+from tests.support.runs import trial, write_trials
 
 MIXED = [
     trial(1, called=["run_sop", "a", "b", "submit_answer"]),
@@ -153,6 +153,11 @@ def test_the_bridge_climbs_one_mode_at_a_time():
     records = [trial(task, mode, task < count) for mode, count in right.items() for task in range(10)]
     found = [(r["baseline"], r["mode"], round(r["lift"], 6)) for r in rows(records, "bridge")[::2]]
     assert found == [("plain", "plain-tools", 0.1), ("plain-tools", "prompt", 0.6), ("prompt", "mcp", -0.1)]
+
+
+def test_the_bridge_shows_no_split_where_no_task_is_known_to_be_marked(cli):
+    path = write_trials([trial(1, mode) for mode in ("plain", "prompt")])
+    assert "marked" not in cli("report", path, "--table", "bridge").out
 
 
 def test_the_bridge_separates_added_information_from_rewording():

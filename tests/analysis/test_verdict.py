@@ -43,7 +43,7 @@ def test_a_winner_is_named_with_its_gain_and_its_price(cli):
         ((20, 2, 12, 6), "prompt", "Use prompt: mcp loses 25.0 points"),
         ((900, 20, 20, 60), "prompt", "Keep prompt: no gain is shown, and any is likely under 1.3 points"),
         ((0, 0, 4, 4), None, "prompt is ahead of mcp in grounded TSR (mcp 0.0%, prompt 50.0%). Too few"),
-        ((29, 0, 0, 1), None, "showing a 5-point difference"),
+        ((29, 0, 0, 1), None, "showing a difference of 5 points"),
         ((0, 0, 0, 30), None, "none gave a grounded answer"),
     ],
 )
@@ -158,9 +158,30 @@ def test_an_interval_never_contradicts_its_test():
 def test_the_verdict_and_the_lift_table_show_one_interval_and_one_test(cli):
     records = paired((10, 3, 12, 5)) + paired((10, 10, 3, 7), model="n")
     text = " ".join(cli("report", write_trials(records)).out.split())
-    assert "-30.0 points, could be chance (95% interval -51.4 to +0.0, p=0.070)" in text
-    assert re.findall(r"-30.0 \[-51.4, (\S+)\] (\S+)", text) == [("+0.0", "0.070")]
+    assert "chance (95% interval -51.4 to +0.0 once moved to agree with the test, p=0.070)" in text
+    assert "† This end of the interval is moved" in text
+    assert "-30.0 [-51.4, +0.0†]" in cli("report trials.jsonl --table thresholds --thresholds 0.5").out
+    assert re.findall(r"-30.0 \[-51.4, (\S+)\] (\S+)", text) == [("+0.0†", "0.070")]
     assert table(cli, "trials.jsonl", "lift")[1]["ci_high"] == pytest.approx(-0.048, abs=1e-3)
+
+
+@pytest.mark.parametrize(("twin_answer", "rate", "is_warned"), [("a", "0.0%", True), ("b", "100.0%", False)])
+def test_the_verdict_gives_twin_tsr_and_warns_of_answers_that_do_not_change(twin_answer, rate, is_warned):
+    records = [trial(n, mode, answer="a") for n in range(4) for mode in ("prompt", "mcp")]
+    twin = {"answer": twin_answer, "correct": twin_answer == "b"}
+    found = finding(
+        [*records, *(r | twin | {"task_id": f"{r['task_id']}t", "twin_of": r["task_id"]} for r in records)]
+    )
+    assert found.details[-1].endswith(f"both be won, is {rate} under mcp, {rate} under prompt.")
+    assert [(w.table, w.decisive) for w in found.warnings] == [("twins", True)] * is_warned
+
+
+def test_a_warning_names_its_trials_and_says_when_they_are_of_shared_tasks_only():
+    records = [trial(n, correct=False, status="truncated") for n in range(6)]
+    (warning,) = finding([*records, trial(4, "mcp"), trial(5, "mcp")]).warnings
+    assert warning.text.startswith("Under prompt, 2 of 2 trials on the shared tasks were cut off")
+    named = load_trials("trials.jsonl").frame.take(list(warning.trials))
+    assert named[["mode", "task_id"]].to_numpy().tolist() == [["prompt", "4"], ["prompt", "5"]]
 
 
 def test_few_warnings_lead_and_a_file_names_no_flag(cli):

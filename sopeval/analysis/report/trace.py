@@ -75,7 +75,7 @@ def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Sect
     _give_steps(events, layout)
     places = [*layout.expected, None]
     for visit, call in conformance.never_repeated if layout.has_loops else conformance.never_called:
-        body = _shown(trial, call.arguments)
+        body = "" if trial.withheld else _as_lines(call.arguments)
         events.append(Event("missing", call.name, body, "", "bad", "never called", places[visit]))
     for place, done in zip(layout.expected, path, strict=True):
         if done.outputs:
@@ -118,6 +118,7 @@ def particulars(trial: Trial) -> list[str]:
         (trial.latency_s, "number", "seconds: {}"),
     ]
     remarks = {
+        "no tool was expected": trial.expected_tools == [],
         "reminded to answer": trial.reminded,
         "a faithful executor gets this task wrong": trial.winnable is False,
         "a scripted executor, not a model": trial.scripted,

@@ -100,6 +100,11 @@ def rate_cells(name: str, hits: float, total: float) -> Row:
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
+def is_moved(row: Row, end: str) -> bool:
+    """True if an end of an interval, such as `agreed_low`, was moved to agree with the row's test."""
+    return "agreed_" in end and bool(row[end] != row[end.replace("agreed_", "ci_")])
+
+
 def details(*columns: Column) -> list[Column]:
     return [replace(column, detail=True) for column in columns]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sopeval.analysis.compare import Contrast, compare, has_contrast, models, without_unpaired
-from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, with_interval
+from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, shown_if, with_interval
 from sopeval.analysis.tables.lift import FIGURES, HOLM_NOTE, MEASURE, tested_rows
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
@@ -50,13 +50,15 @@ def bridge(trials: Trials, options: Options) -> Table:
     rows = [row | split for row, split in zip(tested_rows(rungs, _MEASURES), splits, strict=True)]
     ladder = ", ".join(f"{mode} ({adds})" for mode, adds in _BRIDGE.items())
     notes = [f"Each mode is set against the one before it: {ladder}."]
-    notes += [HOLM_NOTE, _SPLIT_NOTE] if rows else ["This needs one model's trials under two of those modes."]
-    if rows and (unknown := int(marks.isna().sum())):
+    notes += [HOLM_NOTE] if rows else ["This needs one model's trials under two of those modes."]
+    is_split = any(row[f"{kind}_pairs"] for row in rows for kind in _KINDS)
+    notes += [_SPLIT_NOTE] if is_split else []
+    if is_split and (unknown := int(marks.isna().sum())):
         notes.append(f"{unknown:,} tasks are in neither set, as their records have no added_rules.")
     columns = [MODEL, BASELINE, MODE, MEASURE, *FIGURES]
     for kind in _KINDS:
-        columns.append(Column(f"{kind}_pairs", f"{kind} tasks", "count"))
-        columns += with_interval(f"{kind}_lift", f"lift on {kind}", "points", undefined=f"no task is {kind}")
+        lift = with_interval(f"{kind}_lift", f"lift on {kind}", "points", undefined=f"no task is {kind}")
+        columns += shown_if(is_split, Column(f"{kind}_pairs", f"{kind} tasks", "count"), *lift)
     return without_unpaired(Table("Bridge from the original SOP to step delivery", columns, rows, notes))
 
 

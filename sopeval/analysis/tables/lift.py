@@ -5,7 +5,6 @@ from dataclasses import replace
 from sopeval.analysis.caveats import by_construction, points
 from sopeval.analysis.compare import (
     AGREED,
-    COMPARISON,
     P_VALUE,
     PAIRS,
     SIDES,
@@ -186,9 +185,10 @@ def thresholds(trials: Trials, options: Options) -> Table:
                 }
                 rows.append(row | compare([contrast.pairs("grounded")]) | _floors(contrast, GROUNDED))
     rows.sort(key=lambda row: (row["model"], row["mode"]))
+    apply_holm(rows, within="threshold")  # so that an interval is the one that `lift` has at that threshold
     note = "Every row scores the same trials, so none is a further test. At 0, grounded TSR is raw TSR."
-    columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *COMPARISON]
-    columns += details(P_VALUE, *_FLOORS)
+    columns = [MODEL, MODE, BASELINE, Column("threshold", "threshold", "name"), *SIDES, *TESTED_LIFT]
+    columns += details(P_VALUE, *_FLOORS, TESTED[-1], *AGREED)
     notes = [note if rows else no_contrast(options)]
     return without_unpaired(Table("Lift by adherence threshold", columns, rows, notes))
 

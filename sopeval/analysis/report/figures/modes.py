@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from sopeval.analysis.caveats import is_shown
-from sopeval.analysis.compare import count_tasks
-from sopeval.analysis.report.cells import UNDEFINED, show, trials_link
+from sopeval.analysis.compare import TESTED_LIFT, count_tasks
+from sopeval.analysis.report.cells import UNDEFINED, cell, show, trials_link
 from sopeval.analysis.report.figures.base import (
     GAIN,
     INK,
@@ -35,7 +35,8 @@ from sopeval.analysis.tables.base import POOLED, Row, Table
 
 _NO_PAIRS = "No task has a scored trial under both the baseline and another mode."
 _KEY = (
-    "Lines are 95% intervals. A filled mark is significant at 5% after Holm's correction. "
+    "Lines are 95% intervals, with an end moved where it would disagree with the test. A filled mark is "
+    "significant at 5% after Holm's correction. "
     "Where floor scripts ran, a cross is the most that a script gains."
 )
 _FLOOR = "The floor is the score of a script that applies no rule, or else of the commonest answer."
@@ -118,10 +119,8 @@ def _forest(table: Table) -> Figure:
 
 
 def _figures(row: Row) -> str:
-    lift, low, high = (show(row[name], "points") for name in ("lift", "agreed_low", "agreed_high"))
-    if is_narrow():
-        return f"{lift}, n = {row['pairs']:,}"
-    return f"{lift} [{low}, {high}]  n = {row['pairs']:,}"
+    lift = show(row["lift"], "points") if is_narrow() else cell(row, TESTED_LIFT[0])
+    return f"{lift}, {count_tasks(row['pairs'])}"
 
 
 @figure_kind(
@@ -157,7 +156,7 @@ def draw_lift_by_domain(tables: Mapping[str, Table]) -> Figure:
     return figure
 
 
-_PARTS = (("grounded", GAIN, "white"), ("ungrounded", "#f0b95a", INK), ("wrong", RULE, INK))
+_PARTS = {"grounded": GAIN, "ungrounded": "#f0b95a", "wrong": RULE}
 
 
 @figure_kind(
@@ -176,14 +175,13 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     known.sort(key=lambda row: (groups.index(group_of(row)), row["mode"] != baseline_of(tables)))
     figure, axes, rows = list_by_model(known, spare=0.6)
     shares = [(row["grounded_tsr"], row["ungrounded_rate"], 1 - row["raw_tsr"]) for row in rows.values()]
-    narrowest = 0.2 if is_narrow() else 0.09  # of the bars that have room for a label
-    for place, (name, fill, ink) in enumerate(_PARTS):
+    for place, (name, fill) in enumerate(_PARTS.items()):
         widths, starts = [parts[place] for parts in shares], [sum(parts[:place]) for parts in shares]
         axes.barh(list(rows), widths, left=starts, height=0.78, color=fill, label=name)
-        for (y, row), start, width in zip(rows.items(), starts, widths, strict=True):
-            left, right = _widest_part(start, start + width, row["floor_tsr"])
-            if right - left >= narrowest:
-                _write(axes, (left + right) / 2, y, show(width, "rate"), ink)
+    for y, (grounded, ungrounded, _) in zip(rows, shares, strict=True):
+        words = f"{show(grounded, 'rate')} grounded"
+        words += f", {show(ungrounded, 'rate')} ungrounded" if ungrounded and not is_narrow() else ""
+        axes.annotate(words, (1.02, y), xycoords=("axes fraction", "data"), va="center")
     if floors := {y: row["floor_tsr"] for y, row in rows.items() if row["floor_tsr"] is not None}:
         lows, highs = ([y + side for y in floors] for side in (-0.48, 0.48))
         axes.vlines(list(floors.values()), lows, highs, color=INK, lw=1.4, label="floor", clip_on=False)
@@ -193,18 +191,6 @@ def draw_outcomes(tables: Mapping[str, Table]) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper right", ncols=len(_PARTS) + 1, columnspacing=1, handlelength=1.2)
     return figure
-
-
-def _write(axes: Axes, x: float, y: float, text: str, colour: str) -> None:
-    """Write a figure in the middle of a bar or a cell."""
-    axes.text(x, y, text, ha="center", va="center_baseline", color=colour, fontsize=7.5, in_layout=False)
-
-
-def _widest_part(start: float, end: float, floor: float | None) -> tuple[float, float]:
-    """Return the widest part of a bar that the floor's line does not cross."""
-    if floor is None or not start < floor < end:
-        return start, end
-    return (start, floor) if floor - start > end - floor else (floor, end)
 
 
 @figure_kind(
@@ -222,12 +208,15 @@ def draw_thresholds(tables: Mapping[str, Table]) -> Figure:
     if not rows:
         raise NothingToDraw(_NO_PAIRS)
     baseline = rows[0]["baseline"]
+    rows.sort(key=lambda row: (row["model"], -row["pairs"]))  # as the other figures have their panels
     figure, grid, styles = model_panels(rows, baseline)
     for group, axes in grid.items():
         # Errors can leave modes with slightly different tasks, and so with a baseline curve each.
         curves: dict[tuple[str, bool, tuple[tuple[float, float], ...]], None] = {}
+        held = [row for row in rows if group_of(row) == group]
+        model, modes = held[0]["model"], {baseline, *(row["mode"] for row in held)}
         for mode in styles:
-            own = [row for row in rows if (group_of(row), row["mode"]) == (group, mode)]
+            own = [row for row in held if row["mode"] == mode]
             for kind, (name, side) in product(("tsr", "floor"), ((baseline, "baseline"), (mode, "mode"))):
                 curve = tuple((row["threshold"], row[f"{side}_{kind}"]) for row in own)
                 if curve and all(rate is not None for _, rate in curve):
@@ -235,7 +224,11 @@ def draw_thresholds(tables: Mapping[str, Table]) -> Figure:
         for mode, is_floor, points in curves:
             colour, marker = styles[mode]
             style = ":" if is_floor else f"{marker}-"
-            axes.plot(*zip(*points, strict=True), style, color=colour, markersize=3.5, linewidth=1.2)
+            # Marks are hollow and the baseline's are larger, so that modes with equal scores all show.
+            marks: Row = {"markersize": 7 if mode == baseline else 4, "markerfacecolor": "none", "mew": 0.8}
+            shared = [name for name in styles if name != mode and name in modes]
+            url = None if is_floor else trials_link({"model": model, "mode": mode, "shared": shared})
+            axes.plot(*zip(*points, strict=True), style, color=colour, linewidth=1.2, url=url, **marks)
         axes.set(xlim=(-0.05, 1.05))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", ".25", ".5", ".75", "1"])
     figure.supxlabel("threshold: the share of expected tools to call", fontsize=8, color=MUTED)
@@ -312,7 +305,8 @@ def _heat_panel(axes: Axes, rows: Sequence[Row], domains: list[str], modes: list
         text, dark = (UNDEFINED, False) if rate is None else (f"{100 * rate:.0f}", rate > _DARK)
         if rate is not None and (floor := cells[y, x]["floor_tsr"]) is not None:
             text += f" ({100 * floor:.0f})"
-        _write(axes, x, y, text, "white" if dark else INK)
+        colour = "white" if dark else INK
+        axes.text(x, y, text, ha="center", va="center_baseline", color=colour, fontsize=7.5, in_layout=False)
     edges = [np.arange(count + 1) - 0.5 for count in (len(modes), len(domains))]
     axes.pcolormesh(*edges, rates, cmap="Blues", vmin=-0.05, vmax=1.05, edgecolors="white", linewidth=1)
     for (y, x), row in cells.items():

@@ -66,16 +66,19 @@ def html_report(report: Report, packed: Callable[[], Packed]) -> str:
         "finding_link": partial(_finding_link, baseline=options.baseline),
     }
     warnings, lesser_warnings = _warnings(report.verdict)
+    every = [*report.verdict.warnings, *(each for finding in findings for each in finding.warnings)]
+    warned = {each.trials: printable(each.text) for each in every if each.trials}
     template, figures = environment.from_string(_asset("page.html")), _figures(tables)
     shown = [table_data(name, tables[name], listed) for name in report.tables]
     trials = packed()
     page = template.render(
         report=report,
         run=_run_name(report.trials),
-        counts={"trial": len(frame)} | {name: frame[name].nunique() for name in ("model", "domain", "mode")},
+        counts=_counts(report.trials),
         models=set(frame["model"]),
         warnings=warnings,
         lesser_warnings=lesser_warnings,
+        warned=list(warned),
         is_brief=sum(len(line) for finding in findings for line in finding.details) <= _BRIEF,
         terms=_opening_terms(report.verdict),
         figures=figures,
@@ -87,6 +90,7 @@ def html_report(report: Report, packed: Callable[[], Packed]) -> str:
             "thresholds": options.sweep,
             "measure": "grounded" if has_answer(report.trials) else "compliant",
             "facets": trials.facets,
+            "warnings": [{"text": text, "trials": places} for places, text in warned.items()],
             "causes": {**BREACHES, **CAUSES},
         },
         style=Markup(_asset("page.css")),
@@ -99,6 +103,12 @@ def html_report(report: Report, packed: Callable[[], Packed]) -> str:
 
 def _asset(name: str) -> str:
     return files("sopeval.analysis.report.html").joinpath(name).read_text(encoding="utf-8")
+
+
+def _counts(trials: Trials) -> dict[str, int]:
+    twins = {"twin": len(trials.twins)} if len(trials.twins) else {}
+    kinds = {name: trials.frame[name].nunique() for name in ("model", "domain", "mode")}
+    return {"trial": len(trials.frame), **twins, **kinds}
 
 
 def _run_name(trials: Trials) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from sopeval.analysis.outcomes import COMPLIANT
-from sopeval.analysis.report.cells import interval, show, trials_link
+from sopeval.analysis.report.cells import interval, notes, show, trials_link
 from sopeval.analysis.tables.base import DOMAIN_MEAN, POOLED, Row, Table
 from sopeval.core.errors import printable
 from sopeval.core.values import Json
@@ -18,6 +18,8 @@ _MEASURES = {
     "difficulty": "compliant",
     "strict": "strict",
     "ungrounded": "ungrounded",
+    "twins": "twin",
+    "paths": "adherence",
 }
 
 
@@ -61,13 +63,13 @@ def table_data(name: str, table: Table, listed: Container[tuple[Json, Json]]) ->
         "columns": columns,
         "fields": [column.name for column in table.columns],
         "rows": rows,
-        "notes": [printable(note) for note in table.notes],
+        "notes": notes(table),
     }
 
 
 def _is_listed(row: Row, listed: Container[tuple[Json, Json]]) -> bool:
-    """True if the list holds a row's trials. It lacks those of experiments and of other wordings."""
-    return (row.get("model"), row.get("mode")) in listed and "wording" not in row
+    """True if the list holds a row's trials. It lacks experiments, other wordings, and agreement of paths."""
+    return (row.get("model"), row.get("mode")) in listed and not row.keys() & {"wording", "within"}
 
 
 def _texts(table: Table, row: Row) -> list[str]:

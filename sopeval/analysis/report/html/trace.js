@@ -28,7 +28,7 @@ function sideHead(trial, trace, from) {
   const lines = [
     trial.cause && `Cause of failure: ${causeWords(trial.cause)}.`,
     trial.strict_miss && trial.strict_miss !== trial.cause && `Not strictly adherent: ${causeWords(trial.strict_miss)}.`,
-    !trace.hasTranscript && "No transcript is stored. This is what the trial's record holds.",
+    !trace.hasTranscript && "This file has the trial's record, and no transcript.",
   ];
   const fault = trace.sections.find((section) => section.events.some((event) => event.mark === "bad"));
   const jump = fault && el("button", { className: "jump", type: "button" }, `First fault: ${fault.title}`);

@@ -30,7 +30,9 @@ const MEASURES = {
   adherence: ["adherent", adherent],
   strict: ["strictly adherent", (trial) => trial.strict],
   compliant: ["compliant success", (trial) => trial.complied],
+  twin: ["won with its twin", (trial, threshold) => (trial.partner ? both(won(trial, threshold), won(trial.partner, threshold)) : null)],
 };
+const won = (trial, threshold) => (trial.status === "error" ? null : MEASURES[trial.correct === null ? "compliant" : "grounded"][1](trial, threshold));
 
 // Return how an address asks for trials to be scored.
 function scoring(query) {
@@ -64,17 +66,21 @@ function breachWords(trial) {
   return causeWords(trial.breach ?? "");
 }
 
+const warningOf = (query) => settings.warnings[Number.parseInt(query.warning) - 1];
+
 // The trials that pass every filter but `except`.
 function matching(trials, query, except) {
   const score = scoring(query);
   const facets = [...Object.keys(FACETS), query.against && "change"].filter((name) => name && query[name] && name !== except);
   const holds = finder(query.find);
   const shared = query.shared?.split("\n") ?? [];
+  const warned = new Set(warningOf(query)?.trials);
   const isScored = (trial, mode) => trial.task.some((other) => other.model === trial.model && other.mode === mode && other.status !== "error");
   return trials.filter(
     (trial) =>
       trial.twin_of === null &&
-      trial.mode !== query.against &&
+      (!warned.size || warned.has(trial.id)) &&
+      (!query.against || (trial.mode !== query.against && counterpart(trial, query.against))) &&
       facets.every((name) => valuesOf(trial, name, score).includes(query[name])) &&
       shared.every((mode) => isScored(trial, mode)) &&
       (!query.find || holds([trial.task_id, ...trial.path, ...(trial.skipped_tools ?? [])])),
@@ -98,13 +104,13 @@ function trialColumns(found, query) {
   const counted = (trial) => ({ true: word, false: measure === "compliant" ? "failed" : `not ${word}`, null: trial.status === "error" ? "error" : "unknown" })[counts(trial)];
   const result = measure === "grounded" ? outcome : counted;
   const link = (trial) => el("a", { href: address("trace", { ...query, page: null, trial: trial.id }) }, trial.task_id);
-  const moved = (trial) => el("span", { className: `change ${change(trial)}` }, CHANGES[change(trial)]);
+  const moved = (trial) => el("span", { className: `change ${change(trial)} ${measure}` }, CHANGES[change(trial)]);
   const rank = (trial) => Object.keys(CHANGES).indexOf(change(trial));
   return [
     named("task", "Task", (trial) => trial.task_id, { cell: link }),
     against && named("change", "Change", (trial) => CHANGES[change(trial)], { cell: moved, rank }),
     against && badged("result", query.mode || "This mode", result),
-    against && badged("other", against, (trial) => (other(trial) ? result(other(trial)) : "not run")),
+    against && badged("other", against, (trial) => result(other(trial))),
     !against && badged("outcome", "Outcome", outcome),
     !against && found.some((trial) => result(trial) !== outcome(trial)) && badged("result", "Measure", result),
     ...["model", "domain", "mode"].map((name) => !query[name] && named(name, FACETS[name], (trial) => trial[name])),
@@ -116,7 +122,7 @@ function trialColumns(found, query) {
     ifAny("cause", "Cause of failure", (trial) => causeWords(trial.cause ?? "")),
     ifAny("breach", "Why not compliant", breachWords),
     measure === "strict" && ifAny("miss", "Why not strict", (trial) => causeWords(trial.strict_miss ?? "")),
-    against && ifAny("other-cause", `Fault under ${against}`, (trial) => (other(trial) ? faultOf(other(trial), measure) : "")),
+    against && ifAny("other-cause", `Fault under ${against}`, (trial) => faultOf(other(trial), measure)),
   ].filter(Boolean);
 }
 
@@ -146,13 +152,14 @@ function filters(trials, query) {
     .map(([name, title]) => facet(name, title, name === "cause" || name === "breach" ? causeWords : String));
   const modes = [...new Set(trials.map((trial) => trial.mode))].filter((mode) => mode !== query.mode).sort(byName);
   const thresholds = [...new Set([...settings.thresholds, score.threshold])].sort((a, b) => a - b);
+  const measures = Object.entries(MEASURES).filter(([name]) => name !== "twin" || trials.some((trial) => trial.partner));
   const controls = el(
     "div",
     { className: "filters" },
     facets,
     select("against", "Against", [["", "no other mode"], ...modes.map((mode) => [mode, mode])]),
     query.against && facet("change", "Change", (kind) => CHANGES[kind] ?? kind),
-    select("measure", "Measure", Object.entries(MEASURES).map(([name, [word]]) => [name, word]), score.measure),
+    select("measure", "Measure", measures.map(([name, [word]]) => [name, word]), score.measure),
     select("threshold", "Threshold", thresholds.map((value) => [String(value), percent(value)]), String(score.threshold)),
   );
   const ontoggle = (event) => (filtersAreOpen = event.target.open);
@@ -169,6 +176,7 @@ async function trialsView(query) {
   const turn = (words, to) => button(words, to >= 1 && to <= pages && address("trials", { ...query, page: to }));
   const chosen = [
     ...Object.entries(FACETS).map(([name, title], place) => query[name] && (place < 4 ? query[name] : `${title.toLowerCase()}: ${causeWords(query[name])}`)),
+    warningOf(query) && "Those of a warning",
     query.against && `against ${query.against}`,
     query.shared && `on the tasks shared with ${query.shared.replaceAll("\n", ", ")}`,
   ];
@@ -176,6 +184,7 @@ async function trialsView(query) {
   return [
     el("h1", {}, "Trials"),
     el("p", { className: "lead" }, `${chosen.filter(Boolean).join(", ") || "All trials"}. Adherent is a coverage of at least ${percent(threshold)}.`),
+    warningOf(query) && el("p", { className: "warning" }, prose(warningOf(query).text)),
     filters(trials, query),
     findBox("trials", query, "task id or tool"),
     el(
