@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import threading
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -258,3 +260,12 @@ def test_a_run_refuses_an_sop_with_lint_errors_unless_told_not_to(cli):
     sop.write_text(sop.read_text().replace("MUST call `check_inventory`", "MUST call `check_inventry`"))
     assert_refused(cli(f"{REFERENCE} --domain mine --limit 1"), "--no-lint")
     assert cli(f"{REFERENCE} --domain mine --limit 1 --no-lint").status == 0
+
+
+def test_runs_that_start_in_the_same_second_get_a_folder_each(cli, monkeypatch):
+    times = (datetime(2026, 1, 1, microsecond=part) for part in (9, 10))
+    monkeypatch.setattr("sopeval.cli.options.datetime", SimpleNamespace(now=times.__next__))
+    for mode in ("prompt", "chunked"):
+        assert cli("run --model reference --limit 1 --mode", mode).status == 0
+    modes = [[record["mode"] for record in trials(folder)] for folder in sorted(Path("runs").iterdir())]
+    assert modes == [["prompt"], ["chunked"]]

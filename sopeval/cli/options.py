@@ -211,4 +211,5 @@ def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSett
 
 
 def run_folder(args: argparse.Namespace) -> Path:
-    return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S")
+    """Return `--out`, or a name to the microsecond, since a script may start several runs in a second."""
+    return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
