@@ -82,6 +82,15 @@ def test_a_heat_map_has_no_empty_rows_for_a_mode_or_model_that_ran_one_domain():
     assert {text.get_text()[:3] for axes in grid for text in axes.texts} == {"100"}
 
 
+def test_a_bar_is_crossed_at_its_floor():
+    floor = {"domain": "d", "mode": "prompt", "script": "constant", "pa_coverage": 1}
+    records = [
+        trial(n, floors={"constant": floor | {"task_id": str(n), "correct": n < 5}}) for n in range(10)
+    ]
+    (axes,) = drawn(modes.draw_outcomes, records)
+    assert axes.collections[0].get_segments()[0][0][0] == 0.5
+
+
 def test_every_bar_is_labelled_with_its_grounded_share():
     records = [trial(n, called="ab" if n < 2 else "", correct=n < 5) for n in range(10)]
     (axes,) = drawn(modes.draw_outcomes, [*records, *(trial(n, "mcp", False) for n in range(10))])

@@ -334,6 +334,15 @@ def test_a_warning_opens_the_trials_that_it_counts(visit, study):
         found(page, re.search(r"(\d+) of \d+ trials", text)[1], 488)
 
 
+def test_a_warning_that_counts_no_trials_opens_its_table_for_its_model(open_report):
+    tasks = [trial(n, model=model, answer="a") for n in range(4) for model in ("first", "second")]
+    twins = [task | {"task_id": f"{task['task_id']}t", "twin_of": task["task_id"]} for task in tasks]
+    page = open_report(write_trials([*tasks, *twins]))
+    page.locator("#overview .warning", has_text="may ignore").last.get_by_role("link").click()
+    expect(page.locator("#tables h1")).to_have_text("Twins")
+    assert set(column(page, "model")) == {"second"}
+
+
 def test_a_comparison_lists_only_the_tasks_of_its_row(visit, study):
     page = visit(study)
     open_row(page, "bridge", "plain-tools", "prompt", "raw")

@@ -156,7 +156,9 @@ def test_a_reported_set_may_be_in_any_order(reported, types, mark):
 def test_a_trace_says_when_no_tool_was_due_and_withholds_nothing_of_a_call_never_made(cli):
     assert "no tool was expected" in cli("show", write_trials([trial(1, called="", expected="")])).out
     record = trial(1, called="", withheld=True, expected_steps=[step(1, made("a", id=1))])
-    assert "withheld)" not in cli("show", write_trials([record])).out.partition("never called")[2][:20]
+    shown = cli("show", write_trials([record])).out
+    assert "never called" in shown
+    assert "(withheld)" not in shown.partition("Step 1")[2].partition("Answer")[0]
 
 
 def test_another_harness_may_mean_something_else_by_our_other_fields(cli):
