@@ -275,13 +275,12 @@ def _too_few(model: str, leader: _Lift, tests: int) -> ModelVerdict:
     ahead = f"{mode} is ahead of {baseline}" if leader.size > 0 else f"{baseline} is ahead of {mode}"
     ahead = f"{mode} and {baseline} are level" if abs(leader.size) < _ROUNDING else ahead
     is_easy = all(floor.is_measured and floor.rate == 1 for floor in leader.floors)
+    harder = " They must be harder too: a script that applies no rule wins all of these." if is_easy else ""
     return ModelVerdict(
         model,
         f"{ahead} in {leader.metric.name} ({leader.scores}). Too few tasks to be sure: "
         f"with {len(changes):,} now, about {needed:,} would have an 80% chance of showing a "
-        f"difference of {100 * target:.0f} points."
-        + " They must be harder too: a script that applies no rule wins all of these."
-        * is_easy,
+        f"difference of {100 * target:.0f} points.{harder}",
         tasks_needed=needed,
     )
 
@@ -298,9 +297,8 @@ def _beside(floor: Floor) -> str:
 def _described(lift: _Lift, *, with_spend: bool) -> str:
     row, (before, after) = lift.row, lift.floors
     chance = "p<0.001" if row["p_holm"] < 0.001 else f"p={row['p_holm']:.3f}"
-    moved = " once moved to agree with the test" * (
-        is_moved(row, "agreed_low") or is_moved(row, "agreed_high")
-    )
+    any_moved = is_moved(row, "agreed_low") or is_moved(row, "agreed_high")
+    moved = " once moved to agree with the test" if any_moved else ""
     return (
         f"{lift.mode}: {row['mode_tsr']:.1%} {lift.metric.name}{_beside(after)} against "
         f"{row['baseline_tsr']:.1%} under {row['baseline']}{_beside(before)}, on {count_tasks(row['pairs'])}"
