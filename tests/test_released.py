@@ -1,6 +1,7 @@
 """A run folder that a released sopeval wrote still opens, whole. `released/` holds one of each format."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -86,8 +87,14 @@ def test_a_run_of_every_built_in_domain_resumes(cli):
     assert [trial["correct"] for trial in trials()] == [True] * 28
 
 
-def test_a_copy_of_a_released_built_in_domain_runs(cli):
-    """Its files import what the built-in domains then did."""
+def test_a_copy_of_a_released_built_in_domain_runs_once_it_imports_from_authoring(cli):
+    """Its tools.py imports internal modules, as the built-in domains then did."""
     shutil.copytree(RELEASED / "0.2.0" / "copied_domain", "copied_domain")
-    assert cli("run --model reference --domain copied_domain --limit 3 --out run").status == 0
+    command = "run --model reference --domain copied_domain --limit 3 --out run"
+    refused = cli(command)
+    (line,) = refused.err.splitlines()
+    assert refused.status == 2 and "tools.py, line 6" in line and "No module named 'sopeval.tools'" in line
+    path = Path("copied_domain/tools.py")
+    path.write_text(re.sub(r"sopeval\.(tools\.\w+|values)", "sopeval.authoring", path.read_text()))
+    assert cli(command).status == 0
     assert [trial["correct"] for trial in trials()] == [True] * 6
