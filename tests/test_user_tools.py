@@ -193,11 +193,9 @@ def test_no_probe_calls_a_tool_that_may_touch_the_world(cli):
 def test_setup_may_be_in_the_rules_and_gets_the_task():
     risk_first(top="from sopeval import State")
     edit(TOOLS, "data: Dataset", "data: Dataset, state: State")
-    Path("refunds/rules.py").write_text(
-        'def setup(task):\n    return {"all": [task.id, task.inputs, task["amount"], task.row == dict(task)]}'
-    )
+    Path("refunds/rules.py").write_text('def setup(task):\n    return {"all": [task, task["amount"]]}')
     task = task_set().tasks[0]
-    assert task.expected_state == {"all": [task.id, task.inputs, task.inputs["amount"], True]}
+    assert task.expected_state == {"all": [task.row, task.inputs["amount"]]}
     Path("refunds/rules.py").write_text('def setup(task):\n    return {"seen": {1: 2}}')
     with pytest.raises(UsageError, match=r"setup returns the key 1 in state\['seen'\]"):
         task_set()

@@ -147,11 +147,6 @@ class Reply:
     sent: dict[str, Json] | None = None
     """The `api`, `temperature` and `max_tokens` that a provider was really sent."""
 
-    @property
-    def oddities(self) -> list[str]:
-        """The name that `anomalies` has in records, and that users' modes may read."""
-        return self.anomalies
-
 
 def total_cost(replies: Sequence[Reply]) -> float | None:
     """Return the replies' cost in USD, or None if there are none or any has no price."""

@@ -66,7 +66,7 @@ def test_a_call_written_as_text_is_no_answer_and_is_run_only_on_request(endpoint
     server = endpoint(in_turn(say(text)))
     (flagged,) = route.talk(server)
     assert (flagged.calls, flagged.message["content"]) == ([], text)
-    assert flagged.anomalies == flagged.oddities == ["unparsed_tool_call"]  # users' modes read the latter
+    assert flagged.anomalies == ["unparsed_tool_call"]
     assert read_answer(flagged.text, ["decision"]) is None
     (recovered,) = route.talk(server, recover_calls=True)
     assert [(c.name, c.arguments) for c in recovered.calls] == [("f", {"n": 1})]

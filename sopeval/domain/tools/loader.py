@@ -64,7 +64,7 @@ def load_tools(
             coded = _unmarked_tools(module)
     setup = None
     if any(one.has_state for one in coded):
-        setup = _setup(module, config) or _setup(rules, config)
+        setup = _setup(module) or _setup(rules)
     if config.tools.startswith(_OUR_MOCKS):  # their schemas are part of what the published scores measured
         coded = [replace(one, spec=one.spec.flat) for one in coded]
     elif not is_builtin:
@@ -99,17 +99,7 @@ def _in_workdir(inner: Tool, module: ModuleType | None) -> Tool:
     return replace(inner, run=run)
 
 
-class TaskRow(dict[str, str]):
-    """What a domain's `setup` is given: the cells of a task that tools may read, by column."""
-
-    def __init__(self, row: Row, config: DomainConfig) -> None:
-        super().__init__(row)
-        self.id = row.get(config.id_column)
-        self.inputs = {name: row[name] or config.blank for name in config.inputs if name in row}
-        self.row = dict(row)
-
-
-def _setup(module: ModuleType | None, config: DomainConfig) -> Setup | None:
+def _setup(module: ModuleType | None) -> Setup | None:
     """Return the module's `setup(task)`, guarded so that it gives a copy of a dict or a clear error."""
     if module is None or not inspect.isfunction(function := getattr(module, "setup", None)):
         return None
@@ -117,7 +107,7 @@ def _setup(module: ModuleType | None, config: DomainConfig) -> Setup | None:
     def guarded(row: Row) -> Json:
         with loading(module.__file__ or module.__name__):
             os.chdir(getattr(module, "__workdir__", None) or ".")
-            state = function(TaskRow(row, config))
+            state = function(dict(row))
             state = run_on_shared_loop(state) if inspect.isawaitable(state) else state
             if not isinstance(state, Mapping):
                 raise TypeError(f"setup returns a {type(state).__name__}, and not a dict")
