@@ -52,7 +52,8 @@ def promised(name):
     return json.loads((RELEASED / "0.2.0" / f"{name}.json").read_text())
 
 
-def test_every_released_name_takes_the_arguments_that_it_took():
+def test_every_documented_name_takes_the_arguments_that_it_took():
+    """api.json holds what the manual and the docstrings' examples show. KEYWORD_ONLY promises no position."""
     now = contract.api()
     for name, was in promised("api").items():
         assert name in now
@@ -62,7 +63,8 @@ def test_every_released_name_takes_the_arguments_that_it_took():
         assert all(p[2] is not None or p[0] in required for p in now[name]), f"{name} needs a new argument"
         taken = [[*p[:2], None] if p[0] in required else p for p in now[name]]  # it may gain a default
         by_position = [p for p in was if p[1] == "POSITIONAL_OR_KEYWORD"]
-        assert taken[: len(by_position)] == by_position and all(p in taken for p in was), name
+        by_keyword = [[p[0], "KEYWORD_ONLY", p[2]] for p in taken if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert taken[: len(by_position)] == by_position and all(p in taken + by_keyword for p in was), name
 
 
 def test_every_released_flag_means_what_it_meant():
