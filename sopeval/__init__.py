@@ -6,48 +6,32 @@ The names in `__all__` are the public Python API. Every module but `authoring` i
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from sopeval.version import __version__
+from sopeval.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from sopeval import authoring
-    from sopeval.analysis.compare_runs import compare
-    from sopeval.analysis.load import load_trials
-    from sopeval.analysis.report.build import build_table
-    from sopeval.analysis.tables.base import Table
-    from sopeval.analysis.trials import Options, Trials
-    from sopeval.api import run
-    from sopeval.core.errors import BadCall, ToolError, UsageError
-    from sopeval.domain.tools.tool import Dataset, State, Tool, tool
-    from sopeval.logs.check import CheckResult, check
-    from sopeval.runner.agent import Episode, Guide, Outcome, converse
-    from sopeval.sop.rules import Facts, Rules
-
-__all__ = [
-    "BadCall",
-    "CheckResult",
-    "Dataset",
-    "Episode",
-    "Facts",
-    "Guide",
-    "Options",
-    "Outcome",
-    "Rules",
-    "State",
-    "Table",
-    "Tool",
-    "ToolError",
-    "Trials",
-    "UsageError",
-    "__version__",
-    "authoring",
-    "build_table",
-    "check",
-    "compare",
-    "converse",
-    "load_trials",
-    "run",
-    "tool",
-]
+    from sopeval import authoring as authoring
+    from sopeval.analysis.compare_runs import compare as compare
+    from sopeval.analysis.load import load_trials as load_trials
+    from sopeval.analysis.report.build import build_table as build_table
+    from sopeval.analysis.tables.base import Table as Table
+    from sopeval.analysis.trials import Options as Options
+    from sopeval.analysis.trials import Trials as Trials
+    from sopeval.api import run as run
+    from sopeval.core.errors import BadCall as BadCall
+    from sopeval.core.errors import ToolError as ToolError
+    from sopeval.core.errors import UsageError as UsageError
+    from sopeval.domain.tools.tool import Dataset as Dataset
+    from sopeval.domain.tools.tool import State as State
+    from sopeval.domain.tools.tool import Tool as Tool
+    from sopeval.domain.tools.tool import tool as tool
+    from sopeval.logs.check import CheckResult as CheckResult
+    from sopeval.logs.check import check as check
+    from sopeval.runner.agent import Episode as Episode
+    from sopeval.runner.agent import Guide as Guide
+    from sopeval.runner.agent import Outcome as Outcome
+    from sopeval.runner.agent import converse as converse
+    from sopeval.sop.rules import Facts as Facts
+    from sopeval.sop.rules import Rules as Rules
 
 # Loaded on first use, so that `sopeval --help` imports nothing heavy.
 _HOMES = {
@@ -75,4 +59,8 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(["__version__", "authoring", *(name for names in _HOMES.values() for name in names)])
+
+
+if not TYPE_CHECKING:  # mypy cannot read a computed list, and goes by the `as` imports above
+    __all__ = __dir__()
