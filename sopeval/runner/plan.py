@@ -99,15 +99,9 @@ class SopPlan(Plan):
             each.name if builtin_folders(each.name) == [each.folder] else str(each.folder) for each in domains
         ]
         data = self.settings.data if self.settings.tasks == "generated" else data_folder(self.settings.data)
-        return _load, (
-            self.settings.model_copy(
-                update={
-                    "domains": names,
-                    "data": data,
-                    "wordings": [path.resolve() for path in self.settings.wordings],
-                }
-            ),
-        )
+        wordings = [path.resolve() for path in self.settings.wordings]
+        absolute = self.settings.model_copy(update={"domains": names, "data": data, "wordings": wordings})
+        return _load, (type(self), absolute)
 
     @property
     def models(self) -> Sequence[ModelSettings]:
@@ -230,13 +224,12 @@ def _with_request_timeouts(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update={"models": models, "executor_model": executor})
 
 
-def _load(settings: RunSettings) -> SopPlan:
+def _load(kind: type[SopPlan], settings: RunSettings) -> SopPlan:
     """Rebuild a pickled plan, without repeating its checks."""
     task_sets = _task_sets(settings, load_domains(settings.domains))
     wordings = load_wordings(settings.wordings, task_sets, settings.selection)
-    return SopPlan(
-        settings, find_modes(settings.modes, task_sets, (), settings.skills), task_sets, wordings=wordings
-    )
+    modes = find_modes(settings.modes, task_sets, (), settings.skills)
+    return kind(settings, modes, task_sets, wordings=wordings)
 
 
 def _task_sets(settings: RunSettings, domains: Sequence[Domain]) -> list[TaskSet]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from sopeval.core.files import read_text
 from sopeval.core.records import SUBMIT_ANSWER, Message, Transcript, Trial, TrialKey
@@ -43,9 +42,6 @@ _PROBES: dict[str, type[StateAnswerProbe | PlanCallsProbe]] = {
 class KnowingPlan(SopPlan):
     """An ordinary run, in which each task also gets a trial of each probe."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _with_probes, (SopPlan(self.settings, self.modes, self.task_sets),)
-
     def keys(self, model: str) -> Iterator[TrialKey]:
         for task, executions in groupby(super().keys(model), lambda key: key._replace(mode="")):
             yield from (task._replace(mode=probe) for probe in _PROBES)
@@ -75,10 +71,7 @@ class KnowingPlan(SopPlan):
 
 def plan_knowing(settings: RunSettings, dry_run: bool = False) -> KnowingPlan:
     """Return the plan of `sopeval knowing`."""
-    return _with_probes(make_plan(settings, dry_run))
-
-
-def _with_probes(plan: SopPlan) -> KnowingPlan:
+    plan = make_plan(settings, dry_run)
     return KnowingPlan(plan.settings, plan.modes, plan.task_sets)
 
 
