@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sopeval.core.errors import UsageError, notice
+from sopeval.core.errors import UsageError, explain_os_error, notice
 
 if TYPE_CHECKING:
     from sopeval.runner.plan import Plan
@@ -20,12 +20,10 @@ def write_result(content: str, out: Path | None = None, sources: Sequence[Path] 
     if out is None:
         sys.stdout.write(content)
         return
-    try:
+    with explain_os_error(f"--out: cannot write {out}", "Name another file."):
         _refuse_overwriting(out, sources)
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(content, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"--out: cannot write {out}: {error.strerror}. Name another file.") from None
 
 
 def _refuse_overwriting(out: Path, sources: Sequence[Path]) -> None:

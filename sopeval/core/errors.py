@@ -1,7 +1,8 @@
 """Define the errors that a user or a model reads, and write notices to the terminal."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -45,6 +46,15 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     nearest = get_close_matches(name, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
+
+
+@contextmanager
+def explain_os_error(problem: str, fix: str) -> Iterator[None]:
+    """Turn an OSError into a UsageError: the problem, the system's reason, and the fix."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{problem}: {error.strerror}. {fix}") from None
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import charset_normalizer
 from pydantic import BaseModel, ValidationError
 
-from sopeval.core.errors import UsageError
+from sopeval.core.errors import UsageError, explain_os_error
 from sopeval.core.values import Json
 
 MEGABYTE = 1024 * 1024
@@ -22,15 +22,13 @@ M = TypeVar("M", bound=BaseModel)
 
 def read_text(path: Path, limit: int) -> str:
     """Return a file's text, with `\\n` line ends. A file over `limit` bytes is refused unread."""
-    try:
+    with explain_os_error(f"Cannot read {path}", "Check the path."):
         if (size := path.stat().st_size) > limit:
             raise UsageError(
                 f"{path} is {size / MEGABYTE:.1f} MB, over the limit of {limit / MEGABYTE:g} MB. "
                 "Check that it is the right file, or split it."
             )
         data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     # The library's guess at what looks like language is turned off: it takes some UTF-8 for Windows-1252.
     decoded = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False

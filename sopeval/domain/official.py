@@ -9,7 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from sopeval.core.errors import UsageError
+from sopeval.core.errors import UsageError, explain_os_error
 
 COMMIT = "2fdce4c57e6b02b725d5437ec079c142cffd8e07"
 SOURCE = f"https://raw.githubusercontent.com/amazon-science/SOP-Bench/{COMMIT}"
@@ -79,7 +79,7 @@ def download(source: str, folder: Path, expected: Mapping[str, str], on_file: Ca
     """Download every expected file into `folder`, or leave it as it was."""
     if not source.startswith(("http://", "https://")):
         raise UsageError("--url is not an http(s) address. For a copy on disk, pass --data to each command.")
-    try:
+    with explain_os_error(f"Cannot write to {folder}", "Set SOPEVAL_CACHE elsewhere."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
             staged = Path(scratch, "data")
@@ -89,10 +89,6 @@ def download(source: str, folder: Path, expected: Mapping[str, str], on_file: Ca
             if folder.exists():  # a damaged copy
                 shutil.move(folder, Path(scratch, "old"))
             staged.rename(folder)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to {folder}: {error.strerror}. Set SOPEVAL_CACHE elsewhere."
-        ) from None
 
 
 def _retrieve(url: str, digest: str, target: Path) -> None:

@@ -3,11 +3,10 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from sopeval.core.errors import UsageError
+from sopeval.core.errors import UsageError, explain_os_error
 from sopeval.domain.loader import CONFIG_FILE, builtin_domains
 from sopeval.domain.model import Domain
 from sopeval.domain.sop_bench import INFORMAL_FILE
@@ -83,9 +82,5 @@ def _files_of(folder: Path) -> list[Path]:
     return files
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"Cannot write {folder}: {error.strerror}. Name another folder.") from None
+def _writing(folder: Path) -> AbstractContextManager[None]:
+    return explain_os_error(f"Cannot write {folder}", "Name another folder.")

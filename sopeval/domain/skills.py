@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import yaml
 
-from sopeval.core.errors import UsageError
+from sopeval.core.errors import explain_os_error
 from sopeval.core.files import read_toml
 from sopeval.domain.loader import CONFIG_FILE, SKILL_FILE, shipped_domains
 from sopeval.domain.model import DomainConfig
@@ -67,10 +67,8 @@ def write_skill(skill: Skill, parent: Path) -> Path:
     sop, path = skill.sop, parent / skill.name / SKILL_FILE
     metadata = {"sop-name": sop.name, "version": str(sop.version), "language": str(sop.language)}
     front = {"name": skill.name, "description": skill.description, "metadata": metadata}
-    try:
+    with explain_os_error(f"Cannot write {path}", "Name another folder with --out."):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
             file.write(f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---\n{sop.text}\n")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another folder with --out.") from None
     return path

@@ -9,7 +9,7 @@ from typing import Literal
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.stats import ALPHA
 from sopeval.analysis.tables.base import Row
-from sopeval.core.errors import UsageError, printable
+from sopeval.core.errors import explain_os_error, printable
 
 SOP_FILE = "revised.sop.md"
 DIFF_FILE = "revised.diff"
@@ -59,11 +59,9 @@ def save_winner(folder: Path, name: str, original: str, revised: str) -> tuple[s
     """Write the revised SOP and its diff in `folder`, and return their paths."""
     old, new = ([f"{line}\n" for line in text.removesuffix("\n").split("\n")] for text in (original, revised))
     diff = "".join(difflib.unified_diff(old, new, name, SOP_FILE))
-    try:
+    with explain_os_error(f"Cannot write to {folder}", "Mend that, and run again."):
         (folder / SOP_FILE).write_text(revised, encoding="utf-8")
         (folder / DIFF_FILE).write_text(diff, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Mend that, and run again.") from None
     return str(folder / SOP_FILE), str(folder / DIFF_FILE)
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from sopeval.analysis.report.figures.base import NothingToDraw, render, styled
 from sopeval.analysis.tables.base import Table
 from sopeval.analysis.tables.registry import declared
-from sopeval.core.errors import UsageError, notice
+from sopeval.core.errors import explain_os_error, notice
 
 _MODULES = ("analysis.report.figures.modes", "experiments.horizon.figures", "experiments.knowing.figure")
 
@@ -65,16 +65,11 @@ def write_figures(tables: Mapping[str, Table], folder: Path) -> list[Path]:
             for artist in drawing.figure.findobj():
                 artist.set_url(None)  # links lead to trials, which only the HTML report holds
             for kind in ("svg", "pdf"):
-                written.append(folder / f"{drawing.name}.{kind}")
-                _write(written[-1], render(drawing.figure, kind))
+                path, content = folder / f"{drawing.name}.{kind}", render(drawing.figure, kind)
+                with explain_os_error(f"--figures: cannot write {path}", "Name another folder."):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+                written.append(path)
     if not written:
         notice(f"No figure applies to these trials, so nothing was written to {folder}.")
     return written
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UsageError(f"--figures: cannot write {path}: {error.strerror}. Name another folder.") from None
