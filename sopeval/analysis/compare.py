@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sopeval.analysis.outcomes import COMPLIANT, GROUNDED, Metric, TrialGroup, samples
 from sopeval.analysis.stats import Floats, agreeing_interval, holm, lift_interval, paired_p_value
-from sopeval.analysis.tables.base import Column, Row, Table, details, ratio, with_interval
+from sopeval.analysis.tables.base import Column, Row, Table, details, interval_cells, ratio, with_interval
 from sopeval.analysis.trials import Options, Trials
 from sopeval.core.records import DEFAULT_THRESHOLD
 
@@ -261,6 +261,11 @@ def compare(groups: Sequence[Pairs], *, test: bool = True) -> Row:
         "ci_high": high,
         "p_value": paired_p_value(weighted) if test else None,
     }
+
+
+def lift_cells(name: str, compared: Row) -> Row:
+    """Return the lift and interval that `compare` gave, as the cells of another column."""
+    return interval_cells(name, compared["lift"], compared["ci_low"], compared["ci_high"])
 
 
 def apply_holm(rows: Sequence[Row], *, within: str | None = None) -> None:

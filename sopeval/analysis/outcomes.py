@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sopeval.analysis.stats import Floats, wilson
-from sopeval.analysis.tables.base import Row
+from sopeval.analysis.tables.base import Row, interval_cells
 
 # The statuses of a trial that a limit ended, apart from the output cap.
 STOPPED = ["max_turns", "context_overflow", "timeout"]
@@ -132,11 +132,10 @@ class TrialGroup:
         among = np.ones(len(self)) if among is None else among
         whole = float(among.sum())
         share = known(float(hits.sum()) / whole) if whole else None
-        low = high = None
-        if share is not None:
-            tasks = 1 + np.count_nonzero(np.diff(self["task"][among > 0]))
-            low, high = wilson(share * int(tasks), int(tasks))
-        return {name: share, f"{name}_low": low, f"{name}_high": high}
+        if share is None:
+            return interval_cells(name)
+        tasks = 1 + int(np.count_nonzero(np.diff(self["task"][among > 0])))
+        return interval_cells(name, share, *wilson(share * tasks, tasks))
 
     def task_sums(self, values: NDArray[Any], tasks: int) -> Floats:
         """Return the sum of `values` by task number."""

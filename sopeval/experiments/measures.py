@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from sopeval.analysis.stats import Floats, lift_interval, paired_p_value
-from sopeval.analysis.tables.base import ERRORS, Column, Row
+from sopeval.analysis.tables.base import ERRORS, Column, Row, interval_cells
 from sopeval.analysis.trials import Trials
 from sopeval.core.errors import UsageError
 from sopeval.core.files import first_problem
@@ -208,8 +208,7 @@ class Group(Generic[M]):
 
 def paired_cells(name: str, differences: Floats) -> Row:
     """Return the mean of paired differences, its 95% interval and its p-value, all None without pairs."""
-    columns = (name, f"{name}_low", f"{name}_high", "p_value")
     if not len(differences):
-        return dict.fromkeys(columns)
-    values = (float(differences.mean()), *lift_interval([differences]), paired_p_value(differences))
-    return dict(zip(columns, values, strict=True))
+        return interval_cells(name) | {"p_value": None}
+    cells = interval_cells(name, float(differences.mean()), *lift_interval([differences]))
+    return cells | {"p_value": paired_p_value(differences)}

@@ -90,14 +90,19 @@ def with_interval(
     ]
 
 
+def interval_cells(name: str, value: Json = None, low: Json = None, high: Json = None) -> Row:
+    """Return the values of `with_interval`'s columns."""
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
+
+
 def rate_columns(name: str, heading: str, undefined: str = "") -> list[Column]:
     return with_interval(name, heading, "rate", undefined=undefined)
 
 
 def rate_cells(name: str, hits: float, total: float) -> Row:
     """Return the values of `rate_columns`: a share with Wilson's interval, or None if `hits` is NaN."""
-    values = (hits / total, *wilson(hits, total)) if total and not math.isnan(hits) else (None,) * 3
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+    is_known = total and not math.isnan(hits)
+    return interval_cells(name, hits / total, *wilson(hits, total)) if is_known else interval_cells(name)
 
 
 def is_moved(row: Row, end: str) -> bool:

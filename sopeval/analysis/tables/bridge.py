@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from sopeval.analysis.compare import Contrast, compare, has_contrast, models, without_unpaired
+from sopeval.analysis.compare import Contrast, compare, has_contrast, lift_cells, models, without_unpaired
 from sopeval.analysis.tables.base import BASELINE, MODE, MODEL, Column, Row, Table, shown_if, with_interval
 from sopeval.analysis.tables.lift import FIGURES, HOLM_NOTE, MEASURE, tested_rows
 from sopeval.analysis.tables.registry import table
@@ -69,6 +69,5 @@ def _split(rung: Contrast, outcome: str, marks: "pd.Series[bool]") -> Row:
         tasks = marks.index[marks.eq(is_marked)]
         part = replace(rung, baseline=rung.baseline.where(np.isin(rung.baseline["task"], tasks)))
         found = compare([part.pairs(outcome)], test=False)
-        cells = {"pairs": "pairs", "lift": "lift", "lift_low": "ci_low", "lift_high": "ci_high"}
-        row |= {f"{kind}_{name}": found[source] for name, source in cells.items()}
+        row |= {f"{kind}_pairs": found["pairs"]} | lift_cells(f"{kind}_lift", found)
     return row

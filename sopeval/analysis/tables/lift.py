@@ -16,6 +16,7 @@ from sopeval.analysis.compare import (
     compare,
     contrasts,
     has_contrast,
+    lift_cells,
     models,
     no_contrast,
     without_unpaired,
@@ -36,6 +37,7 @@ from sopeval.analysis.tables.base import (
     Table,
     details,
     has_any,
+    interval_cells,
     shown_if,
     with_interval,
 )
@@ -146,16 +148,11 @@ def pooling(trials: Trials, options: Options) -> Table:
         pairs = contrast.pairs("grounded")
         domains = pairs.by_domain()
         lifts = [float(domain.differences.mean()) for domain in domains]
-        pooled, mean, new = compare([pairs]), compare(domains, test=False), new_domain_interval(lifts)
-        figures = {
-            "pooled": (pooled["lift"], pooled["ci_low"], pooled["ci_high"]),
-            "domain_mean": (mean["lift"], mean["ci_low"], mean["ci_high"]),
-            "new_domains": (mean["lift"], *new) if new else (None, None, None),
-        }
+        mean, new = compare(domains, test=False), new_domain_interval(lifts)
         row = contrast.names | {"domains": len(domains), "pairs": len(pairs)}
         row |= {"better": sum(x > 1e-12 for x in lifts), "worse": sum(x < -1e-12 for x in lifts)}
-        for name, values in figures.items():
-            row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+        row |= lift_cells("pooled", compare([pairs])) | lift_cells("domain_mean", mean)
+        row |= interval_cells("new_domains", mean["lift"], *new) if new else interval_cells("new_domains")
         rows.append(row)
     columns = [
         *(MODEL, MODE, BASELINE),
@@ -231,8 +228,7 @@ def tested_rows(compared: list[Contrast], measures: dict[str, str]) -> list[Row]
             pairs = contrast.pairs(outcome)
             row, mean = compare([pairs]), compare(pairs.by_domain(), test=False)
             row |= {"baseline_rate": row.pop("baseline_tsr"), "mode_rate": row.pop("mode_tsr")}
-            row |= {"domain_mean": mean["lift"], "domain_mean_low": mean["ci_low"]}
-            rows.append(contrast.names | row | {"domain_mean_high": mean["ci_high"], "measure": measure})
+            rows.append(contrast.names | row | lift_cells("domain_mean", mean) | {"measure": measure})
     apply_holm(rows, within="measure")
     return rows
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sopeval.analysis.compare import P_VALUE
 from sopeval.analysis.stats import wilson
-from sopeval.analysis.tables.base import MODEL, Column, Row, Table, ratio, with_interval
+from sopeval.analysis.tables.base import MODEL, Column, Row, Table, interval_cells, ratio, with_interval
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials
 from sopeval.experiments.horizon.survival import Bools, Survival, closed_form, turns_right
@@ -76,9 +76,7 @@ class _RolloutGroup(Group[Rollout]):
         turn, (low, high) = self.survival.horizon(level), self.survival.interval(level)
         predicted = closed_form(self.turn_accuracy, level)
         return {
-            "horizon": self.steps(turn),
-            "horizon_low": self.steps(low),
-            "horizon_high": self.steps(high),
+            **interval_cells("horizon", self.steps(turn), self.steps(low), self.steps(high)),
             "more_than": None if turn else self.steps(self.survival.longest),
             "predicted_horizon": predicted and predicted * self.names["keys_per_turn"],
         }
@@ -165,9 +163,7 @@ def _curve(group: _RolloutGroup) -> Iterator[Row]:
             "turn": turn,
             "step": group.steps(turn),
             "samples": sum(len(right) >= turn for right in group.right),
-            "task_accuracy": share if known else None,
-            "task_accuracy_low": low,
-            "task_accuracy_high": high,
+            **interval_cells("task_accuracy", share if known else None, low, high),
             "predicted_task_accuracy": group.turn_accuracy**turn,
         }
 
