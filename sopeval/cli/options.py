@@ -123,8 +123,8 @@ def selection(args: argparse.Namespace) -> "Selection":
     return Selection(source=args.tasks, **{name: value for name, value in flags.items() if value is not None})
 
 
-def add_model_flags(parser: argparse.ArgumentParser, temperature: float = 0, max_tokens: int = 4096) -> None:
-    """Add the model flags. `temperature` and `max_tokens` are the defaults that the help shows."""
+def add_model_flags(parser: argparse.ArgumentParser, max_tokens: int = 4096) -> None:
+    """Add the model flags. `max_tokens` is the default that the help shows."""
     add = parser.add_argument_group("models").add_argument
     add(
         "--model",
@@ -136,7 +136,7 @@ def add_model_flags(parser: argparse.ArgumentParser, temperature: float = 0, max
     )
     add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint")
     add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: the usual one)")
-    add("--temperature", metavar="T", help=f"a number, or `unset` to send none (default: {temperature})")
+    add("--temperature", metavar="T", help="a number, or `unset` to send none (default: 0)")
     add("--max-tokens", type=count, metavar="N", help=f"output tokens in a turn (default: {max_tokens})")
     add(
         "--price",
