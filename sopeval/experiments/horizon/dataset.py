@@ -36,7 +36,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Dataset:
+class SumDataset:
     """A dictionary and each sample's keys.
 
     Every model and experiment gets the same keys, and a longer rollout extends a shorter one.
@@ -64,9 +64,9 @@ class Dataset:
         return [Turn(group, [self.dictionary[key] for key in group]) for group in groups]
 
 
-def generate_dataset(samples: int, seed: int) -> Dataset:
+def generate_dataset(samples: int, seed: int) -> SumDataset:
     rng = Random(f"dictionary/{seed}")
-    return Dataset({word: rng.randint(-99, 99) for word in _WORDS.split()}, samples, seed)
+    return SumDataset({word: rng.randint(-99, 99) for word in _WORDS.split()}, samples, seed)
 
 
 class _RolloutLine(BaseModel):
@@ -75,7 +75,7 @@ class _RolloutLine(BaseModel):
     output: list[int] | None = None
 
 
-def read_dataset(folder: Path, samples: int, seed: int) -> Dataset:
+def read_dataset(folder: Path, samples: int, seed: int) -> SumDataset:
     """Return the first `samples` rollouts in a folder, after validating the whole file."""
     for name in (DICTIONARY_FILE, ROLLOUTS_FILE):
         if not (folder / name).is_file():
@@ -87,7 +87,7 @@ def read_dataset(folder: Path, samples: int, seed: int) -> Dataset:
     kept = [keys for n, keys in enumerate(_read_keys(folder / ROLLOUTS_FILE, dictionary)) if n < samples]
     if not kept:
         raise UsageError(f"{folder / ROLLOUTS_FILE} has no rollouts. Give it one JSON object a line.")
-    return Dataset(dictionary, len(kept), seed, kept)
+    return SumDataset(dictionary, len(kept), seed, kept)
 
 
 def _read_dictionary(path: Path) -> dict[str, int]:

@@ -12,7 +12,7 @@ from sopeval.analysis.load import load_trials
 from sopeval.core.errors import UsageError
 from sopeval.core.records import Transcript, Trial, TrialKey
 from sopeval.core.store.manifest import DomainEntry, Manifest, digest
-from sopeval.experiments.horizon.dataset import MOST_STEPS, Dataset, generate_dataset, read_dataset
+from sopeval.experiments.horizon.dataset import MOST_STEPS, SumDataset, generate_dataset, read_dataset
 from sopeval.experiments.horizon.running_sum import (
     Dialogue,
     ErrorHistoryCondition,
@@ -59,7 +59,7 @@ class SumPlan(Plan):
     """The trials of a running-sum experiment: each sample under each condition."""
 
     settings: HorizonSettings
-    dataset: Dataset
+    dataset: SumDataset
     conditions: dict[str, dict[str, SumCondition]]
     """By model, and then by name. Models differ only in the single-turn search."""
 
@@ -160,7 +160,7 @@ def plan_sums(settings: HorizonSettings) -> SumPlan:
     return SumPlan(settings, dataset, {model.label: conditions for model in settings.models})
 
 
-def _conditions(settings: HorizonSettings, dataset: Dataset, prompt: SumPrompt) -> Sequence[SumCondition]:
+def _conditions(settings: HorizonSettings, dataset: SumDataset, prompt: SumPrompt) -> Sequence[SumCondition]:
     plain = MultiTurnCondition(prompt, settings.turns)
     match settings.experiment:
         case "window":

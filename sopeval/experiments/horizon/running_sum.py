@@ -13,7 +13,7 @@ from random import Random
 from sopeval.core.answers import without_thinking
 from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
 from sopeval.core.tools import ToolSpec
-from sopeval.experiments.horizon.dataset import Dataset, Turn
+from sopeval.experiments.horizon.dataset import SumDataset, Turn
 from sopeval.experiments.measures import Continuation, Measures, Prompt, Rollout, SingleTurn
 from sopeval.models.base import (
     ContextOverflow,
@@ -241,7 +241,7 @@ class MultiTurnCondition:
         window = f"-window{self.window}" if self.window else ""
         return f"{self.prompt.name}{window}" + (f"-votes{self.votes}" if self.votes > 1 else "")
 
-    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]:
+    async def run(self, dialogue: Dialogue, dataset: SumDataset, sample: int) -> tuple[Trial, Transcript]:
         turns = dataset.turns(sample, self.turns, self.prompt.keys_per_turn)
         dialogue.messages.append(self.prompt.system(dataset.dictionary))
         answers: list[int | None] = []
@@ -277,7 +277,7 @@ class ErrorHistoryCondition:
     def name(self) -> str:
         return f"{self.prompt.name}-turn{self.turn}-errors{self.error_rate:g}"
 
-    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]:
+    async def run(self, dialogue: Dialogue, dataset: SumDataset, sample: int) -> tuple[Trial, Transcript]:
         *history, last = dataset.turns(sample, self.turn, self.prompt.keys_per_turn)
         # The draws do not depend on the rate, so a higher rate keeps the errors of a lower one.
         rng = Random(f"errors/{dataset.seed}/{sample}")
@@ -316,7 +316,7 @@ class SingleTurnCondition:
     def name(self) -> str:
         return f"{self.prompt.name}-single"
 
-    async def run(self, dialogue: Dialogue, dataset: Dataset, sample: int) -> tuple[Trial, Transcript]:
+    async def run(self, dialogue: Dialogue, dataset: SumDataset, sample: int) -> tuple[Trial, Transcript]:
         (turn,) = dataset.turns(sample, 1, self.prompt.keys_per_turn)
         dialogue.messages += [self.prompt.system(dataset.dictionary), self.prompt.question(turn)]
         answer, total = await dialogue.answer(), sum(turn.values)

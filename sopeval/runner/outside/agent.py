@@ -13,7 +13,7 @@ from sopeval.models.base import REFERENCE, Model, ModelSettings
 from sopeval.models.cost import Meter
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import MODES
-from sopeval.runner.outside.launch import FunctionThread, Output, running_command
+from sopeval.runner.outside.launch import AgentOutput, FunctionThread, running_command
 from sopeval.runner.settings import AgentFunction, RunSettings
 from sopeval.runner.trial import Job, run_trial
 
@@ -110,7 +110,7 @@ class OutsideAgent(Model):
         facts: dict[str, object] = {"max_tokens": None}
 
         async def relayed(episode: Episode) -> Outcome:
-            async def start(system: str, task: str) -> Output:
+            async def start(system: str, task: str) -> AgentOutput:
                 request = {"system": system, "task": task, "mcp_url": url}
                 output = await stack.enter_async_context(self._running(request))
                 self.meter.sent()

@@ -24,7 +24,7 @@ _SECONDS_TO_CLEAN_UP = keeper.SECONDS_TO_STOP + 8
 
 
 @dataclass
-class Output:
+class AgentOutput:
     """What a running agent has written, and how it ended."""
 
     stdout: bytearray = field(default_factory=bytearray)
@@ -42,7 +42,7 @@ class Output:
 
 
 class _Pipes(asyncio.SubprocessProtocol):
-    def __init__(self, output: Output, line: socket.socket, program: str) -> None:
+    def __init__(self, output: AgentOutput, line: socket.socket, program: str) -> None:
         self._output, self._line, self._program = output, line, program
         self._written = 0
         self.closed = asyncio.Event()
@@ -75,9 +75,9 @@ class _Pipes(asyncio.SubprocessProtocol):
 
 
 @asynccontextmanager
-async def running_command(command: Sequence[str], request: Mapping[str, str]) -> AsyncIterator[Output]:
+async def running_command(command: Sequence[str], request: Mapping[str, str]) -> AsyncIterator[AgentOutput]:
     """Start the command with the request on stdin and in its arguments. On exit, none of it is left."""
-    program, output = command[0], Output()
+    program, output = command[0], AgentOutput()
     arguments = [_PLACEHOLDER.sub(lambda match: request[match[1]], word) for word in command[1:]]
     ours, theirs = socket.socketpair()
     with ours:
@@ -131,9 +131,9 @@ class FunctionThread:
         await asyncio.to_thread(self._thread.join, keeper.SECONDS_TO_STOP)
 
     @asynccontextmanager
-    async def running(self, request: Mapping[str, str]) -> AsyncIterator[Output]:
+    async def running(self, request: Mapping[str, str]) -> AsyncIterator[AgentOutput]:
         """Start the function, whose result stands for stdout. On exit it is cancelled."""
-        output = Output()
+        output = AgentOutput()
         call = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._call(request, output), self._loop))
         call.add_done_callback(lambda _: output.end("was cancelled" if call.cancelled() else call.result()))
         try:
@@ -141,7 +141,7 @@ class FunctionThread:
         finally:
             call.cancel()
 
-    async def _call(self, request: Mapping[str, str], output: Output) -> str | None:
+    async def _call(self, request: Mapping[str, str], output: AgentOutput) -> str | None:
         try:
             result = await self._function(**request)
             text = result if isinstance(result, str) else "" if result is None else json.dumps(result)

@@ -19,7 +19,7 @@ from sopeval.core.values import Json, as_object
 from sopeval.models.base import Model, ModelUnusable, Reply, RequestedCall, Sampling
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
-from sopeval.runner.outside.launch import MOST_OUTPUT, Output
+from sopeval.runner.outside.launch import MOST_OUTPUT, AgentOutput
 from sopeval.runner.step_server.service import refuse_unfit
 
 DEFAULT_TIMEOUT_S = 600.0
@@ -61,12 +61,12 @@ class Relay(Model):
     No call is answered until its whole turn has run, so no call has seen a result of its own turn.
     """
 
-    def __init__(self, episode: Episode, start: Callable[[str, str], Awaitable[Output]]) -> None:
+    def __init__(self, episode: Episode, start: Callable[[str, str], Awaitable[AgentOutput]]) -> None:
         """`start` starts the agent, given the system prompt and the task."""
         self.specs: Sequence[ToolSpec] = ()
         self._episode, self._start = episode, start
         self._redact = Redactor()
-        self._output: Output | None = None
+        self._output: AgentOutput | None = None
         self._turn = _new_turn()
         self._waiting: deque[asyncio.Future[ToolResult]] = deque()
         self._called = asyncio.Event()
