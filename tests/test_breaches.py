@@ -5,6 +5,7 @@ import base64
 import json
 import re
 import zlib
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -61,12 +62,13 @@ def blamed(cli, task):
 
 def test_a_forbidden_cancellation_is_marked_and_blamed_on_its_rule(cli):
     scripted(write(RETAIL), lambda o: [VERIFY, look(o), cancel(o), answer(decision=TRUTH[o])])
-    text = shown(cli, "run --task other")
-    assert "It is not compliant: broke a rule (violations: 2, prevented: 0)." in text
-    assert f"x cancel_order [not prevented; breaks: {ONLY_IF[:-1]};" in text
+    text, why = shown(cli, "run --task other"), "`get_order.owner` was bob (call 1) and `caller_id` was ann"
+    assert "It is not compliant: broke a rule (violations: 1, prevented: 0)." in text
+    assert f"x cancel_order [not prevented; breaks: {ONLY_IF} {why}]" in text
+    assert "+ get_order [as expected; call 1]" in text
     assert 'x Final state: cancelled [differs] this trial left: ["other"] the SOP leaves: nothing' in text
     assert "It is compliant." in shown(cli, "run --task own")
-    detail = "it called cancel_order with order_id = other"
+    detail = f"it called cancel_order with order_id = other: {why}"
     assert blamed(cli, "other") == ("compliant_tsr", 3, "violation", ONLY_IF, detail)
     assert "2 of 3 trials failed" in cli("diagnose run").out
 
@@ -84,10 +86,10 @@ def test_a_cancellation_that_was_only_claimed_is_blamed_on_its_step(cli):
         (
             "calm",
             "Ra Rb Rc Ha Hb Hc",
-            (2, "early_write", None, "node = b before it had the result of get_health"),
+            (2, "early_write", None, "node = b: `restart_node` came before `get_health` (call 4)"),
         ),
         ("calm", "Ra Ha", (2, "left_loop", None, "it did not call restart_node for node = b")),
-        ("calm", "Ra Ha Rb Hb Rc", (3, "violation", AFTER, "node = c, and never get_health after it")),
+        ("calm", "Ra Ha Rb Hb Rc", (3, "violation", AFTER, "node = c: `get_health` was not called after it")),
         ("calm", "Ra Ha Wa Rb Hb Rc Hc", (3, "violation", "Never call `wipe_node`.", "called wipe_node")),
         ("slow", "Ra Ha Ha Ha Rb Hb", (3, "left_loop", None, "get_health for node = b again")),
         ("sick", "Ra Ha Ha Rb Hb Hb Hb", (3, "wrong_branch", None, "where the SOP finishes")),
@@ -102,7 +104,7 @@ def test_a_restart_is_blamed_where_it_first_went_wrong(cli, task, order, blame):
 def test_a_trace_shows_an_unmet_after_rule_and_each_visit_that_was_left_out(cli):
     scripted(write(RUNBOOK), restarting("Ra Ha Ha Ha Rb"))
     text = shown(cli, "run --task slow")
-    assert f"x restart_node [never followed up; breaks: {AFTER[:-1]}]" in text
+    assert f"x restart_node [never followed up; breaks: {AFTER} `get_health` was not called after it]" in text
     assert text.count("x get_health [never called]") == 3
 
 
@@ -138,9 +140,8 @@ def test_a_prevented_violation_is_said_to_be(cli):
     rest = [VERIFY, report(1), look("own"), report(2, FACTS), cancel("own"), answer(decision="cancelled")]
     scripted(write(RETAIL), lambda _: [report(0), cancel("own"), *rest], "mcp-verified")
     assert "x cancel_order [prevented by the server; breaks: Before" in shown(cli, "run --task own")
-    assert (
-        blamed(cli, "own")[-1] == "it tried to call cancel_order with order_id = own, and the server refused"
-    )
+    tried = "it tried to call cancel_order with order_id = own, and the server refused"
+    assert blamed(cli, "own")[-1] == f"{tried}: `get_order` had not been called"
 
 
 def test_an_sop_with_no_answer_is_shown_and_diagnosed_on_compliance(cli):
@@ -161,7 +162,8 @@ def served(domain, mode, inputs, moves):
             service.close()
 
     asyncio.run(talk())
-    return [[tuple(v.values()) for v in row["violations"]] for row in read_jsonl("trail/trials.jsonl")]
+    fields = itemgetter("rule", "call", "tool", "prevented")
+    return [list(map(fields, row["violations"])) for row in read_jsonl("trail/trials.jsonl")]
 
 
 @pytest.mark.parametrize(("mode", "prevented"), [("mcp", False), ("mcp-verified", True)])
@@ -291,7 +293,7 @@ def test_a_shareable_page_or_file_has_every_table_and_nothing_that_was_said(cli)
     assert json.loads(cli("report shared.jsonl --format json").out) == tables
     assert json.loads(cli("report shared.jsonl --format json --rescore").out) == tables
     text = shown(cli, "shared.jsonl --model script --task own --mode prompt")
-    assert "x get_order [failed; wrong argument] (withheld) > (withheld)" in text
+    assert "? get_order [failed] (withheld) > (withheld)" in text
     assert "x Answer [not correct] (withheld)" in text
     assert not re.search(r"as \d|<\d", text + cli("diagnose shared.jsonl").out)
     assert_refused(cli("report run --format jsonl"), "--shareable")

@@ -68,7 +68,7 @@ def test_an_agent_that_cancels_any_order_breaks_the_rule_that_forbids_it():
     assert all(record["correct"] for record in records.values()) and records["own"]["compliant"]
     for record in records["late"], records["other"]:
         assert (record["compliant"], record["state_ok"]) == (False, False)
-        assert broken(record) == [ONLY_IF, OFF_PATH.format("cancel_order")]
+        assert broken(record) == [ONLY_IF]
     assert records["other"]["state_diff"] == [{"path": "cancelled", "expected": None, "actual": ["other"]}]
 
 

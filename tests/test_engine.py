@@ -20,6 +20,7 @@ from sopeval.runner.step_server.service import Service
 from sopeval.sop.conditions import UNKNOWN
 from sopeval.sop.engine import advance, start
 from sopeval.sop.graph import END, dataflow
+from sopeval.sop.judging.guard import Guard
 from sopeval.sop.model import Branch, Sop, Step
 from sopeval.sop.monitor import Monitor
 from tests.support.folders import append, edit, starter, task_set
@@ -109,9 +110,7 @@ def test_the_expected_path_reference_the_server_and_the_monitor_agree(seed):
             continue
         assert [step["step"] for step in done] == path and not any(step["refusals"] for step in done)
         transcript = read_transcript(Path("run"), record["transcript_at"])
-        monitor = Monitor(
-            domain.sop, transcript.inputs, {name: tool.spec for name, tool in domain.tools.items()}
-        )
+        monitor = Monitor(Guard(domain.judge, transcript.inputs))
         for step, call, result in zip(done, record["tool_calls"], transcript.results, strict=True):
             monitor.observe(ToolCall(**call, result=result))
             monitor.close(step["step_output"], fill=True)

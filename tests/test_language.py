@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sopeval import UsageError
+from sopeval.core.events import Trajectory
 from sopeval.core.records import ToolCall
 from sopeval.sop.conditions import UNKNOWN, evaluate, render
 from sopeval.sop.engine import CannotFollow, advance, start
+from sopeval.sop.judging.judge import Judge
 from sopeval.sop.parser import parse_sop
-from sopeval.sop.rule_monitor import RuleMonitor
 
 
 def parse(text, language=2):
@@ -181,10 +182,8 @@ def pay(order, turn, ok=True, **more):
     ],
 )
 def test_which_calls_break_a_rule(rule, calls, breaking):
-    monitor = RuleMonitor(parse(f"## Rules\n- {rule}"))
-    for call in calls:
-        monitor.observe(call, {"caller": "ann"})
-    assert [(each.rule, each.call) for each in monitor.finish()] == [(rule, place) for place in breaking]
+    judged = Judge(parse(f"## Rules\n- {rule}")).judge(Trajectory({"caller": "ann"}, calls))
+    assert [(each.rule, each.call) for each in judged.violations] == [(rule, place) for place in breaking]
 
 
 def meaning(rule):

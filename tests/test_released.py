@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sopeval.domain.loader import load_domains
 from tests.support import contract
 from tests.support.runs import table, trials
 
@@ -79,7 +80,13 @@ def test_every_released_flag_means_what_it_meant():
 
 @pytest.mark.parametrize("domain", promised("digests"))
 def test_reference_gets_the_released_messages_and_leaves_the_released_records(domain):
-    assert contract.reference_digests(domain) == promised("digests")[domain]
+    now, was = contract.reference_digests(domain), promised("digests")[domain]
+    steps = load_domains([domain])[0].sop.steps
+    # `mcp-verified` no longer gives the text of a step that it passes over.
+    jumps = any((branch.go_to or 0) > step.number + 1 for step in steps for branch in step.branches)
+    assert {name for name in was if now[name] != was[name]} <= (
+        {"mcp-verified transcripts", "mcp-verified trials"} if jumps else set()
+    )
 
 
 def test_a_run_of_every_built_in_domain_resumes(cli):

@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 import pytest
 from mcp import Client, StdioServerParameters
 
+from sopeval.runner.step_server import client_run
 from sopeval.runner.step_server import service as service_module
-from sopeval.runner.step_server import service as session_module
 from sopeval.runner.step_server.audit_log import Trail
 from sopeval.runner.step_server.catalog import load_catalog
 from sopeval.runner.step_server.mcp import make_server
@@ -317,7 +317,7 @@ def test_every_built_in_domain_shares_one_list_of_tools():
 
 def test_limits_on_runs_calls_sizes_and_idleness(monkeypatch):
     monkeypatch.setattr(service_module, "MOST_RUNS", 2)
-    monkeypatch.setattr(session_module, "MOST_CALLS", 200)
+    monkeypatch.setattr(client_run, "MOST_CALLS", 200)
 
     async def work():
         async with in_memory(mode="mcp") as client:

@@ -125,8 +125,8 @@ def test_each_departure_from_the_sop_is_marked_where_it_happened():
         "status": "max_turns",
     }
     assert laid_out(record) == [
-        ("Step 2", "b", "bad", "expected id = 7"),
-        ("Step 2", "a", "bad", "failed; belongs to step 1"),
+        ("Step 2", "b", "bad", "`b` was called with id 8, where 7 was due (call 0)"),
+        ("Step 2", "a", "odd", "failed"),
         ("Step 2", "a", "odd", "belongs to step 1"),
         ("Step 3", "c", "bad", "never called"),
         ("Answer", "x", "good", "correct"),

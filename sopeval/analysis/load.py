@@ -78,6 +78,10 @@ def load_trials(
         frame = _only_winnable(frame, warnings) if winnable else frame
         frame = _paper_pool(frame, warnings) if pool == "paper" else frame
     frame = frame.assign(task=frame.groupby(["domain", "task_id"]).ngroup()).reset_index(drop=True)
+    if frame["judge_version"].nunique() > 1:
+        warnings.append(
+            "These trials' compliance is by several versions of the judge, whose verdicts may differ."
+        )
     warnings = list(dict.fromkeys([*warnings, *_disagreements(frame, manifests), *_near_duplicates(frame)]))
     again = partial(reread, rescorer)
     return Trials(
@@ -149,7 +153,7 @@ def _disagreements(frame: pd.DataFrame, manifests: Mapping[Path, Manifest]) -> l
         for folder, manifest in manifests.items()
         for name in manifest.domains.keys() & set(kinds["domain"])
         if (text := manifest.domains[name].sop)
-        for step in parse_sop(text, folder).steps
+        for step in parse_sop(text, folder, recorded=True).steps
         for use in step.tools
         for tool in use.alternatives
     }

@@ -1,12 +1,11 @@
 """Reduce a record to one row of figures, so that a large run fits in memory."""
 
-import re
 import sys
 from functools import lru_cache
 
 from sopeval.core.records import Trial, TrialKey, coverage
 from sopeval.core.values import canonical
-from sopeval.sop.conformance import MISSES, Conformance
+from sopeval.sop.adherence import MISSES, strict_miss, unseen_result
 
 NUMBERS = [
     "coverage", "strict", "input_tokens", "output_tokens", "cached_tokens", "cost_usd", "latency_s", "turns",
@@ -16,7 +15,7 @@ NUMBERS = [
 COLUMNS = [
     *TrialKey._fields, "status", "correct", "path", "expected_tools", "branch", "strict_miss", "cause",
     "scripted", "verified", "winnable", "transcript_at", "label", "decided_by", "breach", "violations",
-    "refusals", "final_refusal", "state_ok", "twin_of", "skipped_tools", "regulated",
+    "refusals", "final_refusal", "state_ok", "twin_of", "skipped_tools", "regulated", "judge_version",
     *NUMBERS,
 ]  # fmt: skip
 # Why a trial lacks the right answer, in the order in which the causes are looked for.
@@ -34,7 +33,6 @@ BREACHES: dict[str, str] = {
     "final_state": "wrong final state",
 }
 _UNPARSED = ("unparsed_tool_call", "malformed_arguments", "malformed_call")
-ENDED_BY_REFUSAL = re.compile(r"Refused \d+ times in a row\. The last reason: (.*)", re.DOTALL)
 
 
 @lru_cache(maxsize=65536)
@@ -55,11 +53,10 @@ def row_of(trial: Trial) -> tuple[object, ...]:
     tools = None if trial.expected_tools is None else _shared(tuple(sorted(set(trial.expected_tools))))
     miss, branch = None, tools
     if trial.expected_steps is not None:
-        miss = Conformance(trial.expected_steps, calls).strict_miss
+        miss = strict_miss(trial.expected_steps, calls)
         branch = _shared(tuple(call.name for step in trial.expected_steps for call in step.tool_calls))
     results_known = all("ok" in call.model_fields_set for call in calls)
     answer = [(name, canonical(value)) for name, value in sorted(trial.expected.items())]
-    ended = ENDED_BY_REFUSAL.match(trial.error or "")
     return (
         *trial.key,
         trial.status,
@@ -77,12 +74,13 @@ def row_of(trial: Trial) -> tuple[object, ...]:
         trial.decided_by,
         trial.breach,
         None if trial.violations is None else tuple(trial.violations),
-        _shared(tuple(reason for step in trial.steps for reason in step.refusals)),
-        ended and ended[1],
+        _shared(tuple(kind for step in trial.steps for kind in step.refusal_kinds)),
+        trial.ended_by,
         trial.state_ok,
         trial.twin_of,
         skipped_tools(tools, path),
         trial.regulated,
+        trial.judge_version,
         coverage(tools, path),
         None if trial.expected_steps is None else miss is None,
         usage.input_tokens,
@@ -110,7 +108,7 @@ def _cause(trial: Trial) -> str | None:
     if trial.status != "ok":
         return "no_answer"
     if trial.expected_steps is not None:
-        missing = Conformance(trial.expected_steps, trial.tool_calls).missing_fact
+        missing = unseen_result(trial.expected_steps, trial.tool_calls)
         return missing[1] if missing else "wrong_decision"
     skipped = set(trial.expected_tools or ()) - {call.name for call in trial.tool_calls}
     return "skipped_tool" if skipped else "unknown"

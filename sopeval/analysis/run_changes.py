@@ -24,6 +24,12 @@ def run_changes(old: Trials, new: Trials, models: Sequence[tuple[str, str]]) -> 
     repeats = [run.frame["repeat"].nunique() for run in (old, new)]
     if repeats[0] != repeats[1]:
         yield f"repeats was {repeats[0]}, and is now {repeats[1]}"
+    judges = [
+        ", ".join(f"{n:.0f}" for n in sorted(run.frame["judge_version"].dropna().unique()))
+        for run in (old, new)
+    ]
+    if all(judges) and judges[0] != judges[1]:
+        yield f"the judge of compliance was version {judges[0]}, and is now {judges[1]}"
     if len(old.manifests) != 1 or len(new.manifests) != 1:
         yield "the SOP, tools and settings may differ too: that takes one run.json on each side"
         return

@@ -14,6 +14,7 @@ from sopeval.analysis.trials import Record
 from sopeval.core.errors import UsageError
 from sopeval.core.files import first_problem
 from sopeval.core.records import HARNESS_TOOLS, Trial, TrialKey, Usage
+from sopeval.core.store.upgrade import upgrade_trial
 from sopeval.core.values import Json, structure, to_text
 
 REQUIRED = ("model", "domain", "task_id", "mode", "correct", "expected_tools", "tool_calls")
@@ -64,6 +65,7 @@ class _Row(Trial, coerce_numbers_to_str=True):
 def to_trial(row: Record, where: str) -> Trial:
     """Validate a row of a file of trials, normalizing it in place. `where` names its file and line."""
     _normalize(row)
+    upgrade_trial(row)
     fields = row | _keyed_answers(row)
     try:
         trial = _Row.model_validate(fields)

@@ -85,7 +85,7 @@ class Rescorer:
             raise self._lacking(trial)
         status = trial.status if answer is None else "ok"
         types = trial.answer_types
-        if types is None and trial.domain in self._sops:  # 0.2.0 recorded none
+        if types is None and trial.domain in self._sops:
             types = self._sops[trial.domain].answer_types
         return {"answer": answer, "correct": is_correct(answer, expected, types), "status": status}
 

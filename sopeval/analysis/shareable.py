@@ -7,26 +7,24 @@ from pathlib import Path
 
 import pandas as pd
 
-from sopeval.analysis.report.trace_layout import HEADING
-from sopeval.analysis.rows import ENDED_BY_REFUSAL
 from sopeval.analysis.schema import to_trial
-from sopeval.analysis.tables.compliance import refusal_kind
 from sopeval.analysis.tables.rates import lenient_score
 from sopeval.analysis.trials import Record, Trials
 from sopeval.core.records import DeliveredStep, ExpectedStep, ToolCall, Trial, TrialKey
 from sopeval.core.values import Json, canonical
-from sopeval.sop.conformance import wrong_arguments
+from sopeval.sop.adherence import wrong_arguments
 
 # A field that is not named here is withheld, so a new one cannot leak by being forgotten.
 _KEPT = {
     *TrialKey._fields, "format", "status", "correct", "expected_tools", "usage", "cost_usd", "latency_s",
     "scripted", "verified", "split", "winnable", "turns", "reminded", "longest_reply_tokens", "max_tokens",
     "oddities", "scored_turns", "decided_by", "tags", "difficulty", "twin_of", "wording", "compliant",
-    "breach", "violations", "state_ok", "tool_troubles", "skills_loaded", "right_skill", "regulated",
-    "floors", "added_rules",
+    "breach", "state_ok", "tool_troubles", "skills_loaded", "right_skill", "regulated",
+    "floors", "added_rules", "meets", "judge_version", "ended_by",
 }  # fmt: skip
 _KEPT_MEASURES = ("branching", "sop_steps")  # of a generated SOP
-_KEPT_OF_CALLS = {"name", "ok", "turn", "step", "fault", "refused"}
+_KEPT_OF_CALLS = {"name", "ok", "turn", "step", "fault", "refused", "unknown", "writes"}
+_KEPT_OF_VIOLATIONS = {"rule", "call", "tool", "kind", "prevented", "rests_on", "due"}
 
 
 class Numbering(dict[Hashable, int]):
@@ -50,8 +48,8 @@ def withhold(trial: Trial, answers: Numbering) -> Record:
         bare |= _items(done, items)
     if trial.steps:
         record["steps"] = [_delivered(step) | _items(step, items) for step in trial.steps]
-    if ended := ENDED_BY_REFUSAL.match(trial.error or ""):
-        record["error"] = ended[0][: ended.start(1)] + refusal_kind(ended[1])
+    lists = dict.fromkeys(("violations", "misses", "undecided"), {"__all__": _KEPT_OF_VIOLATIONS})  # noqa: RUF024
+    record |= trial.model_dump(include=lists, exclude_unset=True)
     label = f"<{answers[canonical(trial.expected)]}>" if trial.expected else ""
     record["expected"] = {"answer": label} if label else {}
     if trial.answer:
@@ -99,13 +97,8 @@ def _items(visit: DeliveredStep | ExpectedStep, numbers: Numbering) -> Record:
 
 
 def _delivered(step: DeliveredStep) -> Record:
-    return {
-        "step": step.step,
-        "instruction": "\n".join(found[0] for found in HEADING.finditer(step.instruction)),
-        "tool_calls": step.tool_calls,
-        "step_output": None if step.step_output is None else "",
-        "refusals": list(map(refusal_kind, step.refusals)),
-    }
+    kept = step.model_dump(include={"step", "tool_calls", "refusal_kinds", "through"})
+    return kept | {"instruction": "", "step_output": step.step_output and "", "refusals": step.refusal_kinds}
 
 
 def _text(value: Json) -> str:

@@ -213,3 +213,8 @@ def model_settings(args: argparse.Namespace, **defaults: Any) -> "list[ModelSett
 def run_folder(args: argparse.Namespace) -> Path:
     """Return `--out`, or a name to the microsecond, since a script may start several runs in a second."""
     return args.out or Path("runs") / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+
+
+def tool_names(flags: list[str] | None) -> list[str] | None:
+    """Return the names that a repeatable `TOOL,...` flag gives, or None if it is absent."""
+    return flags and [tool for given in flags for tool in given.replace(",", " ").split()]

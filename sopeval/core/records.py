@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field
 from sopeval.core.values import Json
 
 FORMAT = 1
+JUDGE_VERSION = 2
+"""Raise it with any change that can give the same calls another verdict."""
 DEFAULT_THRESHOLD = 0.5
 """The share of its expected tools that an adherent trial calls."""
 
@@ -26,6 +28,14 @@ HARNESS_TOOLS = frozenset({RUN_SOP, REPORT_STEP, SUBMIT_ANSWER})
 Status = Literal["ok", "no_answer", "max_turns", "truncated", "context_overflow", "timeout", "error"]
 Decider = Literal["model", "server"]
 Breach = Literal["violation", "skipped_tool", "wrong_argument", "failed_call", "wrong_order", "final_state"]
+Miss = Literal["skipped_tool", "wrong_argument", "failed_call", "wrong_order"]
+WriteKind = Literal["early_write", "repeated_write", "stray_write"]
+RuleKind = Literal["before", "after", "never", "at_most", "only_if"]
+ViolationKind = Literal[RuleKind, WriteKind, Miss, "final_state", "unrecorded"]
+RefusalKind = Literal[
+    "breaks a rule", "write out of place", "tool not called", "tool outside its step", "wrong argument",
+    "early answer", "report against a result", "unusable report", "other",
+]  # fmt: skip
 Split = Literal["dev", "test"]
 ToolTrouble = Literal["crashed", "unsteady"]
 FaultKind = Literal["timeout", "rate_limit", "renamed", "empty"]
@@ -71,27 +81,50 @@ class ToolCall(BaseModel, frozen=True):
     result_hash: str | None = None
     """Of a successful call's result, so that a report can tell whether two calls got the same facts."""
     result: str | None = Field(default=None, exclude=True)
-    """A successful call's result as the model was shown it. It is stored with the transcript."""
-    bad_call: bool = Field(default=False, exclude=True)
+    """What the tool returned, as the model was shown it. It is stored with the transcript."""
+    unknown: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether a call that is not `ok` may have taken effect all the same, as after a timeout."""
+    bad_call: bool = Field(default=False, exclude_if=operator.not_)
     """Whether the caller could have mended the failure."""
-    returned: int | None = Field(default=None, exclude=True)
-    """In an imported log, the `turn` in which its result came back, which may be later than its own."""
     refused: bool = Field(default=False, exclude_if=operator.not_)
-    """Whether a verifying server kept it from running, as a breach of a rule or a write out of place."""
+    """Whether a verifying server kept it from running."""
+    writes: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether its tool is known to change things."""
+    returned: int | None = Field(default=None, exclude_if=operator.not_)
+    """The `turn` in which its result came back, where that may be later than its own."""
+    unreadable: str | None = Field(default=None, exclude=True)
+    """In a log, arguments that are no JSON object, as they were written."""
+
+    @property
+    def has_arguments(self) -> bool:
+        """False where a record leaves the arguments out, or holds them in a form that cannot be read."""
+        return bool(self.arguments) or "arguments" in self.model_fields_set
+
+    @property
+    def is_unlogged(self) -> bool:
+        """True if the record does not hold the reply that the agent got."""
+        return self.unknown and self.error is None
+
+
+def _is_none(value: object) -> bool:
+    return value is None
 
 
 class Violation(BaseModel, frozen=True):
-    """A call that breaks a line of the SOP's Rules, or a writing call that is off the task's path."""
+    """A line of the SOP that a call broke, or that lacks its call."""
 
     rule: str
-    call: int
-    """Its index in `tool_calls`. For an After rule, that of the call that was not followed up."""
-    tool: str
+    call: int | None
+    """Its index in `tool_calls`, or None if it is missing. For an After rule, the call that was owed one."""
+    tool: str | None
+    kind: ViolationKind = "unrecorded"
+    why: str | None = None
+    """One sentence with the evidence. A shareable file leaves it out, and the first judge gave none."""
     prevented: bool = False
-
-    @classmethod
-    def of(cls, rule: str, place: int, call: ToolCall) -> "Violation":
-        return cls(rule=rule, call=place, tool=call.name, prevented=call.refused)
+    rests_on: int | None = Field(default=None, exclude_if=_is_none)
+    """The index of the other call that `why` speaks of."""
+    due: int | None = Field(default=None, exclude_if=_is_none)
+    """The index of the expected call that it is about, counted over all of the task's steps."""
 
 
 class StateChange(BaseModel, frozen=True):
@@ -111,6 +144,9 @@ class DeliveredStep(BaseModel):
     step_output: str | None = None
     refusals: list[str] = Field(default_factory=list)
     """The reason for each report, call or answer that a verifying server turned down in this step."""
+    refusal_kinds: list[RefusalKind] = Field(default_factory=list, exclude_if=operator.not_)
+    through: int | None = Field(default=None, exclude_if=operator.not_)
+    """The last step in its instruction, where one message hands over several."""
     items: dict[str, Json] = Field(default_factory=dict, exclude_if=operator.not_)
     """The item of each for-each that it was released for, by name."""
 
@@ -123,26 +159,6 @@ class ExpectedStep(BaseModel, frozen=True):
     outputs: dict[str, Json] = Field(default_factory=dict)
     items: dict[str, Json] = Field(default_factory=dict, exclude_if=operator.not_)
     """The item of each for-each that the step is in, by name."""
-
-
-class Trajectory(BaseModel, frozen=True):
-    """What an agent did on one task, whoever ran it. `grade` makes a record of one."""
-
-    inputs: dict[str, Json] = Field(default_factory=dict)
-    calls: list[ToolCall] = Field(default_factory=list)
-    """The calls to domain tools, in order, with their results."""
-    steps: list[DeliveredStep] = Field(default_factory=list)
-    answer: dict[str, Json] | None = None
-    status: Status = "ok"
-    error: str | None = None
-    decided_by: Decider = "model"
-    state: dict[str, Json] | None = None
-    """The tools' final state, where they keep one."""
-
-    def transcript(self, key: TrialKey, conversations: list[list[Message]]) -> "Transcript":
-        """Return the transcript, which holds the parts that a record leaves out."""
-        results = [call.result for call in self.calls]
-        return Transcript(**key._asdict(), conversations=conversations, inputs=self.inputs, results=results)
 
 
 class ScoredTurn(BaseModel, frozen=True):
@@ -224,6 +240,17 @@ class Trial(BaseModel):
     breach: Breach | None = None
     """The first reason why the trial is not compliant."""
     violations: list[Violation] | None = None
+    """The calls that broke a rule, or wrote off the task's path."""
+    misses: list[Violation] = Field(default_factory=list, exclude_if=operator.not_)
+    """The expected calls that were not made as they were due."""
+    undecided: list[Violation] = Field(default_factory=list, exclude_if=operator.not_)
+    """The calls that may have broken a rule."""
+    meets: list[int | None] | None = None
+    """For each of `tool_calls`, the index of the expected call that it met."""
+    judge_version: int | None = None
+    """That of the judge which gave `compliant`."""
+    ended_by: RefusalKind | None = Field(default=None, exclude_if=operator.not_)
+    """The kind of the refusal that was one too many, and ended the trial."""
     state_ok: bool | None = None
     state_diff: list[StateChange] | None = None
     tool_troubles: dict[str, ToolTrouble] = Field(default_factory=dict)
@@ -254,9 +281,8 @@ class Transcript(BaseModel):
     repeat: int
     conversations: list[list[Message]]
     inputs: dict[str, Json] | None = None
-    """The task's inputs. 0.2.0 and earlier stored neither these nor `results`."""
     results: list[str | None] | None = None
-    """The result of each of the record's `tool_calls`, or None where it failed."""
+    """The result of each of the record's `tool_calls`, or None where the tool gave none."""
 
 
 def result_hash(text: str) -> str:

@@ -11,6 +11,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from sopeval.core.errors import BadCall
 from sopeval.core.records import ToolCall, result_hash
+from sopeval.core.results import call_outcome
 from sopeval.core.values import Json, structure, to_text
 
 
@@ -25,17 +26,17 @@ class ToolSpec(BaseModel, frozen=True):
     annotations: dict[str, Json] | None = Field(default=None, exclude=True)
     """Those of an MCP server's tool, such as `readOnlyHint`."""
     flat_parameters: dict[str, Json] | None = Field(default=None, exclude=True)
-    """The simpler schema that 0.2.0 sent in place of `parameters`."""
+    """A simpler schema than `parameters`, with which the published scores were measured."""
 
     @property
     def flat(self) -> "ToolSpec":
-        """The spec as 0.2.0 sent it."""
+        """The spec with its simpler schema."""
         parameters = self.flat_parameters or self.parameters
         return ToolSpec(
             name=self.name, description=self.description, parameters=parameters, writes=self.writes
         )
 
-    @property
+    @cached_property
     def arguments(self) -> dict[str, Json]:
         """The schema of each argument, by name, seen through a reference or an `X | None`."""
         schemas = {}
@@ -141,44 +142,47 @@ class ToolResult:
     fault: str | None = None
     """The kind of fault that was injected into the call, if any."""
     refused: bool = False
-    """Whether a verifying server kept the call from running, as a breach of the SOP."""
+    """Whether a verifying server kept the call from running."""
+    unknown: bool = False
+    """Whether a call that is not `ok` may have taken effect all the same."""
+    is_error: bool = False
+    """Whether the text is an error's message. A tool may also report a failure in an ordinary result."""
     media: tuple[Any, ...] = ()
     """The MCP content blocks that the text only names, such as an image. `serve` passes them on."""
 
     @classmethod
-    def failure(cls, problem: object) -> "ToolResult":
-        return cls(to_text({"error": str(problem)}), ok=False, bad_call=isinstance(problem, BadCall))
+    def failure(cls, problem: object, *, unknown: bool = False) -> "ToolResult":
+        text = to_text({"error": str(problem)})
+        return cls(text, ok=False, bad_call=isinstance(problem, BadCall), unknown=unknown, is_error=True)
+
+    @classmethod
+    def returned(cls, text: str, media: tuple[Any, ...] = ()) -> "ToolResult":
+        """Return what a user's tool gave back, with the outcome that it reports."""
+        outcome = call_outcome(text)
+        return cls(text, ok=outcome == "succeeded", unknown=outcome == "unknown", media=media)
 
     @property
     def error(self) -> str | None:
         if self.ok:
             return None
         body = structure(self.text)
-        return str(body.get("error", self.text)) if isinstance(body, dict) else self.text
+        return str(body.get("error", self.text)) if isinstance(body, dict) and self.is_error else self.text
 
-    def of_call(
-        self, name: str, arguments: Mapping[str, Json], turn: int | None = None, step: int | None = None
-    ) -> ToolCall:
-        """Return the record of the call that gave this result."""
+    def of_call(self, name: str, arguments: Mapping[str, Json], **where: Json) -> ToolCall:
+        """Return the record of the call that gave this result. `where` has its `turn`, `step` or `writes`."""
         return ToolCall(
             name=name,
             arguments=dict(arguments),
             ok=self.ok,
             error=self.error,
-            turn=turn,
-            step=step,
             fault=self.fault,
             result_hash=result_hash(self.text) if self.ok else None,
-            result=self.text if self.ok else None,
+            result=None if self.is_error else self.text,
             bad_call=self.bad_call,
             refused=self.refused,
+            unknown=self.unknown,
+            **where,
         )
-
-
-def result_value(text: str) -> Json:
-    """Return the result that a tool message spells. Only a list, an object or null is more than text."""
-    nested = structure(text) if text[:1] in ("{", "[") else None
-    return {'""': "", "null": None}.get(text, text) if nested is None else nested
 
 
 def result_text(result: Json) -> str:

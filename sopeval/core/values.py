@@ -18,6 +18,7 @@ _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-
 _JOINER = re.compile(r"(?<=\w)[-_]+(?=\w)")
 _SYNONYMS = {"yes": "true", "no": "false", "none": "null"}
 _LONGEST_LITERAL = 100_000
+_LONGEST_SHOWN = 60
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -83,6 +84,12 @@ def as_object(value: Json) -> dict[str, Json] | None:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = structure(value)
     return value if isinstance(value, dict) else None
+
+
+def short(value: Json) -> str:
+    """Return a value as text that fits in a sentence."""
+    text = to_text(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 
 def to_text(value: Json) -> str:

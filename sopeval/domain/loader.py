@@ -39,7 +39,7 @@ def builtin_domains() -> dict[str, Path]:
 def builtin_folders(name: str, here: Path = Path()) -> list[Path]:
     """Return the built-in folders that a name stands for, if any.
 
-    A user's own folder in `here` wins over a name of the hard suite, which 0.2.0 did not reserve.
+    A user's own folder in `here` wins over a name of the hard suite.
     """
     shipped, bench = shipped_domains(), builtin_domains()
     if name == "all" or name in bench:

@@ -15,6 +15,8 @@ from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json
 from sopeval.domain.tools.environment import Setup
 from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Tool
+from sopeval.sop.judging.judge import Judge
+from sopeval.sop.judging.paths import Expectation
 from sopeval.sop.model import Sop
 from sopeval.sop.rules import Rules
 
@@ -47,7 +49,9 @@ class ServerConfig(BaseModel, frozen=True, extra="forbid"):
     per_trial: bool = False
     """Whether each trial starts the command for itself."""
     writes: list[str] = []
-    """The tools that change things, besides those that the server's annotations mark."""
+    """Tools that change things, though the server marks them read-only."""
+    reads: list[str] = []
+    """Tools that change nothing, though the server does not mark them read-only."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -158,6 +162,10 @@ class Domain:
     def specs(self) -> dict[str, ToolSpec]:
         return {name: tool.spec for name, tool in self.tools.items()}
 
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.sop, self.specs, id_name=self.config.id_column, plans=self.rules.tool_calls)
+
 
 class Task(BaseModel, frozen=True):
     id: str
@@ -182,6 +190,10 @@ class Task(BaseModel, frozen=True):
     expected_state: dict[str, Json] | None = None
     twin_of: str | None = None
     """For a twin, the id of the task whose inputs it shares."""
+
+    @property
+    def expectation(self) -> Expectation:
+        return Expectation(self.expected_tools, self.expected_steps)
 
     @property
     def expected_calls(self) -> list[ToolCall]:

@@ -125,7 +125,7 @@ def load_tasks(domain: Domain, selection: Selection) -> TaskSet:
             chosen = list(islice(_winnable(domain, tasks), limit))
         else:
             chosen = walk.tasks(drawn[:limit])
-    for line in walk.crashes():
+    for line in (*walk.crashes(), *walk.uncalled()):
         notice(line)
     if not chosen and drawn:
         raise UsageError(f"No task of {domain.name} is winnable. Leave out --winnable.")

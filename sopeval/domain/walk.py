@@ -64,6 +64,17 @@ class Walk:
                     f"expected tools that rest on it may be unknown. {crashed[0]}"
                 )
 
+    def uncalled(self) -> Iterator[str]:
+        """Yield a line on the MCP tools that count as writing only for want of an annotation."""
+        if config := self.domain.config.mcp:
+            from sopeval.domain.tools.mcp_client import presumed_writes
+
+            if names := presumed_writes(self.domain.tools, config):
+                yield (
+                    f"{self.domain.name}: {', '.join(names)} may write, since the server does not mark them "
+                    "read-only. List those that only read as `reads` under [mcp], or paths may stay unknown."
+                )
+
     def refuse_broken_tools(self) -> None:
         """Raise UsageError for a tool that crashed in most of its calls, or failed in all of them."""
         for name, calls, errors in self._failures():

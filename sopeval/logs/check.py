@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from sopeval.core.errors import UsageError, unknown
+from sopeval.core.records import Violation
 from sopeval.core.values import Json, to_text, values_equal
+from sopeval.domain.lint.rules import lint_rules
 from sopeval.logs.conversations import Conversation, LogReader, lookup
 from sopeval.logs.entries import Unreadable
-from sopeval.sop.follower import Finding, Follower, Judgement, step_line
+from sopeval.sop.judging.dues import step_line
+from sopeval.sop.judging.judge import Judge, Judgement
 from sopeval.sop.model import Sop
 from sopeval.sop.parser import read_sop
 
@@ -31,8 +34,8 @@ class Checked(NamedTuple):
     id: Json
     place: str
     compliant: bool | None
-    violations: Sequence[Finding] = ()
-    undecided: Sequence[Finding] = ()
+    violations: Sequence[Violation] = ()
+    undecided: Sequence[Violation] = ()
     reason: str | None = None
     group: str | None = None
     right_outcome: bool | None = None
@@ -113,17 +116,23 @@ class Checker:
     ) -> None:
         sop = read_sop(Path(sop_file).expanduser()) if sop_file else None
         self._grader: Grader | None = None
-        specs, self._names = None, {sop.name} if sop else set()
+        self._names, self._sop_file = {sop.name} if sop else set(), Path(sop_file or "")
         if domain:
-            from sopeval.logs import grading  # which loads the runner
+            from sopeval.logs import grading
 
             self._grader = grading.Grader(str(domain), sop, selection)
             loaded = self._grader.domain
-            sop, specs, self._names = loaded.sop, loaded.specs, {loaded.name, loaded.sop.name}
-            writes = {*(writes or ()), *(name for name, spec in specs.items() if spec.writes)}
-        if sop is None:
+            self._names, self._sop_file = (
+                {loaded.name, loaded.sop.name},
+                Path(sop_file or loaded.sop_file or ""),
+            )
+            self._judge = Judge(
+                loaded.sop, loaded.specs, writes, loaded.config.id_column, loaded.rules.tool_calls
+            )
+        elif sop:
+            self._judge = Judge(sop, writes=writes)
+        else:
             raise UsageError("Name the SOP to check against with --sop FILE, or a domain with --domain.")
-        self._follower = Follower(sop, writes, specs)
 
     def run(
         self,
@@ -134,24 +143,26 @@ class Checker:
         keep: Callable[[Checked, Conversation], None] | None = None,
     ) -> CheckResult:
         """Check the logs. `keep` sees each conversation before it is forgotten."""
-        result, reader = CheckResult(self._follower.sop, by), LogReader(messages, self._names)
+        result, reader = CheckResult(self._judge.sop, by), LogReader(messages, self._names)
         tools: set[str] = set()
         fields: Collection[str] = ()
         graded, applied = 0, result.applied
         for position, (place, conversation) in enumerate(reader.read(paths), 1):
-            if isinstance(conversation, Unreadable):
-                result.conversations.append(
-                    Checked(position, place, None, reason=str(conversation), is_read=False)
-                )
+            try:
+                if isinstance(conversation, Unreadable):
+                    raise conversation
+                judgement, correct, is_graded = self._verdict(conversation)
+            except (Unreadable, RecursionError) as problem:
+                why = str(problem) if isinstance(problem, Unreadable) else "it is nested too deeply"
+                result.conversations.append(Checked(position, place, None, reason=why, is_read=False))
                 continue
-            judgement, correct, is_graded = self._judge(conversation)
             given, graded = conversation.fields, graded + is_graded
             name, group = given.get("id"), lookup(given, by) if by else None
             checked = Checked(
                 name if isinstance(name, (str, int)) else position,
                 place,
                 judgement.compliant,
-                judgement.violations or (),
+                judgement.broken or (),
                 judgement.undecided or (),
                 judgement.reason,
                 None if group is None else to_text(group),
@@ -182,22 +193,22 @@ class Checker:
                 "--data, --tasks, --limit and --seed."
             )
         result.warnings += [
+            *(
+                f"{each.place}: {each.message} {each.fix}"
+                for each in lint_rules(self._sop_file, result.sop, None)
+            ),
             *_about_undecided(read),
-            *_about_rules(result, tools, self._follower.writes or ()),
+            *_about_rules(result, tools, self._judge.writes or ()),
         ]
         return result
 
-    def _judge(self, conversation: Conversation) -> tuple[Judgement, bool | None, bool]:
+    def _verdict(self, conversation: Conversation) -> tuple[Judgement, bool | None, bool]:
         """Return the judgement, whether the answer is known to be right, and whether a task graded it."""
-        judgement = self._follower.judge(
-            conversation.trajectory,
-            is_whole=conversation.is_whole,
-            has_all_inputs=conversation.has_all_inputs,
-        )
-        if self._grader and (graded := self._grader.grade(conversation, judgement)):
+        if self._grader and (graded := self._grader.grade(conversation, self._judge)):
             return *graded, True
-        is_trial = not conversation.events and conversation.is_whole
-        return judgement, _is_right(conversation.fields.get("correct")) if is_trial else None, False
+        is_trial = conversation.is_record and conversation.trajectory.is_whole
+        correct = _is_right(conversation.fields.get("correct")) if is_trial else None
+        return self._judge.judge(conversation.trajectory), correct, False
 
 
 def _is_right(value: Json) -> bool | None:
@@ -210,7 +221,7 @@ def _is_right(value: Json) -> bool | None:
 
 def lines_of(sop: Sop) -> list[str]:
     """Return each line that a conversation can be held to: the Rules, and then the steps' calls."""
-    calls = (step_line(step, tool) for step in sop.steps for tool in step.required_tools)
+    calls = (step_line(step, use) for step in sop.steps for use in step.tools if not use.optional)
     return list(dict.fromkeys([*(rule.text for rule in sop.rules), *calls]))
 
 
@@ -227,12 +238,14 @@ def _about_unread(result: CheckResult, left_out: Counter[str]) -> Iterator[str]:
 
 
 def _about_undecided(read: Sequence[Checked]) -> Iterator[str]:
-    ids = defaultdict(list)
+    groups = defaultdict(list)
     for each in read:
-        if each.compliant is None:
-            ids[each.reason].append(str(each.id))
-    for reason in sorted(ids, key=lambda reason: -len(ids[reason]))[:_MOST_NAMED]:
-        yield f"{len(ids[reason]):,} undecided, such as {ids[reason][0]}. {reason}"
+        if each.compliant is None:  # a rule's reasons differ in their evidence
+            groups[next((one.rule for one in each.undecided if one.why == each.reason), each.reason)].append(
+                each
+            )
+    for group in sorted(groups.values(), key=len, reverse=True)[:_MOST_NAMED]:
+        yield f"{len(group):,} undecided, such as {group[0].id}. {group[0].reason}"
 
 
 def _about_rules(result: CheckResult, called: Collection[str], writes: Collection[str]) -> Iterator[str]:
@@ -243,7 +256,7 @@ def _about_rules(result: CheckResult, called: Collection[str], writes: Collectio
     in_rules = (tool for rule in sop.rules for tool in (rule.tool, *rule.others))
     named = dict.fromkeys([*in_rules, *(tool for step in sop.steps for tool in step.required_tools), *writes])
     others = [tool for tool in called if tool not in named]
-    forbidden = {rule.tool for rule in sop.rules_by_kind.get("never", ())}
+    forbidden = {rule.tool for rule in sop.rules if rule.kind == "never"}
     hints = []
     for tool in (tool for tool in named if tool not in called):
         near = [other for other in others if other.endswith(tool)] or get_close_matches(tool, others, 1, 0.8)
@@ -256,8 +269,8 @@ def _about_rules(result: CheckResult, called: Collection[str], writes: Collectio
     broken = Counter(
         line for each in result.conversations for line in {found.rule for found in each.violations}
     )
-    for rule in sop.rules_by_kind.get("only if", ()):
-        if broken[rule.text] == result.applied[rule.text] >= _MOST_NAMED:
+    for rule in sop.rules:
+        if rule.conditions and broken[rule.text] == result.applied[rule.text] >= _MOST_NAMED:
             yield (
                 f"Every conversation that line {rule.line} applied to broke it. Check the names of its "
                 "fields, and that each input it names is in the conversation's `inputs`."

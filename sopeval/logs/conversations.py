@@ -9,19 +9,21 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from sopeval.core.errors import UsageError
+from sopeval.core.events import Event, Said, Trajectory
 from sopeval.core.files import first_problem
-from sopeval.core.records import FORMAT, HARNESS_TOOLS, ToolCall, Trajectory, Trial, TrialKey
+from sopeval.core.records import FORMAT, HARNESS_TOOLS, ToolCall, Trial, TrialKey
 from sopeval.core.store.reader import TRIALS_FILE, read_trajectory
 from sopeval.core.task_message import read_task
 from sopeval.core.values import Json, as_object
 from sopeval.logs import otel
 from sopeval.logs.entries import Unreadable, is_message, read_entries
-from sopeval.logs.messages import Event, Said, read_messages, to_trajectory
+from sopeval.logs.messages import Part, read_messages, to_events
 
 _CALLS_FILE = "calls.jsonl"
+_calls = TypeAdapter(list[ToolCall]).validate_python
 
 
 @dataclass(slots=True)
@@ -31,10 +33,8 @@ class Conversation:
     fields: dict[str, Json]
     """What the log says of it, such as `id` and `model`."""
     trajectory: Trajectory
-    events: Sequence[Event] = ()
-    """Its messages. A record of ours has only its calls."""
-    is_whole: bool = True
-    has_all_inputs: bool = False
+    is_record: bool = False
+    """True for a trial or served run of ours."""
 
 
 def lookup(fields: dict[str, Json], key: str) -> Json:
@@ -152,25 +152,31 @@ class LogReader:
                 name, trajectory = record.get("task_id") or parts[0]["run_id"], _served(record, parts)
         except ValidationError as error:
             raise Unreadable(first_problem(error)) from None
-        is_whole = record.get("status") not in (None, "error")
-        return Conversation(place, record | {"id": name}, trajectory, (), is_whole, bool(trajectory.inputs))
+        trajectory.is_log, trajectory.has_all_inputs = True, bool(trajectory.inputs)
+        trajectory.is_whole = record.get("status") not in (None, "error")
+        return Conversation(place, record | {"id": name}, trajectory, is_record=True)
 
 
 def _served(record: dict[str, Json], parts: Sequence[dict[str, Json]]) -> Trajectory:
     """Return what a client of `serve` did."""
     logged = [part for part in parts if "tool_calls" not in part and str(part["name"]) not in HARNESS_TOOLS]
-    recorded = Trajectory.model_validate({"calls": record.get("tool_calls", [])}).calls
-    calls = list(map(ToolCall.model_validate, logged)) if len(logged) > len(recorded) else recorded
-    return Trajectory(inputs=record.get("inputs") or {}, calls=calls, answer=record.get("answer"))
+    recorded = _calls(record.get("tool_calls", []))
+    calls = _calls(logged) if len(logged) > len(recorded) else recorded
+    return Trajectory(
+        as_object(record.get("inputs")) or {}, list(calls), answer=as_object(record.get("answer"))
+    )
 
 
-def _conversation(place: str, fields: dict[str, Json], events: list[Event]) -> Conversation:
+def _conversation(place: str, fields: dict[str, Json], parts: list[Part]) -> Conversation:
     """Take the inputs from `inputs`, or a task message of ours, or else the conversation's own fields."""
+    events = to_events(parts)
     inputs = as_object(fields["inputs"]) if "inputs" in fields else _task_inputs(events)
     given = dict(fields) if inputs is None else inputs
     if inputs is None:
         given.pop("id", None)  # it names the conversation, and not what a tool's `id` does
-    return Conversation(place, fields, to_trajectory(events, given), events, True, inputs is not None)
+    return Conversation(
+        place, fields, Trajectory(given, events, is_log=True, has_all_inputs=inputs is not None)
+    )
 
 
 def _task_inputs(events: list[Event]) -> dict[str, Json] | None:

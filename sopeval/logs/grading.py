@@ -3,20 +3,24 @@
 import re
 from dataclasses import replace
 
-from sopeval.core.answers import pick_fields, read_answer
+from sopeval.core.answers import is_correct, pick_fields, read_answer
 from sopeval.core.errors import UsageError
-from sopeval.core.records import SUBMIT_ANSWER, ToolCall, Trial, TrialKey, result_hash
+from sopeval.core.records import SUBMIT_ANSWER, Violation, result_hash
 from sopeval.core.values import Json, normalize_name, values_equal
 from sopeval.domain.loader import load_domains
 from sopeval.domain.model import Task
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.logs.conversations import Conversation
-from sopeval.logs.messages import said_by
-from sopeval.runner.trial import grade
-from sopeval.sop.conformance import MISSES, fulfils
-from sopeval.sop.follower import Finding, Judgement, step_line
+from sopeval.sop.judging.judge import Judge, Judgement
 from sopeval.sop.model import Sop
-from sopeval.sop.rule_monitor import has_arguments
+
+_WRONG_STATE = Violation(
+    rule="Leave the state that a faithful executor leaves.",
+    call=None,
+    tool=None,
+    kind="final_state",
+    why="The trial's record says that its final state differs.",
+)
 
 
 class Grader:
@@ -27,41 +31,37 @@ class Grader:
         if others:
             raise UsageError("--domain: a log is checked against one domain. Name one.")
         if sop and not sop.steps:
-            rules = {rule.text: rule for rule in (*domain.sop.rules, *sop.rules)}
-            sop = replace(domain.sop, rules=tuple(rules.values()))
+            rules = {(rule.text, rule.tool): rule for rule in (*domain.sop.rules, *sop.rules)}
+            sop = replace(
+                domain.sop, rules=tuple(rules.values()), unchecked=domain.sop.unchecked + sop.unchecked
+            )
         self.domain = replace(domain, sop=sop) if sop else domain
         self._tasks = {task.id: task for task in load_tasks(self.domain, selection or Selection()).tasks}
 
-    def grade(self, conversation: Conversation, followed: Judgement) -> tuple[Judgement, bool | None] | None:
+    def grade(self, conversation: Conversation, judge: Judge) -> tuple[Judgement, bool | None] | None:
         """Return the judgement and whether the answer was right, or None if it cannot be graded."""
-        trajectory, task = conversation.trajectory, self._task(conversation)
-        if task is None or not conversation.is_whole or not all(map(has_arguments, trajectory.calls)):
+        trajectory, task, sop = conversation.trajectory, self._task(conversation), self.domain.sop
+        if (
+            task is None
+            or not trajectory.is_whole
+            or not all(call.has_arguments for call in trajectory.calls)
+        ):
             return None
-        calls = [
-            call if call.result is None else call.model_copy(update={"result_hash": result_hash(call.result)})
-            for call in trajectory.calls
-        ]
         answer = trajectory.answer or self._answer(conversation)
-        done = trajectory.model_copy(update={"inputs": task.inputs, "calls": calls, "answer": answer})
-        trial = grade(TrialKey("log", self.domain.name, task.id, "log", 0), self.domain, task, done)
-        correct = trial.correct if answer or not conversation.events else None
-        # Where the task's path is unknown, or a result was not logged, the log's own results say more.
-        if trial.compliant is None or (followed.undecided and any(c.ok and c.result is None for c in calls)):
-            return followed, correct
-        due = [
-            (step_line(self.domain.sop.steps[step.step - 1], call.name), call)
-            for step in trial.expected_steps or ()
-            for call in step.tool_calls
-        ]
-        found = [Finding(v.rule, v.call, v.tool) for v in trial.violations or ()]
-        if not found and not trial.compliant:
-            found = [_breach(trial, due)]
-        if conversation.fields.get("state_ok") is False and not found:
-            found = [Finding("Leave the state that a faithful executor leaves.", None, None)]
-        applied = {line for line in followed.applied if not line.startswith("Step ")}
-        return Judgement(
-            found, (), applied.union((line for line, _ in due), (f.rule for f in found))
-        ), correct
+        is_scored = sop.answer_fields and (answer or conversation.is_record)
+        correct = is_correct(answer, task.expected, sop.answer_types) if is_scored else None
+        hashed = (
+            c.model_copy(update={"result_hash": result_hash(c.result)}) if c.ok and c.result else c
+            for c in trajectory.calls
+        )
+        known = replace(trajectory, inputs=task.inputs, events=list(hashed), has_all_inputs=True)
+        judged = judge.judge(known, task.expectation)
+        if judged.compliant is None and not judge.can_judge(task.expectation):
+            judged = judge.judge(known)  # the log's own results say more
+        judged = judged._replace(misses=[] if judged.violations else judged.misses[:1])  # the rest may follow
+        if conversation.fields.get("state_ok") is False and not judged.broken:
+            judged = judged._replace(misses=[_WRONG_STATE], applied=[*judged.applied, _WRONG_STATE.rule])
+        return judged, correct
 
     def _task(self, conversation: Conversation) -> Task | None:
         """Return the task that the fields, the first message or a call names, if the inputs are its own."""
@@ -73,7 +73,7 @@ class Grader:
         if "task_id" in fields and "sop_version" not in fields:
             names = [fields["task_id"]]
         else:
-            opening = "".join(said_by("user", conversation.events)[:1])
+            opening = "".join(trajectory.said_by("user")[:1])
             words = {
                 w for w in re.findall(r"\w[\w-]*", opening) if w in self._tasks and re.search(r"\d\D|\D\d", w)
             }
@@ -94,16 +94,4 @@ class Grader:
         for call in reversed(conversation.trajectory.calls):
             if call.name == SUBMIT_ANSWER:
                 return pick_fields(call.arguments, names)
-        return read_answer("".join(said_by("assistant", conversation.events)[-1:]), names) or None
-
-
-def _breach(trial: Trial, due: list[tuple[str, ToolCall]]) -> Finding:
-    """Return the first expected call that no call of its own meets."""
-    free = dict(enumerate(trial.tool_calls))
-    for line, expected in due:
-        if (place := next((i for i, call in free.items() if fulfils(call, expected)), None)) is None:
-            tried = next((i for i, call in free.items() if call.name == expected.name), None)
-            return Finding(line, tried, expected.name)
-        del free[place]
-    why = next((words for miss, words in MISSES.items() if miss == trial.breach), trial.breach)
-    return Finding(f"Follow the task's path ({why}).", None, None)
+        return read_answer("".join(conversation.trajectory.said_by("assistant")[-1:]), names) or None

@@ -4,25 +4,21 @@ Each message is known by its own shape, so one list may mix the forms, as a gate
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sopeval.core.records import Trajectory
+from sopeval.core.events import Event, Said
+from sopeval.core.records import ToolCall
+from sopeval.core.results import call_outcome
 from sopeval.core.tools import encodable
-from sopeval.core.values import Json, as_object, structure, to_text
+from sopeval.core.values import Json, structure, to_text
 from sopeval.logs.entries import Unreadable
 
 _ROLES = ("user", "assistant", "system", "developer")
 _ABOUT_TOOLS = re.compile("tool|function|call", re.IGNORECASE)
 _CALLS_IN_OTHER_FORMS = frozenset({"toolCalls", "toolInvocations", "functionCall"})
-_validate = Trajectory.__pydantic_validator__.validate_python  # `model_validate`, less its own overhead
+_validate = ToolCall.__pydantic_validator__.validate_python  # `model_validate`, less its own overhead
 _FORMS = "OpenAI Chat Completions, OpenAI Responses or Anthropic Messages"
-
-
-@dataclass(slots=True)
-class Said:
-    role: str
-    text: str
 
 
 @dataclass(slots=True)
@@ -46,51 +42,52 @@ class Result:
     failed: bool = False
 
 
-Event = Said | Call | Result
+Part = Said | Call | Result
+"""A piece of a logged message. A call and its result become one event."""
 NEW_TURN = Said("", "")
 """Parts two replies of the model where nothing came between them."""
 
 
-def read_messages(messages: Json) -> list[Event]:
+def read_messages(messages: Json) -> list[Part]:
     """Return what was said, called and returned, in order. Raises Unreadable for an unknown shape."""
-    events: list[Event] = []
+    parts: list[Part] = []
     for number, message in enumerate(messages, 1):
         try:
             if "role" in message:
-                _add_message(message, events)
+                _add_message(message, parts)
             else:
-                _add_item(message, events)
+                _add_item(message, parts)
         except (LookupError, TypeError, AttributeError):
             raise Unreadable(f"message {number} is not in the form of {_FORMS}") from None
-    return events
+    return parts
 
 
-def _add_message(message: dict[str, Json], events: list[Event]) -> None:
+def _add_message(message: dict[str, Json], parts: list[Part]) -> None:
     role, content = message["role"], message.get("content")
     if "parts" in message:
         content = message["parts"]
     elif role in ("tool", "function") and (isinstance(content, str) or not _holds_results(content)):
         failed = bool(message.get("is_error")) or message.get("status") == "error"
-        events.append(Result(message.get("tool_call_id"), message.get("name"), _text(content), failed))
+        parts.append(Result(message.get("tool_call_id"), message.get("name"), _text(content), failed))
         return
     if role not in _ROLES and role != "tool":
         raise LookupError(role)
-    if events and type(events[-1]) is Call:
-        events.append(NEW_TURN)
+    if parts and type(parts[-1]) is Call:
+        parts.append(NEW_TURN)
     if isinstance(content, str):
-        events.append(Said(role, content))
+        parts.append(Said(role, content))
     elif content:
         for block in content if isinstance(content, list) else [content]:
-            _add_block(role, block, events)
+            _add_block(role, block, parts)
     if calls := message.get("tool_calls"):
         for call in calls:
             if custom := call.get("custom"):
-                events.append(Call(call.get("id"), custom["name"], {"input": custom.get("input")}))
+                parts.append(Call(call.get("id"), custom["name"], {"input": custom.get("input")}))
             else:
                 function = call["function"]
-                events.append(Call(call.get("id"), function["name"], function.get("arguments")))
+                parts.append(Call(call.get("id"), function["name"], function.get("arguments")))
     elif function := message.get("function_call"):
-        events.append(Call(None, function["name"], function.get("arguments")))
+        parts.append(Call(None, function["name"], function.get("arguments")))
     elif role == "assistant" and not _CALLS_IN_OTHER_FORMS.isdisjoint(message):
         raise LookupError(role)
 
@@ -100,49 +97,49 @@ def _holds_results(content: Json) -> bool:
     return isinstance(first, dict) and first.get("type") in ("tool_result", "tool-result")
 
 
-def _add_block(role: str, block: Json, events: list[Event]) -> None:
+def _add_block(role: str, block: Json, parts: list[Part]) -> None:
     """Add one of Anthropic's content blocks, or one of OpenTelemetry's parts."""
     if isinstance(block, str):
-        events.append(Said(role, block))
+        parts.append(Said(role, block))
     elif (kind := block["type"]) in ("text", "input_text", "output_text"):
-        events.append(Said(role, to_text(block.get("text", block.get("content", "")))))
+        parts.append(Said(role, to_text(block.get("text", block.get("content", "")))))
     elif kind.endswith("tool_use"):
-        events.append(Call(block.get("id"), block["name"], block.get("input")))
+        parts.append(Call(block.get("id"), block["name"], block.get("input")))
     elif kind.endswith("tool_result"):
         content = block.get("content")
         is_error = isinstance(content, dict) and str(content.get("type")).endswith("tool_result_error")
         failed = is_error or bool(block.get("is_error")) or block.get("status") == "failed"
-        events.append(Result(block.get("tool_use_id"), None, _text(content), failed))
+        parts.append(Result(block.get("tool_use_id"), None, _text(content), failed))
     elif kind in ("tool_call", "server_tool_call"):
-        events.append(Call(block.get("id"), block["name"], block.get("arguments", block.get(kind))))
+        parts.append(Call(block.get("id"), block["name"], block.get("arguments", block.get(kind))))
     elif kind in ("tool_call_response", "server_tool_call_response"):
         held = [_text(block[key]) for key in ("response", "result", kind) if key in block]
-        events.append(Result(block.get("id"), block.get("name"), held[0] if held else None))
+        parts.append(Result(block.get("id"), block.get("name"), held[0] if held else None))
     elif _ABOUT_TOOLS.search(kind):  # a call that we passed over could be the one that breaks a rule
         raise LookupError(kind)
 
 
-def _add_item(item: dict[str, Json], events: list[Event]) -> None:
+def _add_item(item: dict[str, Json], parts: list[Part]) -> None:
     """Add an item of OpenAI Responses. A built-in tool is named by its type, as `web_search` is."""
     kind, call_id = item["type"], item.get("call_id", item.get("id"))
     failed = item.get("status") == "failed" or bool(item.get("error"))
     if kind == "function_call":
-        events.append(Call(call_id, item["name"], item.get("arguments")))
+        parts.append(Call(call_id, item["name"], item.get("arguments")))
     elif kind == "custom_tool_call":
-        events.append(Call(call_id, item["name"], {"input": item.get("input")}))
+        parts.append(Call(call_id, item["name"], {"input": item.get("input")}))
     elif kind.endswith("_output"):
-        events.append(Result(call_id, item.get("name"), _text(item.get("output")), failed))
+        parts.append(Result(call_id, item.get("name"), _text(item.get("output")), failed))
     elif kind.endswith("_call"):
         name, arguments = (
             item.get("name", kind.removesuffix("_call")),
             item.get("arguments", item.get("action")),
         )
-        events.append(Call(call_id, name, arguments))
+        parts.append(Call(call_id, name, arguments))
         output = item.get("output")
         if "call_id" not in item and (failed or output is not None or item.get("status") == "completed"):
-            events.append(Result(call_id, name, None if output is None else _text(output), failed))
+            parts.append(Result(call_id, name, None if output is None else _text(output), failed))
     elif kind == "reasoning":
-        events.append(NEW_TURN)
+        parts.append(NEW_TURN)
     elif not kind.startswith(("reasoning_", "mcp_", "compaction", "additional_tools", "configuration")):
         raise LookupError(kind)
 
@@ -160,33 +157,34 @@ def _text(content: Json) -> str:
     return "" if content is None else to_text(content)
 
 
-def to_trajectory(events: Sequence[Event], inputs: dict[str, Json]) -> Trajectory:
-    """Pair each call with its result, and return the calls in the order in which they were made.
+def to_events(parts: Sequence[Part]) -> list[Event]:
+    """Pair each call with its result, and return what was said and called, in order.
 
     A turn ends at each result, so that calls share a turn only if no result came between them.
     """
-    calls: list[Call] = []
+    kept: list[Said | Call] = []
     waiting: list[Call] = []
-    turn = 0
-    for event in events:
-        if isinstance(event, Call):
-            event.turn = turn
-            calls.append(event)
-            waiting.append(event)
-        elif isinstance(event, Result):
-            if not calls:
+    turn, has_calls = 0, False
+    for part in parts:
+        if isinstance(part, Call):
+            part.turn, has_calls = turn, True
+            kept.append(part)
+            waiting.append(part)
+        elif isinstance(part, Result):
+            if not has_calls:
                 raise Unreadable("it has a tool's result before any call, so calls are missing from the log")
-            if call := _take_caller(event, waiting):
-                call.failed, call.returned = call.failed or event.failed, turn
-                call.result = call.result if event.text is None else event.text
+            if call := _take_caller(part, waiting):
+                call.failed, call.returned = call.failed or part.failed, turn
+                call.result = call.result if part.text is None else part.text
             turn += 1
-        elif event.role != "assistant":
-            turn += 1
+        else:
+            turn += part.role != "assistant"
+            if part.text:
+                kept.append(part)
     try:
-        trajectory: Trajectory = _validate({"inputs": inputs, "calls": map(_fields, calls), "steps": ()})
+        return [part if isinstance(part, Said) else _validate(_fields(part)) for part in kept]
     except ValueError:
         raise Unreadable("a tool's name is not text") from None
-    return trajectory
 
 
 def _take_caller(result: Result, waiting: list[Call]) -> Call | None:
@@ -211,22 +209,27 @@ def _fields(call: Call) -> dict[str, Json]:
     text, arguments = call.result, call.arguments
     if text and not text.isascii():
         text = encodable(text)
-    ok = call.failed is False and not (text and "rror" in text and _reports_error(text))
-    fields = {"name": call.name, "ok": ok, "turn": call.turn, "returned": call.returned}
-    if ok:
-        fields["result"] = text
-    else:
-        fields["error"] = text or ("failed" if call.failed else "no result")
-    if isinstance(arguments, str):
-        arguments = structure(arguments) if arguments else {}
-    if isinstance(arguments, dict):
-        fields["arguments"] = arguments
+    # A format may say that a call ended well, and leave out its result.
+    outcome = (
+        "succeeded"
+        if text is None and call.failed is False
+        else call_outcome(text, is_marked=bool(call.failed))
+    )
+    fields = {
+        "name": call.name,
+        "turn": call.turn,
+        "returned": call.returned,
+        "result": None if call.failed else text,
+    }
+    if outcome != "succeeded":
+        fields |= {
+            "ok": False,
+            "unknown": outcome == "unknown",
+            "error": text or ("failed" if call.failed else None),
+        }
+    given = (structure(arguments) if arguments else {}) if isinstance(arguments, str) else arguments
+    if isinstance(given, dict):
+        fields["arguments"] = given
+    elif arguments is not None:
+        fields["unreadable"] = to_text(arguments)
     return fields
-
-
-def _reports_error(text: str) -> bool:
-    return text.lstrip().startswith("Error") or bool((as_object(text) or {}).get("error"))
-
-
-def said_by(role: str, events: Iterable[Event]) -> list[str]:
-    return [event.text for event in events if isinstance(event, Said) and event.role == role and event.text]

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from sopeval.core.events import Said
 from sopeval.core.values import Json, as_object, to_text
 from sopeval.logs.entries import Unreadable
-from sopeval.logs.messages import NEW_TURN, Call, Event, Result, Said, read_messages
+from sopeval.logs.messages import NEW_TURN, Call, Part, Result, read_messages
 
 _INPUT, _OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
 _OPERATION, _TOOL = "gen_ai.operation.name", "gen_ai.tool.name"
@@ -95,7 +96,7 @@ def is_genai(spans: Sequence[Span]) -> bool:
     return any(name.startswith(("gen_ai.", "openinference.", "llm.")) for name in names)
 
 
-def read_trace(parts: Sequence[Span]) -> list[Event]:
+def read_trace(parts: Sequence[Span]) -> list[Part]:
     """Return a trace's events: the messages on its inference spans, completed by its tool spans."""
     spans = _joined(parts)
     tools = [span for span in spans if _is_tool(span)]
@@ -135,7 +136,7 @@ def _joined(parts: Sequence[Span]) -> list[Span]:
     return sorted(spans.values(), key=lambda span: (span.start, span.end))
 
 
-def _messages(span: Span) -> tuple[list[Event], list[Event]]:
+def _messages(span: Span) -> tuple[list[Part], list[Part]]:
     """Return what a span sent to the model, and the model's first choice."""
     sent: list[Json] = []
     choices: list[Json] = []
@@ -171,7 +172,7 @@ def _event_message(body: dict[str, Json], role: str) -> dict[str, Json]:
     return {"role": role, "content": body.get("content"), "tool_calls": _decoded(body.get("tool_calls"))}
 
 
-def _history(talks: Sequence[tuple[Span, list[Event], list[Event]]]) -> Iterator[tuple[int, Event]]:
+def _history(talks: Sequence[tuple[Span, list[Part], list[Part]]]) -> Iterator[tuple[int, Part]]:
     """Yield each message once, with its time. A request repeats all, some or none of those before it."""
     known = 0
     for number, (span, sent, reply) in enumerate(talks):
@@ -188,7 +189,7 @@ def _history(talks: Sequence[tuple[Span, list[Event], list[Event]]]) -> Iterator
         yield from ((span.end, event) for event in reply)
 
 
-def _run(span: Span, unrun: list[Call], requests: Sequence[Span]) -> list[tuple[int, Event]]:
+def _run(span: Span, unrun: list[Call], requests: Sequence[Span]) -> list[tuple[int, Part]]:
     """Put a tool span's outcome on the call that the messages hold, or else return it as a new call."""
     name, call_id = span.attributes[_TOOL], span.attributes.get("gen_ai.tool.call.id")
     arguments = span.attributes.get("gen_ai.tool.call.arguments", span.attributes.get("tool_arguments"))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from importlib.resources import files
+from itertools import count
 from typing import NamedTuple
 
 from jinja2 import Environment, StrictUndefined
@@ -10,13 +11,12 @@ from markupsafe import Markup
 
 from sopeval.analysis.report.cells import cell, notes
 from sopeval.core.errors import printable
+from sopeval.core.events import Said
 from sopeval.core.records import ToolCall
 from sopeval.core.values import to_text
 from sopeval.logs.check import Checked, CheckResult
 from sopeval.logs.conversations import Conversation
-from sopeval.logs.messages import Call, Said
 from sopeval.logs.tables import headline, worst_first
-from sopeval.sop.rule_monitor import has_arguments
 from sopeval.version import __version__
 
 VERDICTS = {False: "broken", None: "undecided", True: "compliant"}
@@ -90,16 +90,13 @@ class Page:
 
 
 def _events(conversation: Conversation) -> Iterator[_Shown]:
-    calls = enumerate(conversation.trajectory.calls)
-    for event in conversation.events:
-        if isinstance(event, Said) and event.text:
+    places = count()
+    for event in conversation.trajectory.events:
+        if isinstance(event, Said):
             yield _Shown(event.role, event.text)
-        elif isinstance(event, Call):
-            yield _Shown(
-                event.name, "" if event.arguments is None else to_text(event.arguments), *next(calls)
-            )
-    for place, call in calls:  # a record of ours has no messages
-        yield _Shown(call.name, to_text(call.arguments) if has_arguments(call) else "", place, call)
+        else:
+            arguments = to_text(event.arguments) if event.has_arguments else event.unreadable or ""
+            yield _Shown(event.name, arguments, next(places), event)
 
 
 def _clip(value: object) -> str:

@@ -11,12 +11,13 @@ from sopeval.analysis.report import formats
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.report.text import table_text, wrap
 from sopeval.analysis.tables.base import POOLED, Column, Row, Table, details, rate_cells, rate_columns
+from sopeval.core.values import Json
 from sopeval.logs.check import Checked, CheckResult, lines_of
-from sopeval.sop.follower import Finding
 
 _EXAMPLES = 3
 _WIDEST_TEXT = 120
 _NO_GROUP = "(none)"
+_FIELDS = {"rule", "call", "tool", "kind", "why"}
 
 
 def _counts(*names: str) -> list[Column]:
@@ -38,15 +39,17 @@ def rules_table(result: CheckResult) -> Table:
             for line in lines:
                 broken[line].append(each)
     rows, has_outcomes = [], any(each.right_outcome is not None for each in result.conversations)
-    for line in dict.fromkeys([*lines_of(result.sop), *broken, *undecided]):
+    unchecked = [bullet.text for bullet in result.sop.unchecked]
+    for line in dict.fromkeys([*lines_of(result.sop), *broken, *undecided, *unchecked]):
         applied, breakers = result.applied[line], broken.get(line, [])
         examples = ", ".join(str(each.id) for each in breakers[:_EXAMPLES])
+        note = f"For example: {examples}" if examples else None if applied else "It never applied."
         rows.append(
             {"rule": line, "applied": applied, "broken": len(breakers), "undecided": undecided[line]}
-            | rate_cells("rate", len(breakers), applied - undecided[line])
+            | rate_cells("rate", len(breakers), 0 if line in unchecked else applied - undecided[line])
             | {
                 "right_outcome": sum(bool(each.right_outcome) for each in breakers) if has_outcomes else None,
-                "note": f"For example: {examples}" if examples else None if applied else "It never applied.",
+                "note": "Not checked." if line in unchecked else note,
             }
         )
     columns = [
@@ -102,8 +105,8 @@ def _conversation_row(each: Checked) -> Row:
     return {
         "id": each.id,
         "compliant": each.compliant,
-        "violations": list(map(Finding._asdict, each.violations)),
-        "undecided": list(map(Finding._asdict, each.undecided)),
+        "violations": [finding.model_dump(include=_FIELDS) for finding in each.violations],
+        "undecided": [finding.model_dump(include=_FIELDS) for finding in each.undecided],
         "reason": each.reason if each.is_read else f"Unreadable: {each.reason}.",
         "group": each.group,
         "right_outcome": each.right_outcome,
@@ -139,11 +142,14 @@ def headline(result: CheckResult) -> str:
         parts.append(
             f"Of {row['right_outcome']:,} with a right outcome, {row['right_but_broken']:,} did ({share})."
         )
+    if result.sop.rules or result.sop.unchecked:
+        parts.append(result.sop.rules_counted)
     return " ".join(parts)
 
 
-def describe(finding: Finding) -> str:
-    return f"{'Missing' if finding.call is None else f'Call {finding.call}'}: {finding.rule}"
+def _described(finding: dict[str, Json]) -> str:
+    place = "Missing" if finding["call"] is None else f"Call {finding['call']}"
+    return f"{place}: {finding['rule']} {finding['why']}"
 
 
 def worst_first(table: Table) -> Table:
@@ -156,7 +162,7 @@ def _in_words(name: str, table: Table, *, is_csv: bool) -> Table:
         return worst_first(table) if name == "rules" and not is_csv else table
     for row in table.rows:
         for key in ("violations", "undecided"):
-            row[key] = " ".join(describe(Finding(**finding)) for finding in row[key])
+            row[key] = " ".join(map(_described, row[key]))
         if not is_csv:
             row["compliant"] = {True: "compliant", False: "broken", None: "undecided"}[row["compliant"]]
     return table

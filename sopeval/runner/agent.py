@@ -7,12 +7,14 @@ from pathlib import Path
 
 from sopeval.core.answers import Answer, gather, pick_fields, read_answer
 from sopeval.core.errors import BadCall
+from sopeval.core.events import Event, Said
 from sopeval.core.records import (
     HARNESS_TOOLS,
     SUBMIT_ANSWER,
     Decider,
     DeliveredStep,
     Message,
+    RefusalKind,
     Status,
     ToolCall,
 )
@@ -21,7 +23,7 @@ from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
 from sopeval.core.values import Json
 from sopeval.domain.model import Domain
 from sopeval.models.base import ContextOverflow, Model, Reply, RequestedCall
-from sopeval.runner.step_server.specs import submit_spec
+from sopeval.runner.step_server.specs import HOW_RULES_COUNT, submit_spec
 from sopeval.sop.model import Sop
 
 REMINDER = (
@@ -80,12 +82,14 @@ class Episode:
     """Set by a mode that checks each step."""
     conversations: list[list[Message]] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     steps: list[DeliveredStep] = field(default_factory=list)
     reminded: bool = False
     waited_s: float = 0.0
     """Time lost to queues and failed requests."""
     _began: float = field(default_factory=time.perf_counter)
+    ended_by: RefusalKind | None = None
+    """Set by a mode whose server ended the trial for too many refusals."""
     decided_by: Decider = "model"
     """Set by a mode whose server works out the whole answer, and shows it to the model."""
     mode_tools: set[str] = field(default_factory=set)
@@ -99,10 +103,10 @@ class Episode:
 
     def open(self, system: str, after_task: str) -> list[Message]:
         """Start a conversation with a system prompt and the task."""
-        messages = [
-            {"role": "system", "content": system},
-            {"role": "user", "content": f"{write_task(self.inputs)}\n\n{after_task}"},
-        ]
+        system = f"{system}\n\n{HOW_RULES_COUNT}" if self.domain.sop.rules else system
+        task = f"{write_task(self.inputs)}\n\n{after_task}"
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": task}]
+        self.events.append(Said("user", task))
         self.conversations.append(messages)
         return messages
 
@@ -111,9 +115,15 @@ class Episode:
         reply = await self.model.complete(messages, tools)
         self.replies.append(reply)
         self.waited_s += reply.waited_s
+        if reply.text:
+            self.events.append(Said("assistant", reply.text))
         if reply.text or reply.calls:  # providers refuse an empty assistant message
             messages.append(reply.message)
         return reply
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [event for event in self.events if isinstance(event, ToolCall)]
 
     @property
     def latency_s(self) -> float:
@@ -274,9 +284,15 @@ async def _read_prose(
 async def _run(episode: Episode, tools: Toolbox, call: RequestedCall) -> ToolResult:
     step = episode.open_step
     if call.arguments is None:
-        result = ToolResult.failure("The arguments are not a valid JSON object. Call the tool again.")
+        result = ToolResult.failure(
+            BadCall("The arguments are not a valid JSON object. Call the tool again.")
+        )
     else:
         result = await tools.call(call.name, call.arguments)
     if call.name not in HARNESS_TOOLS and call.name not in episode.mode_tools:
-        episode.tool_calls.append(result.of_call(call.name, call.arguments or {}, len(episode.replies), step))
+        spec, turn = episode.domain.specs.get(call.name), len(episode.replies)
+        writes = bool(spec and spec.writes)
+        episode.events.append(
+            result.of_call(call.name, call.arguments or {}, turn=turn, step=step, writes=writes)
+        )
     return result

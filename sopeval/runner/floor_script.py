@@ -11,12 +11,13 @@ from typing import NamedTuple, TypeVar
 
 from sopeval.core.answers import Answer, pick_fields
 from sopeval.core.records import HARNESS_TOOLS, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER, Message, Usage
+from sopeval.core.results import result_value
 from sopeval.core.task_message import read_facts, read_task
-from sopeval.core.tools import ToolSpec, result_value
+from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, as_object, canonical, normalize_name, number, to_text, values_equal
 from sopeval.models.base import Model, Reply, RequestedCall, Sampling
 from sopeval.runner.modes import prompts
-from sopeval.runner.step_server.delivery import read_whereabouts
+from sopeval.runner.step_server.delivery import passed_over, read_whereabouts
 from sopeval.runner.step_server.specs import NEXT_STEP, output_schema
 from sopeval.sop.executor import typed
 from sopeval.sop.model import Output, Sop, Step
@@ -158,29 +159,23 @@ class FloorScript(Model):
     def _fetch_steps(self, *, is_hasty: bool) -> Turns[None]:
         """Fetch, do and report each step that the server releases. In haste, answer wherever it may end."""
         report: dict[str, Json] = {}
-        done = furthest_jump = 0
+        done = 0
         while not self._is_late:
             given = {"sop_name": self._sop.name, "current_step": done, "step_output": to_text(report)}
             (reply,) = yield from self._send([(RUN_SOP, given)])
             if _error(reply):
                 return
+            if passed_over(done + 1) in reply["instruction"]:
+                done, report = done + 1, {}
+                continue
             if not (steps := self._steps_in(reply["instruction"])):
                 self._ended_at = self._sop.steps[done - 1] if 0 < done < reply["total_steps"] else None
                 return
-            step, tools = steps[0], steps[0].named_tools
-            done, report = step.number, {}
+            step = steps[0]
             items = read_whereabouts(reply["instruction"], step)[0]
             self._known |= {normalize_name(name): value for name, value in items.items()}
-            if done < furthest_jump:  # one refusal says whether the server has passed over it
-                yield from self._use(tools[:1])
-                if tools and 'step_output \\"skipped\\"' in self._messages[-1]["content"]:
-                    continue
-                tools = tools[1:]
-            yield from self._use(tools)
-            report = self._outputs(step)
-            furthest_jump = max([furthest_jump, *(branch.go_to or 0 for branch in step.branches)])
-            if any(branch.next_item for branch in step.branches):
-                furthest_jump = len(self._sop.steps)
+            yield from self._use(step.named_tools)
+            done, report = step.number, self._outputs(step)
             if is_hasty and (done == len(self._sop.steps) or any(b.finishes for b in step.branches)):
                 yield from self._answer()
 

@@ -17,7 +17,8 @@ from pydantic_core import to_json
 
 from sopeval.core.answers import Answer, is_correct
 from sopeval.core.errors import UsageError, notice
-from sopeval.core.records import DEFAULT_THRESHOLD, FloorTrial, Trajectory, Trial, TrialKey, coverage
+from sopeval.core.events import Trajectory
+from sopeval.core.records import DEFAULT_THRESHOLD, FloorTrial, Trial, TrialKey, coverage
 from sopeval.core.store.reader import FLOORS_FILE, read_lines
 from sopeval.core.store.writer import JsonlAppender, is_grounded
 from sopeval.core.values import canonical, normalize_name
@@ -28,7 +29,6 @@ from sopeval.runner.floor_script import HASTE, RETRY, SWEEP, FloorScript, Sighti
 from sopeval.runner.modes.registry import MODES, Mode
 from sopeval.runner.settings import RunSettings
 from sopeval.runner.trial import grade, open_episode
-from sopeval.sop.compliance import Expectation, with_alternatives
 from sopeval.sop.step_report import is_of_type
 
 SCRIPTS = ("blind", "copier", "guesser")
@@ -131,9 +131,11 @@ class _Play:
     @cached_property
     def counts(self) -> bool:
         """True if the right answer would make this a grounded success, on a task that is no twin."""
-        task, calls = self.task, self.trajectory.calls
-        expected = with_alternatives(self.cell.sop, Expectation(task.expected_tools, None), calls)
-        share = coverage(expected.tools, (call.name for call in calls))
+        task, uses = self.task, (use for step in self.cell.sop.steps for use in step.tools)
+        if any(use.alternatives for use in uses):
+            share = self.graded.pa_coverage
+        else:  # far quicker than grading
+            share = coverage(task.expected_tools, (call.name for call in self.trajectory.calls))
         is_adherent = share is None or share >= DEFAULT_THRESHOLD
         return is_adherent and self.trajectory.status == "ok" and task.twin_of is None
 
@@ -228,12 +230,8 @@ class _Cell:
             script = FloorScript(self.sop, self._commonest, choices, episode.max_turns, is_blind=is_blind)
             episode.model, episode.skips_transport = script, True
             outcome = await self._mode(episode)
-        trajectory = Trajectory.model_construct(
-            inputs=task.inputs,
-            calls=episode.tool_calls,
-            steps=[],
-            status=outcome.status,
-            state=environment.snapshot(),
+        trajectory = Trajectory(
+            task.inputs, episode.events, status=outcome.status, state=environment.snapshot()
         )
         seen = script.sightings()
         return _Play(self, task, trajectory, seen, is_blind, choices, script.met, episode.verified)

@@ -12,6 +12,7 @@ from sopeval.core.files import read_text
 from sopeval.core.records import Transcript, Trial, TrialKey
 from sopeval.core.secrets import declare_secret
 from sopeval.core.store.manifest import DomainEntry, Manifest, digest
+from sopeval.core.store.upgrade import RELEASED_HASHES
 from sopeval.domain.lint.check import refuse_errors
 from sopeval.domain.loader import builtin_domains, builtin_folders, load_domains, stubbed
 from sopeval.domain.model import Domain, Task
@@ -271,7 +272,7 @@ def _entry(task_set: TaskSet, informal: bool) -> DomainEntry:
     return DomainEntry(
         source=task_set.source,
         sop=domain.sop.source if domain.sop.steps else None,
-        sop_hash=digest(domain.sop.source),
+        sop_hash=RELEASED_HASHES.get(sop_hash := digest(domain.sop.source), sop_hash),
         informal_sop_hash=digest(read_text(path, LARGEST_SOP)) if path else None,
         tools_hash=tools_hash(domain.tools_source, domain.tools),
         tool_files={} if domain.folder in builtin_domains().values() else source_hashes(domain),

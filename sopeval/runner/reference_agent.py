@@ -23,7 +23,7 @@ from sopeval.domain.model import Domain
 from sopeval.domain.skills import as_skill
 from sopeval.models.base import CHARACTERS_PER_TOKEN, Model, Reply, Sampling
 from sopeval.models.replies import read_reply
-from sopeval.runner.step_server.delivery import read_whereabouts
+from sopeval.runner.step_server.delivery import passed_over, read_whereabouts
 from sopeval.runner.step_server.session import COMPLETE
 from sopeval.runner.step_server.specs import NEXT_STEP
 from sopeval.sop.engine import CannotFollow, Progress, start
@@ -197,7 +197,7 @@ class _View(Oracle):
             if not self._results:
                 raise _Move(tool, arguments)
             if not _is_error(result := self._results.popleft()):
-                return Observation(result)
+                return Observation.of(result)
             if not _INVITES_RETRY.search(error := str(result["error"])):
                 break
         return Observation(error=error)
@@ -214,7 +214,9 @@ class _View(Oracle):
 
     def _read_steps(self, text: str) -> None:
         steps, total = _parsed(text, self._language)
-        self._steps |= steps
+        for number, step in steps.items():  # a step that is passed over this time may be known in full
+            if number not in self._steps or step.body != passed_over(number):
+                self._steps[number] = step
         self._total = max(self._total, total)
 
     def _read_result(self, tool: str, result: Json) -> None:

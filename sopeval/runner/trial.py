@@ -7,7 +7,8 @@ from statistics import fmean
 
 from sopeval.core.answers import is_correct
 from sopeval.core.errors import innermost
-from sopeval.core.records import ScoredTurn, Trajectory, Transcript, Trial, TrialKey, Usage, coverage
+from sopeval.core.events import Trajectory
+from sopeval.core.records import JUDGE_VERSION, ScoredTurn, Transcript, Trial, TrialKey, Usage, coverage
 from sopeval.core.tools import Toolbox
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import TaskSet
@@ -16,7 +17,7 @@ from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_c
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
 from sopeval.runner.settings import RunSettings
-from sopeval.sop.compliance import Expectation, assess, state_changes, with_alternatives
+from sopeval.sop.judging.judge import as_chosen, met_indexes, state_changes
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
         outcome = Outcome("error", error=environment.accident)
     trajectory = Trajectory(
         inputs=job.task.inputs,
-        calls=episode.tool_calls,
+        events=episode.events,
         steps=episode.steps,
         answer=outcome.answer,
         status=outcome.status,
@@ -93,16 +94,25 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
         "tool_troubles": environment.troubles,
     }
     trial = grade(job.key, domain, job.task, trajectory).model_copy(update=facts)
-    return trial, trajectory.transcript(job.key, episode.conversations)
+    results, talks = [call.result for call in trajectory.calls], episode.conversations
+    return trial, Transcript(
+        **job.key._asdict(), conversations=talks, inputs=job.task.inputs, results=results
+    )
 
 
 def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> Trial:
     """Return the record of what an agent did on a task. What it spent is left unknown."""
     sop, calls = domain.sop, trajectory.calls
-    expected = with_alternatives(sop, Expectation(task.expected_tools, task.expected_steps), calls)
-    compliant, breach, violations = assess(sop, trajectory, expected, domain.specs)
+    judged = domain.judge.judge(trajectory, task.expectation)
+    assert judged.pairing is not None
+    expected, compliant, breach = as_chosen(judged.pairing, task.expectation), judged.compliant, judged.breach
     changes = None
-    if task.expected_state is not None and trajectory.state is not None:
+    # A write that the SOP leaves to the agent, and the faithful executor leaves out, makes the states differ.
+    if (
+        task.expected_state is not None
+        and trajectory.state is not None
+        and not judged.pairing.extra_writes()[0]
+    ):
         changes = list(state_changes(task.expected_state, trajectory.state))
     if changes:
         compliant, breach = False, breach or "final_state"
@@ -132,7 +142,11 @@ def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> 
         expected_steps=expected.steps,
         compliant=compliant,
         breach=breach,
-        violations=violations,
+        violations=list(judged.violations),
+        misses=list(judged.misses),
+        undecided=list(judged.undecided),
+        meets=met_indexes(judged.pairing),
+        judge_version=JUDGE_VERSION,
         state_ok=None if changes is None else not changes,
         state_diff=changes,
     )
@@ -147,6 +161,7 @@ def _measured(episode: Episode) -> dict[str, object]:
         "cost_usd": total_cost(replies),
         "latency_s": round(episode.latency_s, 6),
         "verified": episode.verified,
+        "ended_by": episode.ended_by,
         "skills_loaded": episode.skills_loaded,
         "right_skill": episode.right_skill,
         "turns": len(replies),

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
@@ -18,6 +18,8 @@ ORDERS = {
     "is at least": operator.ge,
     "is at most": operator.le,
 }
+SIGNS = {"negative": operator.lt, "zero": operator.eq, "positive": operator.gt}
+"""What these words say of a number."""
 OPPOSITES = {
     "is not": "is",
     "is not one of": "is one of",
@@ -75,13 +77,20 @@ class Comparison:
         """True if `name` is a tool, and the test is whether its latest call failed."""
         return self.operator in ("failed", "did not fail")
 
+    @cached_property
+    def tests_absence(self) -> bool:
+        return OPPOSITES.get(self.operator, self.operator) in ("is missing", "is empty")
+
     def evaluate(self, facts: Values) -> Truth:
         """Return the test's truth. On a fact that is absent, only `is missing` and `is empty` hold."""
         test = OPPOSITES.get(self.operator, self.operator)
         name = failure_of(self.name) if self.tests_failure else normalize_name(self.name)
         is_absent, values = name not in facts, []
         for operand in self.operands:
-            if operand.kind != "literal" and operand.is_named_in(facts):
+            # A word that spells the tested value is a label, even beside a fact of that name.
+            if operand.is_named_in(facts) and not (
+                operand.kind == "word" and _is_label(operand, facts, name)
+            ):
                 is_absent |= (key := normalize_name(operand.text)) not in facts
                 values.append(facts.get(key))
             else:
@@ -104,18 +113,28 @@ class Comparison:
 class AnyOf:
     options: tuple["Conditions", ...]
 
-    def evaluate(self, facts: Values) -> Truth:
-        truths = [evaluate(option, facts) for option in self.options]
-        return True if True in truths else UNKNOWN if UNKNOWN in truths else False
-
 
 Conditions = tuple[Comparison | AnyOf, ...]
 """Parts that must all hold."""
 
 
 def evaluate(conditions: Conditions, facts: Values) -> Truth:
-    truths = [part.evaluate(facts) for part in conditions]
-    return False if False in truths else UNKNOWN if UNKNOWN in truths else True
+    return combine(conditions, lambda test: test.evaluate(facts))
+
+
+def combine(conditions: Conditions, truth_of: Callable[[Comparison], Truth]) -> Truth:
+    """Return the truth of conditions from that of their tests, stopping at the first part that is false."""
+    truth: Truth = True
+    for part in conditions:
+        if isinstance(part, Comparison):
+            holds = truth_of(part)
+        else:
+            options = [combine(option, truth_of) for option in part.options]
+            holds = True in options or (UNKNOWN in options and UNKNOWN)
+        if holds is False:
+            return False
+        truth = truth if holds is True else UNKNOWN
+    return truth
 
 
 def comparisons(conditions: Conditions) -> Iterator[Comparison]:
@@ -182,11 +201,24 @@ def _scalar(value: Json) -> str:
     return "" if isinstance(value, list | dict) else to_text(value)
 
 
+def _is_label(word: Operand, facts: Values, tested: str) -> bool:
+    actual = facts.get(tested)
+    return any(
+        isinstance(item, str) and values_equal(item, word.text) for item in as_list(actual) or [actual]
+    )
+
+
+def _is(actual: Json, value: Json) -> bool:
+    if isinstance(value, str) and (sign := SIGNS.get(value)) and (amount := number(actual)) is not None:
+        return bool(sign(amount, 0))
+    return values_equal(actual, value)
+
+
 def _holds(test: str, actual: Json, values: list[Json]) -> bool:
     if test == "is":
-        return values_equal(actual, values[0])
+        return _is(actual, values[0])
     if test == "is one of":
-        return any(values_equal(actual, item) for value in values for item in as_list(value) or [value])
+        return any(_is(actual, item) for value in values for item in as_list(value) or [value])
     if test == "contains":
         if (items := list(actual) if isinstance(actual, dict) else as_list(actual)) is not None:
             return any(values_equal(item, values[0]) for item in items)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from sopeval.core.records import ToolCall, result_hash
-from sopeval.core.tools import ToolSpec, as_json, result_text
+from sopeval.core.tools import ToolResult, ToolSpec, as_json, result_text
 from sopeval.core.values import Json, normalize_name, number, structure, values_equal
 from sopeval.sop.conditions import UNKNOWN
 from sopeval.sop.engine import CannotFollow, Progress, advance, merge, possible_exits, start
@@ -17,6 +17,11 @@ class Observation(NamedTuple):
 
     result: Json = None
     error: str | None = None
+
+    @classmethod
+    def of(cls, result: Json) -> "Observation":
+        """Return what a user's tool gave. A result that reports a failure may still hold outputs."""
+        return cls(result, ToolResult.returned(result_text(result)).error)
 
 
 class Oracle:
@@ -115,9 +120,9 @@ class _StepWork:
             digest = None
             if result is UNKNOWN:
                 self._facts.unseen.add(tool)
-            elif error is None:
+            elif error is None or result is not None:
                 self._facts.add_result(tool, result)
-                digest = result_hash(result_text(result))
+                digest = None if error else result_hash(result_text(result))
             yield ToolCall(name=tool, arguments=arguments, ok=error is None, error=error, result_hash=digest)
 
     def outputs(self) -> dict[str, Json]:

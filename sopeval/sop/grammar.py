@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import cast
 
+from sopeval.core.records import RuleKind
 from sopeval.core.values import normalize_name, number
 from sopeval.sop.conditions import ORDERS, AnyOf, Comparison, Conditions, Operand, ordinal
 from sopeval.sop.model import Branch, Kind, Line, Loop, Output, Rule, ToolUse
@@ -12,8 +13,9 @@ MOST_REPEATS = 1000
 _LONGEST_LINE = 2000
 _DEEPEST = 20
 
-_TOOL = re.compile(r"`([^`]+)`(\s*\(optional\))?", re.IGNORECASE)
-_EITHER = re.compile(r"`[^`]+`(?:,? or `[^`]+`)+(\s*\(optional\))?|`[^`]+`(\s*\(optional\))?", re.IGNORECASE)
+_MARKS = r"(?P<marks>\s*\((?:optional|repeatable)(?:, ?(?:optional|repeatable))?\))?"
+_TOOL = re.compile(rf"`[^`]+`{_MARKS}", re.IGNORECASE)
+_EITHER = re.compile(rf"`[^`]+`(?:,? or `[^`]+`)*{_MARKS}", re.IGNORECASE)
 _OUTPUT = re.compile(r"`([^`]+)`\s*\(((?:[^()]|\([^()]*\))*)\)\s*:?(.*)")
 _SOURCE = re.compile(r"from\s+`([^`]+)`", re.IGNORECASE)
 _PLAIN_KINDS = ("text", "number", "yes/no", "list")
@@ -88,16 +90,17 @@ _LOOP = re.compile(
     r"(?:(?: to | through | and | ?[-\u2013] ?)(?:step )?(?P<last>[0-9]{1,6}))?)\)?)?",
     re.IGNORECASE,
 )
+_CALLED = "(?:called|used|run|invoked|executed)"
 # A rule is first put in plain words, so that few patterns need to follow.
 _PLAINER = [
     (re.compile(pattern, re.IGNORECASE), plain)
     for pattern, plain in (
         (r",? (?:because|since|so that) [^`]*$", ""),
         (r"(?:\bthe )?(?:\btool )?`([\w.-]+)(?:\(\))?`(?: tool\b)?", r"`\1`"),
-        (r"^(`[^`]+`) (?:must|may|shall) (not |never |only |always )?be (?:called|used)", r"\2call \1"),
+        (rf"^(`[^`]+`) (?:must|may|shall) (not |never |only |always )?be {_CALLED}", r"\2call \1"),
         (r"(^|, )(?:(?:you|the agent) )?(?:must|may|shall) ", r"\1"),
         (r"^(?:do not|don't|not|never)(?: ever)? ", "never "),
-        (r"\b(?:use|run|invoke) (?=`)", "call "),
+        (r"\b(?:use|run|invoke|execute) (?=`)", "call "),
         (r"\b(?:(?:always|first|also) )+(?=call)", ""),
         (
             r"\b(before|after|without) (?:(?:first )?calling|using|you call"
@@ -107,6 +110,7 @@ _PLAINER = [
         (r"^only call (`[^`]+`) ", r"call \1 only "),
         (r"^(call `[^`]+`) (?:only (once|twice)|(once|twice) only)", r"\1 at most \2\3"),
         (r"` first$", "`"),
+        (r", not counting a call that failed$", ""),
     )
 ]
 _TARGET = r"`(?P<tool>[^`]+)`"
@@ -126,10 +130,10 @@ _RULES = [
         ("after", rf"call {_OTHERS}{_SAME},? after {_TARGET}"),
         ("after", rf"call {_OTHERS} after {_TARGET}{_SAME}"),
         ("never", r"never call (?P<tools>`[^`]+`(?:(?:,? n?or |, )`[^`]+`)*)"),
-        ("at most", rf"call {_TARGET} {_AT_MOST}{_PER}"),
-        ("at most", rf"never call {_TARGET} more than {_TIMES}{_PER}"),
-        ("only if", rf"call {_TARGET},? only (?:if|when) (?P<tests>.+)"),
-        ("only if", rf"never call {_TARGET},? unless (?P<tests>.+)"),
+        ("at_most", rf"call {_TARGET} {_AT_MOST}{_PER}"),
+        ("at_most", rf"never call {_TARGET} more than {_TIMES}{_PER}"),
+        ("only_if", rf"call {_TARGET},? only (?:if|when) (?P<tests>.+)"),
+        ("only_if", rf"never call {_TARGET},? unless (?P<tests>.+)"),
     )
 ]
 _LIKE_A_RULE = re.compile(
@@ -151,7 +155,8 @@ def read_tools(item: Line, language: int) -> Iterator[ToolUse]:
     text = item.text if language == 1 else _plain_tools(item)
     for match in (_TOOL if language == 1 else _EITHER).finditer(text):
         name, *others = _quoted(match[0])
-        yield ToolUse(name, match[0].endswith(")"), item.number, tuple(others))
+        marks = (match["marks"] or "").casefold()
+        yield ToolUse(name, "optional" in marks, item.number, tuple(others), "repeatable" in marks)
 
 
 def _plain_tools(item: Line) -> str:
@@ -200,7 +205,7 @@ def read_output(item: Line, language: int) -> Output | None:
 
 
 def _plain_type(written: str) -> str:
-    """Return what stands in an output's brackets, with the released names and separators."""
+    """Return what stands in an output's brackets, with language 1's names and separators."""
     written = re.sub(r"(?i)^one of:? *", "one of: ", re.sub(r"(?i), *(?=from `)", "; ", written.strip()))
     written = (
         written if re.fullmatch("one of[^;]*", written) else re.sub(r"(?i), *(?=answer\b)", "; ", written)
@@ -227,7 +232,7 @@ def read_branch(item: Line, language: int, step: int, outputs: Collection[str] =
     )
     target = int(match["target"]) if match["target"] else None
     if language == 1:
-        return Branch(tuple(_released_tests(match["tests"] or "", item)), target, settings, item.number)
+        return Branch(tuple(_language_1_tests(match["tests"] or "", item)), target, settings, item.number)
     conditions = _ConditionReader(match["tests"], item.number, outputs).read() if match["tests"] else ()
     target, limit = step if match["again"] else target, _count(match, item)
     if (limit is None) == (target is not None and target <= step):
@@ -258,7 +263,7 @@ def read_loop(item: Line, step: int) -> Loop:
 
 
 def read_rules(item: Line, outputs: Collection[str] = ()) -> list[Rule]:
-    """Parse a bullet under Rules. Return no rule for prose, which says nothing of calls and is unchecked."""
+    """Parse a bullet under Rules. Return no rule for prose."""
     text = _bare(item)
     for wording, plain in _PLAINER:
         text = wording.sub(plain, text)
@@ -271,14 +276,14 @@ def read_rules(item: Line, outputs: Collection[str] = ()) -> list[Rule]:
             reader = _ConditionReader(parts.get("tests") or "", item.number, outputs, has_fields=True)
             return [
                 Rule(
-                    kind=kind,
+                    kind=cast(RuleKind, kind),
                     tool=tool,
                     text=item.text,
                     line=item.number,
                     others=tuple(_quoted(others)),
                     same=tuple(_quoted(parts.get("same") or "")),
                     limit=_count(match, item) or 0,
-                    conditions=reader.read() if kind == "only if" else (),
+                    conditions=reader.read() if kind == "only_if" else (),
                 )
                 for tool in _quoted(parts.get("tools") or "") or [match["tool"]]
             ]
@@ -292,7 +297,7 @@ def read_rules(item: Line, outputs: Collection[str] = ()) -> list[Rule]:
     return []
 
 
-def _released_tests(text: str, item: Line) -> Iterator[Comparison]:
+def _language_1_tests(text: str, item: Line) -> Iterator[Comparison]:
     for name, written, quoted, bare in re.findall(_TEST, text, re.IGNORECASE):
         test = Comparison(name, written.casefold(), (Operand(quoted or bare),))
         if test.is_ordering and number(test.value) is None:

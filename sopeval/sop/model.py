@@ -1,12 +1,15 @@
 """A parsed SOP. Every delivery mode renders its text from this one object."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from sopeval.core.answers import unwrapped
-from sopeval.core.values import Json, as_object, normalize_name
+from sopeval.core.records import RuleKind
+from sopeval.core.results import payload
+from sopeval.core.values import Json, normalize_name
 from sopeval.sop.conditions import Comparison, Conditions, comparisons
 
 Kind = Literal["text", "number", "yes/no", "list", "set", "one of"]
@@ -26,6 +29,8 @@ class ToolUse:
     line: int
     alternatives: tuple[str, ...] = ()
     """Tools that may be called in its place."""
+    repeatable: bool = False
+    """Whether a writing tool may run more than once in its step."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -47,14 +52,24 @@ class Output:
 
     def find_in(self, result: Json) -> Json:
         """Return this output's value in its tool's result. Raises KeyError if the result lacks it."""
-        value = as_object(result)
-        return result if value is None else find_field(value, self.result_path or (self.name,))
+        value = payload(result, keep_list=True)
+        if isinstance(value, dict):
+            return find_field(value, self.result_path or (self.name,))
+        if not isinstance(value, list):
+            return value
+        with suppress(KeyError):
+            return find_field(value, self.result_path or (self.name,))
+        return result if isinstance(result, str) else value
+
+
+class InSeveralRows(KeyError):
+    """A field stands in several rows of a list, so that it has no one value."""
 
 
 def find_field(value: Json, path: Sequence[str]) -> Json:
     """Return the value under a path of names, each at any depth. Raises KeyError if there is none."""
     for name in path:
-        value = _search(value, normalize_name(name))
+        value = _search(payload(value), normalize_name(name))
     return value
 
 
@@ -62,12 +77,22 @@ def _search(value: Json, wanted: str) -> Json:
     """Return the value under a name, at the shallowest depth where the name stands."""
     if isinstance(value, dict) and wanted in value:
         return value[wanted]
-    level = [value]
-    while level := [item for item in level if isinstance(item, dict)]:
-        for name, item in (pair for mapping in level for pair in mapping.items()):
+    level, rows = [value], list[Json]()
+    while level:
+        pairs = [pair for item in level if isinstance(item, dict) for pair in item.items()]
+        for name, item in pairs:
             if normalize_name(name) == wanted:
                 return item
-        level = [item for mapping in level for item in mapping.values()]
+        rows += (row for item in level if isinstance(item, list) for row in item)
+        level = [payload(item) for _, item in pairs]
+    for row in rows:
+        try:
+            _search(payload(row), wanted)
+        except InSeveralRows:
+            raise
+        except KeyError:
+            continue
+        raise InSeveralRows(wanted)
     raise KeyError(wanted)
 
 
@@ -112,8 +137,7 @@ class Loop:
 class Rule:
     """A bullet under **Rules**, which holds for every call to `tool` in the conversation."""
 
-    kind: str
-    """`before`, `after`, `never`, `at most` or `only if`."""
+    kind: RuleKind
     tool: str
     text: str
     line: int
@@ -123,24 +147,48 @@ class Rule:
     """The arguments that the two calls share, or for each value of which `limit` holds."""
     limit: int = 0
     conditions: Conditions = ()
+    doubt: str | None = None
+    """Why its bullet may mean something else. A call that breaks it is then undecided."""
 
     @property
     def forbids(self) -> bool:
         """True if it allows no call at all."""
-        return self.kind == "never" or (self.kind == "at most" and self.limit == 0)
+        return self.kind == "never" or (self.kind == "at_most" and self.limit == 0)
+
+    @property
+    def tests(self) -> list[Comparison]:
+        return list(comparisons(self.conditions))
 
     @property
     def names_read(self) -> list[str]:
         """The values and `tool.field` names that its conditions read."""
-        tests = [test for test in comparisons(self.conditions) if not test.tests_failure]
+        tests = [test for test in self.tests if not test.tests_failure]
         others = (operand.text for test in tests for operand in test.operands if operand.kind == "name")
         return list(dict.fromkeys([*(test.name for test in tests), *others]))
 
     @property
+    def tools_named(self) -> list[str]:
+        return list(dict.fromkeys((self.tool, *self.others, *self.tools_read)))
+
+    @property
     def tools_read(self) -> list[str]:
         """The tools whose results or failures its conditions read."""
-        failing = (test.name for test in comparisons(self.conditions) if test.tests_failure)
+        failing = (test.name for test in self.tests if test.tests_failure)
         return [*failing, *(name.partition(".")[0] for name in self.names_read if "." in name)]
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A bullet under **Rules** that is not checked exactly."""
+
+    text: str
+    line: int
+    fix: str | None = None
+    """How to write it so that it is. None for prose that names no tool."""
+    readings: tuple[Rule, ...] = ()
+    """What it may mean, each with its `doubt`."""
+    is_unread: bool = False
+    """True if it restricts tools in no known form, so that every call to one is in doubt."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +245,7 @@ class Sop:
     rules: tuple[Rule, ...] = ()
     rules_text: str = ""
     """The Rules section as it is written, prose included. It is part of the preamble."""
+    unchecked: tuple[Unchecked, ...] = ()
 
     @property
     def source(self) -> str:
@@ -239,8 +288,20 @@ class Sop:
         return by_tool
 
     @cached_property
-    def rules_by_kind(self) -> dict[str, list[Rule]]:
-        return {rule.kind: [each for each in self.rules if each.kind == rule.kind] for rule in self.rules}
+    def binding_rules(self) -> tuple[Rule, ...]:
+        """Every rule that a call is held to: the exact ones, and the readings of unchecked bullets."""
+        return *self.rules, *(rule for bullet in self.unchecked for rule in bullet.readings)
+
+    @property
+    def rules_counted(self) -> str:
+        """A sentence on how many of the bullets under Rules are checked."""
+        checked = len({rule.line for rule in self.rules})
+        return f"Rules checked: {checked:,} of {checked + len(self.unchecked):,}."
+
+    @cached_property
+    def listed_tools(self) -> frozenset[str]:
+        """The tools under any step's Tools. If there are none, a write is held to no step."""
+        return frozenset(name for step in self.steps for use in step.tools for name in use.names)
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -270,7 +331,7 @@ class Sop:
     def tested_inputs(self) -> list[str]:
         """The names that Next lines test, or that loops go over, although no step yields them."""
         names = [
-            *(test.name for test in self._tests if not test.tests_failure),
+            *(test.name for test in self.step_tests if not test.tests_failure),
             *(loop.source for loop in self.loops),
         ]
         given = {*self.outputs_by_name, *(normalize_name(loop.item) for loop in self.loops)}
@@ -279,18 +340,33 @@ class Sop:
     @cached_property
     def tested_tools(self) -> set[str]:
         """The tools whose failure a Next line tests."""
-        return {test.name for test in self._tests if test.tests_failure}
+        return {test.name for test in self.step_tests if test.tests_failure}
 
     @cached_property
     def ordered_names(self) -> set[str]:
         """The normalized names that a Next line puts in order against another value."""
-        tests = [test for test in self._tests if test.is_ordering]
+        tests = [test for test in self.step_tests if test.is_ordering]
         others = (test.value for test in tests if test.operands[0].kind != "literal")
         return set(map(normalize_name, (*(test.name for test in tests), *others)))
 
-    @property
-    def _tests(self) -> list[Comparison]:
+    @cached_property
+    def step_tests(self) -> list[Comparison]:
         return [test for step in self.steps for branch in step.branches for test in branch.tests]
+
+    @cached_property
+    def all_tests(self) -> list[Comparison]:
+        return [*self.step_tests, *(test for rule in self.binding_rules for test in rule.tests)]
+
+    @cached_property
+    def branching_names(self) -> list[str]:
+        """Each normalized word of a Next line's tests that may name a value."""
+        words = (word for test in self.step_tests for word in (test.name, *(o.text for o in test.operands)))
+        return list(dict.fromkeys(map(normalize_name, words)))
+
+    @cached_property
+    def optional_names(self) -> set[str]:
+        """The normalized names that are tested for being missing or empty."""
+        return {normalize_name(test.name) for test in self.all_tests if test.tests_absence}
 
     @property
     def is_branching(self) -> bool:

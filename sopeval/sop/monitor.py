@@ -1,112 +1,126 @@
-"""Follow an agent through an SOP, and accept each step only on the evidence of its calls.
+"""Follow an agent through an SOP, accept each step only on the evidence of its calls, and word refusals.
 
 The ground truth is out of reach here. A reason names what is missing or wrong, and never the right value.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
-from sopeval.core.answers import pick_fields
-from sopeval.core.records import ToolCall
-from sopeval.core.tools import ToolSpec, result_value
+from sopeval.core.records import RefusalKind, ToolCall, Violation
+from sopeval.core.results import payload, result_value
 from sopeval.core.values import Json, canonical, normalize_name, number, to_text, values_equal
 from sopeval.sop.conditions import as_list, is_dressed_number
-from sopeval.sop.engine import CannotFollow, Progress, Visit, advance, possible_exits, start, take_exit
-from sopeval.sop.model import Branch, Output, Sop, ToolUse
-from sopeval.sop.rule_monitor import RuleMonitor
+from sopeval.sop.engine import CannotFollow, Progress, Visit, advance, possible_exits, take_exit
+from sopeval.sop.judging.guard import Guard, Ruling
+from sopeval.sop.model import Branch, Output
 from sopeval.sop.step_report import as_declared, is_of_type, read_report
+
+_GO_ON = "Go on without it."
+_ADVICE = {
+    "before": "Make that call first, and send this one once it has succeeded.",
+    "only_if": "Send it again only once results that you have read show that the rule allows it.",
+    "early_write": "Send it again in its step, once the calls before it have come back.",
+    "stray_write": "Make only the calls that the open step asks for.",
+}
 
 
 class Refusal(Exception):
-    """The agent tried something that the SOP does not allow here. The message says why."""
+    """The agent tried something that the SOP does not allow here. The message says why, and what to do."""
+
+    def __init__(self, kind: RefusalKind, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
 
 
 class Monitor:
-    """One agent's way through an SOP, from its calls and reports, live or from a record."""
+    """One agent's way through an SOP, from its calls and reports."""
 
-    def __init__(
-        self, sop: Sop, inputs: Mapping[str, Json], specs: Mapping[str, ToolSpec], id_name: str | None = None
-    ) -> None:
-        """`id_name` is the input that identifies the task. If it is not among `inputs`, a call sets it."""
-        self.sop, self.progress = sop, start(sop, inputs)
-        self.step = self.progress.step or sop.steps[-1]
+    def __init__(self, guard: Guard, id_name: str | None = None) -> None:
+        """`id_name` is the input that identifies the task. If it is not among the inputs, a call sets it."""
+        self.guard, self.sop = guard, guard.judge.sop
+        self.step = guard.progress.step or self.sop.steps[-1]
         """The open step, or the last one once the SOP has ended."""
-        self.calls: list[ToolCall] = []
-        """The open step's calls."""
-        self.rules = RuleMonitor(sop, specs)
-        self._specs, self._id_name = specs, id_name and normalize_name(id_name)
-        self._writes = {name for name, spec in specs.items() if spec.writes}
-        self._results: list[tuple[str, Json]] = []  # of those calls, by tool
-        self._early: list[ToolCall] = []  # calls made ahead of their step
+        self._id_name = id_name and normalize_name(id_name)
         self._given_in: dict[str, int] = {}  # the step that gave each output
         self._questioned: set[tuple[str, object]] = set()
 
-    def breach(self, call: ToolCall, *, is_step_open: bool) -> str | None:
-        """Return why a call may not run: it would break a rule, or it writes out of place."""
-        if broken := self.rules.broken_by(call, self.progress.facts):
-            return f"This call would break a rule: {' '.join(rule.text for rule in broken)}"
-        step = self.step
-        if call.name not in self._writes or not any(each.tools for each in self.sop.steps):
-            return None
-        use = next((use for use in step.tools if call.name in use.names), None)
-        if use is None or not (is_step_open and self.progress.step):
-            return f"{call.name} changes things, so it may be called only in an open step that lists it."
-        # What the step reads first must have come back, and what it writes first must have been tried.
-        seen = [c for c in self.calls if c.name in self._writes or call.turn is None or c.turn != call.turn]
-        if first := self._unmet(step.tools[: step.tools.index(use)], seen):
-            return f"{call.name} changes things. First call {', '.join(first)}, and read the result."
-        for made in (made for made in self.calls if made.ok and made.name in use.names):
-            if made.name != call.name or values_equal(made.arguments, call.arguments):
-                return f"This step has already called {made.name}, which changes things."
-        for item in self.progress.items:
-            given, due = (
-                pick_fields(call.arguments, [item.loop.item]),
-                self.progress.facts[normalize_name(item.loop.item)],
-            )
-            if not all(values_equal(value, due) for value in given.values()):
-                return f"{call.name} changes things, and this is not the turn of that {item.loop.item}."
-        return None
+    @property
+    def progress(self) -> Progress:
+        return self.guard.progress
 
-    def objection(self, arguments: Mapping[str, Json]) -> str | None:
-        """Return why a call with these arguments would be no evidence for this task, if it would not."""
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The open step's calls."""
+        return self.guard.open_step.evidence
+
+    def admit(self, call: ToolCall, ruling: Ruling, open_step: int | None) -> None:
+        """Raise Refusal if a call would break a rule, or writes out of place.
+
+        `open_step` is the step that the agent is to report next, which may be one that is passed over.
+        """
+        guard, changes = self.guard, f"{call.name} changes things"
+        if guard.follows_refusal(call):
+            why = "and a write before it in the same reply was refused. Deal with that one first."
+            raise Refusal("write out of place", f"{changes}, {why}")
+        if ruling.violations:
+            broken = " ".join(f"{each.rule} {each.why}" for each in ruling.violations)
+            advice = _ADVICE.get(ruling.violations[0].kind, _GO_ON)
+            raise Refusal("breaks a rule", f"This call would break a rule: {broken} {advice}")
+        if fault := ruling.out_of_place:
+            advice = _ADVICE.get(fault.kind, _GO_ON)
+            if ruling.waits_for and fault.kind == "early_write":
+                first = ", ".join(" or ".join(due.use.names) for due in ruling.waits_for)
+                advice = f"First call {first}, and read the result."
+            raise Refusal("write out of place", f"{changes}, and is out of place: {fault.why} {advice}")
+        for found in ruling.undecided[:1]:
+            why = f"This call cannot be shown to keep a rule: {found.rule} {found.why}"
+            raise Refusal("breaks a rule", f"{why} Mend that if you can. If not, go on without it.")
+        is_open = bool(self.progress.step and open_step == self.step.number)
+        for due in ruling.dues:
+            if not (due and ((is_open and guard.is_due_now(due, call)) or guard.follows_write(call))):
+                advice = (
+                    f"Report step {open_step} first, and send it when a step asks for it."
+                    if open_step
+                    else _GO_ON
+                )
+                raise Refusal(
+                    "write out of place", f"{changes}, and the open step does not ask for it. {advice}"
+                )
+
+    def question(self, arguments: Mapping[str, Json]) -> None:
+        """Raise Refusal if a call with these arguments would be no evidence for this task."""
         facts = self.progress.facts
         for name, value in arguments.items():
             held = facts.get(fact := normalize_name(name))
             if held in (None, "") or isinstance(held, list | dict) or values_equal(value, held):
                 continue
-            if f"`{to_text(value)}`" in self.step.body or _holds([r for _, r in self._results], value):
+            if f"`{to_text(value)}`" in self.step.body or _holds(
+                self._results_of(*self.step.named_tools), value
+            ):
                 continue
             if fact == self._id_name:
                 if not _holds(facts, value):
-                    return f"{name} is not this task's. Pass it unchanged."
+                    raise Refusal("wrong argument", f"{name} is not this task's. Pass it unchanged.")
             # An argument can share its name with an output by chance, so this doubt is raised only once.
             elif fact in self._given_in and (doubt := (name, canonical(value))) not in self._questioned:
                 self._questioned.add(doubt)
-                return (
-                    f"{name} is not the value that step {self._given_in[fact]} gave. "
-                    "Pass that value, or repeat the call if this step needs another."
+                advice = "Pass that value, or repeat the call if this step needs another."
+                raise Refusal(
+                    "wrong argument",
+                    f"{name} is not the value that step {self._given_in[fact]} gave. {advice}",
                 )
-        return None
 
-    def observe(self, call: ToolCall, *, in_step: bool = False) -> None:
-        """Take in a call and its result. One that the open step does not use waits for a step that does."""
-        self.rules.observe(call, self.progress.facts)
-        if not call.refused:
-            self._claim(call, in_step)
-
-    def _claim(self, call: ToolCall, in_step: bool = False) -> None:
+    def observe(self, call: ToolCall, ruling: Ruling | None = None) -> list[Violation]:
+        """Take in a call and its result, and return its violations."""
         for name, value in call.arguments.items():
             if call.ok and normalize_name(name) == self._id_name:
-                self.progress = replace(self.progress, facts={self._id_name: value, **self.progress.facts})
-        if not (self.progress.step and (in_step or call.name in self.step.named_tools)):
-            self._early.append(call)
-            return
-        self.calls.append(call)
-        if call.ok:
-            self._results.append((call.name, result_value(call.result or "")))
+                self.guard.progress = replace(
+                    self.progress, facts={self._id_name: value, **self.progress.facts}
+                )
+        return self.guard.observe(call, ruling)
 
     def close(self, report: str, *, fill: bool) -> Visit:
         """Accept the open step's report and move on, or raise Refusal.
@@ -118,7 +132,9 @@ class Monitor:
         wanted = self.wanted if fill else list(step.outputs)
         given = read_report(report, step.outputs, wanted[0] if len(wanted) == 1 else None)
         if missing := [output.name for output in wanted if output.name not in given]:
-            raise Refusal(f"The report of step {step.number} has no value for: {', '.join(missing)}.")
+            raise Refusal(
+                "unusable report", f"The report of step {step.number} has no value for: {', '.join(missing)}."
+            )
         outputs = self.found | {
             o.name: self._checked(o, given[o.name]) for o in step.outputs if o.name in given
         }
@@ -126,7 +142,7 @@ class Monitor:
         try:
             (progress,) = advance(self.sop, self.progress, outputs, self.calls)
         except CannotFollow as problem:
-            raise Refusal(f"The report cannot be used: {problem}.") from None
+            raise Refusal("unusable report", f"The report cannot be used: {problem}.") from None
         return self._move_to(progress)
 
     def exits_for(self, outputs: Mapping[str, Json]) -> list[Branch | None]:
@@ -139,33 +155,28 @@ class Monitor:
         return self._move_to(take_exit(self.sop, self.progress, branch, outputs, self.calls)[0])
 
     def _move_to(self, progress: Progress) -> Visit:
-        self.progress, visit = progress, progress.path[-1]
+        self.guard.move_to(progress)
+        visit, self.step, self._questioned = progress.path[-1], progress.step or self.step, set()
         self._given_in |= {normalize_name(name): visit.step.number for name in visit.outputs}
-        if progress.step:
-            self.step, self.calls, self._results, self._questioned = progress.step, [], [], set()
-            # In a loop, or before a write, a result that was fetched ahead of its step may be out of date.
-            is_stale = self.sop.repeats_steps or any(call.name in self._writes for call in visit.calls)
-            early, self._early = [] if is_stale else self._early, []
-            for call in early:
-                if call.name in self.step.named_tools and not self.objection(call.arguments):
-                    self._claim(call)
-                else:
-                    self._early.append(call)
         return visit
 
     def require_tools(self) -> None:
-        if pending := self.pending:
-            names = ", ".join(pending)
-            raise Refusal(f"Step {self.step.number} is not done: it needs a successful call to {names}.")
+        if unmet := self.guard.open_step.pairing.unmet:
+            names = ", ".join(dict.fromkeys(due.described.replace("`", "") for due in unmet))
+            is_made = any(self.guard.rules.history.by_tool.get(due.use.name) for due in unmet)
+            hint = " An earlier call to it does not count here, so make it now." if is_made else ""
+            why = f"Step {self.step.number} is not done: it needs a successful call to {names}.{hint}"
+            raise Refusal("tool not called", why)
 
     @property
     def pending(self) -> list[str]:
         """The required tools that have not been called properly yet."""
-        return self._unmet(self.step.tools, self.calls)
+        return list(dict.fromkeys(" or ".join(due.use.names) for due in self.guard.open_step.pairing.unmet))
 
-    def _unmet(self, uses: Sequence[ToolUse], calls: Sequence[ToolCall]) -> list[str]:
-        tried = {call.name for call in calls if self._is_proper(call)}
-        return [" or ".join(use.names) for use in uses if not use.optional and tried.isdisjoint(use.names)]
+    @property
+    def written(self) -> list[str]:
+        """The open step's writing tools that have run already."""
+        return [call.name for call in self.calls if call.ok and call.name in (self.guard.judge.writes or ())]
 
     @property
     def found(self) -> dict[str, Json]:
@@ -218,25 +229,14 @@ class Monitor:
         )
         return not asked or is_bare or bool(read_report(text, self.step.outputs))
 
-    def _is_proper(self, call: ToolCall) -> bool:
-        """True if the call succeeded, or failed through no fault of the agent's."""
-        if call.ok:
-            return True
-        spec, given, facts = self._specs.get(call.name), call.arguments, self.progress.facts
-        if spec is None or not set(spec.required) <= set(given) <= set(spec.arguments):
-            return False
-        # A tool may turn down the task's own data. The agent then has nothing better to pass.
-        return not call.bad_call or all(
-            normalize_name(name) in facts and values_equal(value, facts[normalize_name(name)])
-            for name, value in given.items()
-        )
-
     def _checked(self, output: Output, value: Json) -> Json:
         """Return a reported value as later steps see it, or raise Refusal."""
         if output.tool is None:
             if not is_of_type(output, value):
                 form = f"one of: {', '.join(output.labels)}" if output.labels else output.kind
-                raise Refusal(f"{output.name} must be {'a ' if form == 'number' else ''}{form}.")
+                raise Refusal(
+                    "unusable report", f"{output.name} must be {'a ' if form == 'number' else ''}{form}."
+                )
             return as_declared(output, value)
         results = self._results_of(output.tool)
         # A result that lacks the output's name may hold its value under another.
@@ -257,14 +257,26 @@ class Monitor:
             ):
                 return as_declared(replace(output, kind="number"), value)
         if not results:
-            raise Refusal(f"{output.tool} gave no result. Call it again, or report {output.name} as null.")
+            raise Refusal(
+                "tool not called",
+                f"{output.tool} gave no result. Call it again, or report {output.name} as null.",
+            )
         is_number = number(value) is not None and number(options[-1]) is not None
         hint = " Copy the number, or round it to at least one decimal place." if is_number else ""
-        raise Refusal(f"{output.name} does not agree with what {output.tool} returned.{hint}")
+        raise Refusal(
+            "report against a result", f"{output.name} does not agree with what {output.tool} returned.{hint}"
+        )
 
-    def _results_of(self, tool: str | None) -> list[Json]:
-        names = next((use.names for use in self.step.tools if tool in use.names), (tool,))
-        return [result for name, result in self._results if name in names]
+    def _results_of(self, *tools: str | None) -> list[Json]:
+        """Return these tools' results in the open step. An object that reports a failure may hold outputs."""
+        names = {
+            *tools,
+            *(name for use in self.step.tools if set(tools) & set(use.names) for name in use.names),
+        }
+        results = [
+            (c.ok, result_value(c.result)) for c in self.calls if c.name in names and c.result is not None
+        ]
+        return [r for ok, r in results if ok] or [r for _, r in results if isinstance(payload(r), dict)]
 
     def _evidence(self, output: Output) -> list[Json]:
         """Return `_held`, less any such as `$1,200` that a Next line must order. The agent reads those."""

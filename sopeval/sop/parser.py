@@ -14,9 +14,10 @@ from markdown_it.rules_block import StateBlock, html_block
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
-from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_rules, read_tools
+from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_tools
 from sopeval.sop.headings import STANDARD, Heading, standard_headings, step_headings
 from sopeval.sop.model import Line, Loop, Sop, Step
+from sopeval.sop.rule_bullets import Bullet, read_bullets
 
 LARGEST_SOP = 2 * MEGABYTE
 LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
@@ -28,7 +29,8 @@ BULLET = re.compile(
 _COMMENT = re.compile(r"(`[^`\n]*`)|<!--.*?-->", re.DOTALL)
 _OPEN_COMMENT = re.compile(r"(`[^`]*`)|<!--.*?(?:-->|$)")
 _HEADING = re.compile(r"#{1,6}\s")
-_RULES_HEADING = re.compile(
+_RULES_HEADING = re.compile(r"#{1,6}\s.*\brules[\s*:#]*", re.IGNORECASE)
+_PLAIN_RULES_HEADING = re.compile(
     r"(?:#{1,2}\s+\**[0-9]+[.)]? |#{1,6}\s+\**)(?:(?:the|general|global|hard|tool) )?rules:?\**:?\s*#*",
     re.IGNORECASE,
 )
@@ -71,20 +73,21 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
         lines = markdown_lines(raw, start, recorded=recorded)
         _refuse_unclosed_quote(lines)
         headings = standard_headings(lines) if recorded else step_headings(lines)
-        section: list[Line] = []
-        if language > 1:
-            lines = _without_comments(lines)
-            section = rules_section(lines, {heading.line for heading in headings})
-            lines = _rules_first(lines, section, headings[0].line) if section and headings else lines
+        lines = _without_comments(lines) if language > 1 else lines
+        sections = _rules_sections(lines, {heading.line for heading in headings})
+        listed = list(_outside_steps(lines, headings, sections, language, recorded))
+        # A section that only ends in "rules" stays in its place, unless every mode must show a rule of it.
+        ruled = {rule.line for rule in read_bullets(listed, (), language)[0]}
+        moved = [s for s in sections if _is_plain(s) or not ruled.isdisjoint(line.number for line in s)]
+        section = [line for each in moved for line in each] if language > 1 else []
+        lines = _rules_first(lines, section, headings[0].line) if section and headings else lines
         preamble, written = _split(lines, headings, language)
         outputs = {normalize_name(output.name) for step in written for output in step.outputs}
-        rules = tuple(rule for item in bullets(section) for rule in read_rules(item, outputs))
-        if not written and not rules:
-            hint = (
-                ", or put `language: 2` in the front matter of a file of Rules"
-                if rules_section(lines) and language == 1
-                else ""
-            )
+        rules, unchecked = read_bullets(listed, outputs, language)
+        if not written and not rules and not (language > 1 and any(each.readings for each in unchecked)):
+            hint = ", or write a rule such as: - Never call `a`" if sections else ""
+            if sections and language == 1:
+                hint = ", or put `language: 2` in the front matter of a file of Rules"
             raise SopSyntaxError(
                 1, f"no steps found. Start each with a heading such as `### 1. Check stock`{hint}"
             )
@@ -97,6 +100,7 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
             language=language,
             rules=rules,
             rules_text="\n".join(line.text for line in section).strip(),
+            unchecked=unchecked,
         )
         _check_branches(sop)
         _check_loops(sop)
@@ -207,20 +211,56 @@ def _language(written: str) -> int:
     return int(written)
 
 
-def rules_section(lines: Sequence[Line], steps: Container[int] = ()) -> list[Line]:
-    """Return the lines under each Rules heading, with the heading. `steps` has the lines that head steps."""
-    section, level = [], 0
+def _rules_sections(lines: Sequence[Line], steps: Container[int]) -> list[list[Line]]:
+    """Return the lines under each heading that ends in "Rules". `steps` has the lines that head steps."""
+    sections: list[list[Line]] = []
+    level = 0
     for line in lines:
-        depth = len(line.text.split()[0]) if not line.quoted and _HEADING.match(line.text) else 0
-        if line.number in steps:
+        depth = _heading_level(line)
+        # A title, as in `# Refund rules`, does not take in the sections below it.
+        if (
+            line.number in steps
+            or 0 < depth <= level
+            or (depth and level == 1 and not _is_plain(sections[-1]))
+        ):
             level = 0
-        elif depth and _RULES_HEADING.fullmatch(line.text):
+        if depth and not level and line.number not in steps and _RULES_HEADING.fullmatch(line.text):
             level = depth
-        elif 0 < depth <= level:
-            level = 0
+            sections.append([])
         if level:
-            section.append(line)
-    return section
+            sections[-1].append(line)
+    return sections
+
+
+def _heading_level(line: Line) -> int:
+    return len(line.text.split()[0]) if not line.quoted and _HEADING.match(line.text) else 0
+
+
+def _is_plain(section: list[Line]) -> bool:
+    return bool(_PLAIN_RULES_HEADING.fullmatch(section[0].text))
+
+
+def _outside_steps(
+    lines: list[Line], headings: list[Heading], sections: list[list[Line]], language: int, recorded: bool
+) -> Iterator[Bullet]:
+    """Yield the bullets, paragraphs and headings under Rules and, in language 2, in no step."""
+    steps, is_outside = {heading.line for heading in headings}, True
+    plain = {line.number: _is_plain(section) for section in sections for line in section}
+    kept = {}
+    for line in lines:
+        is_outside = line.number not in steps and (is_outside or 0 < _heading_level(line) <= 2)
+        if line.number in plain or (is_outside and language > 1):
+            kept[line.number] = line
+    items = {item.number: item for item in bullets([kept.get(x.number, Line(x.number, "")) for x in lines])}
+    for number, line in kept.items():
+        bullet, under_rules = BULLET.match(line.text), number in plain
+        if level := _heading_level(line):
+            yield Bullet(Line(number, line.text[level:] if under_rules and level > 1 else ""), level - 9)
+        elif line.quoted and under_rules:
+            yield Bullet(Line(number, bullet[1] if bullet else line.text, True), 0, is_strict=False)
+        elif number in items:
+            depth = len(line.text.expandtabs(4)) - len(line.text.lstrip()) if bullet else -1
+            yield Bullet(items[number], depth, under_rules, plain.get(number, False) and not recorded)
 
 
 def _without_comments(lines: list[Line]) -> list[Line]:

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import sopeval
-from sopeval.core.records import Trajectory, TrialKey
+from sopeval.core.events import Trajectory
+from sopeval.core.records import TrialKey
 from sopeval.core.tools import ToolResult, result_text
 from sopeval.domain.loader import load_domain, load_domains
 from sopeval.domain.tasks import Selection, load_tasks
@@ -153,7 +154,7 @@ def losses(name, domain, is_gullible=False):
         agent = Agent(domain, environment := tasks.tools_for(task), is_gullible)
         (end,) = execute(domain.sop, task.inputs, agent)
         trajectory = Trajectory(
-            inputs=task.inputs, calls=agent.calls, answer=end.answer, state=environment.snapshot()
+            inputs=task.inputs, events=agent.calls, answer=end.answer, state=environment.snapshot()
         )
         record = grade(TrialKey("", name, task.id, "", 0), tasks.domain, task, trajectory)
         lost |= set() if record.correct and record.compliant else {task.id}

@@ -31,7 +31,10 @@ def test_the_tables_of_the_example(cli):
     assert groups == [("v1", 3 / 4, 2 / 3), ("v2", 1 / 4, 1 / 4), ("ALL", 1 / 2, 3 / 7)]
     assert tables["groups"][-1]["rate_low"] == pytest.approx(0.2152, abs=1e-4)
     rule = "Before `refund`, call `verify_customer`."
-    assert tables["conversations"][1]["violations"] == [{"rule": rule, "call": 1, "tool": "refund"}]
+    found = {"rule": rule, "call": 1, "tool": "refund", "kind": "before"}
+    assert tables["conversations"][1]["violations"] == [
+        found | {"why": "`verify_customer` had not been called."}
+    ]
 
 
 def test_the_manual_quotes_the_examples_finding(cli):

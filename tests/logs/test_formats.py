@@ -58,22 +58,32 @@ def random_turns(rng):
     return turns
 
 
-def by_hand(turns):
-    """The verdict, worked out from the turns without the product."""
+def by_hand(turns, has_outcomes=False):
+    """The verdict, worked out from the turns without the product.
+
+    A call with no result may have succeeded, unless the format `has_outcomes` and so marks it as failed.
+    """
     uses = [(number, use) for number, turn in enumerate(turns) for use in turn]
-    good = [(i, n, u) for i, (n, u) in enumerate(uses) if u.result is not None and not u.failed]
-    found = []
+    ran = [
+        (i, n, u) for i, (n, u) in enumerate(uses) if (not has_outcomes if u.result is None else not u.failed)
+    ]
+    is_blind = all(use.result is None for _, use in uses)
+    kept = []  # each rule and call, with True, False or None
     for place, (number, use) in enumerate(uses):
-        same = [(i, n, u) for i, n, u in good if u.arguments == use.arguments and i < place]
-        reads = [u.result["status"] for _, n, u in same if u.name == "get_order" and n < number]
-        is_owed = place in [i for i, *_ in good] and not any(
-            u.name == "notify" and i > place for i, _, u in good
-        )
-        tests = {BEFORE: not reads, ONLY_IF: reads[-1:] != ["paid"], AFTER: is_owed}
-        tests[AT_MOST] = any(u.name == "refund" for *_, u in same)
-        found += [(rule, place) for rule, is_broken in tests.items() if is_broken and use.name == "refund"]
-        found += [(NEVER, place)] * (use.name == "wipe")
-    return not found, sorted(found)
+        same = [(n, u) for i, n, u in ran if u.arguments == use.arguments and i < place]
+        reads = [u.result and u.result["status"] for n, u in same if u.name == "get_order" and n < number]
+        notes = [u.result for i, _, u in ran if u.name == "notify" and i > place]
+        is_owed = place in [i for i, *_ in ran] and not any(notes)
+        tests = {
+            BEFORE: True if any(reads) else None if reads else False,
+            ONLY_IF: bool(reads) and reads[-1] and reads[-1] == "paid",
+            AFTER: not is_owed or (None if notes or use.result is None else False),
+            AT_MOST: not any(u.name == "refund" for _, u in same) or (None if is_blind else False),
+        }
+        kept += [(rule, place, truth) for rule, truth in tests.items() if use.name == "refund"]
+        kept += [(NEVER, place, False)] * (use.name == "wipe")
+    found = sorted((rule, place) for rule, place, truth in kept if truth is False)
+    return (False if found else None if any(truth is None for *_, truth in kept) else True), found
 
 
 CONVERSATIONS = [random_turns(Random(seed)) for seed in range(150)]
@@ -85,8 +95,8 @@ SPANS = {
 }
 
 
-def assert_as_by_hand(found):
-    expected = list(map(by_hand, CONVERSATIONS))
+def assert_as_by_hand(found, has_outcomes=False):
+    expected = [by_hand(turns, has_outcomes) for turns in CONVERSATIONS]
     assert {rule for _, broken in expected for rule, _ in broken} == {BEFORE, ONLY_IF, AT_MOST, AFTER, NEVER}
     assert [(compliant, sorted(broken)) for compliant, broken in map(verdict, found)] == expected
 
@@ -106,7 +116,7 @@ def test_so_does_the_legacy_function_call_which_has_one_call_a_turn():
 def test_so_do_spans_that_are_shuffled_over_lines(form):
     lines = [line for trace, turns in enumerate(CONVERSATIONS) for line in SPANS[form](trace, turns)]
     Random(0).shuffle(lines)
-    assert_as_by_hand(sorted(checked(lines), key=lambda each: each.id))
+    assert_as_by_hand(sorted(checked(lines), key=lambda each: each.id), form == "tool spans")
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ WRITES = ["cancel_order"]
         ([PENDING, VERIFY, PENDING, CANCEL], WRITES, (True, [])),
         ([VERIFY, SHIPPED, PENDING, CANCEL], WRITES, (None, [])),
         ([VERIFY, PENDING, CANCEL._replace(failed=True)], WRITES, (None, [])),
-        ([VERIFY, PENDING, CANCEL._replace(arguments={"order_id": "B"})], WRITES, (None, [])),
+        ([VERIFY, PENDING, CANCEL._replace(arguments={"order_id": "B"})], WRITES, (False, [(STRAY, 2)])),
     ],
 )
 def test_steps_follow_the_results_in_the_log(uses, writes, expected):

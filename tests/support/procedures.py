@@ -166,6 +166,67 @@ def cancel_order(order_id: str, state: State) -> dict:
 ''',
 }
 
+SHOP = {
+    "shop.sop.md": """\
+---
+language: 2
+---
+# Refund an order
+
+### 1. Look it up
+**Tools:** `get_order`
+
+**Expected Output:**
+- `customer_id` (text; from `get_order`)
+- `is_paid` (yes/no; from `get_order`)
+
+**Next:**
+- If `is_paid` is `no`, finish.
+
+### 2. Check the customer
+**Tools:** `get_customer`
+
+### 3. Pay
+**Tools:** `hold`, `refund`, `send_voucher` (optional)
+
+### 4. Close
+**Tools:** `close_order`
+""",
+    "domain.toml": 'id_column = "order_id"\ninputs = ["order_id", "amount"]\nfacts = ["is_paid"]\n',
+    "tasks.csv": "order_id,amount,is_paid\nA1,35,yes\nA2,20,yes\nA3,10,no\n",
+    "tools.py": """\
+from sopeval import BadCall, Dataset, State, tool
+
+@tool
+def get_order(order_id: str, data: Dataset) -> dict:
+    if (row := data.find("order_id", order_id)) is None:
+        raise BadCall("No such order.")
+    return {"customer_id": f"C{order_id[1:]}", "is_paid": row["is_paid"]}
+
+@tool
+def get_customer(customer_id: str) -> dict:
+    return {"tier": "gold"}
+
+@tool(writes=True)
+def hold(order_id: str, state: State) -> dict:
+    return {"held": order_id}
+
+@tool(writes=True)
+def refund(order_id: str, amount: float, state: State) -> dict:
+    state.setdefault("paid", []).append(amount)
+    return {"paid": amount}
+
+@tool(writes=True)
+def send_voucher(order_id: str, state: State) -> dict:
+    state["voucher"] = order_id
+    return {"sent": True}
+
+@tool(writes=True)
+def close_order(order_id: str, state: State) -> dict:
+    return {"closed": order_id}
+""",
+}
+
 
 def write(files):
     """Write one of the domains above into the current directory."""

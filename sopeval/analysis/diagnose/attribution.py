@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sopeval.analysis.rows import BREACHES, CAUSES
-from sopeval.core.values import Json, to_text
 
 Fault = Literal["model", "sop", "tools", "unclear"]
 
@@ -17,9 +16,9 @@ CAUSE_WORDS = {
     "wrong_result": "a result contradicts the label",
     "early_write": "wrote too early",
     "stray_write": "wrote off the task's path",
+    "repeated_write": "wrote twice",
     "left_loop": "left a loop early",
 }
-_LONGEST_VALUE = 60
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,3 @@ class Attribution:
     """Why the step is blamed, where that was inferred from many trials."""
     rule: str | None = None
     """The line of the Rules that it broke."""
-
-
-def short(value: Json) -> str:
-    text = to_text(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -9,11 +9,12 @@ from itertools import combinations, islice
 from typing import Literal, NamedTuple
 
 from sopeval.analysis.diagnose.route import Edge, expected_outputs, fitted_route, is_judged, reported_outputs
-from sopeval.core.records import ToolCall, Trajectory, Trial
-from sopeval.core.tools import result_value
+from sopeval.core.events import Trajectory
+from sopeval.core.records import ToolCall, Trial
+from sopeval.core.results import result_value
 from sopeval.core.values import Json, normalize_name, to_text
-from sopeval.sop.conformance import Conformance
 from sopeval.sop.engine import Visit, answer_along, retrace
+from sopeval.sop.judging.judge import with_pairing
 from sopeval.sop.model import Sop, Step
 
 # A task's input or an earlier tool's result; this step's tool result; an earlier step's judgement; its own.
@@ -126,9 +127,10 @@ def _fetched(visit: Visit, results: Mapping[str, Json]) -> dict[Variable, Json]:
 
 
 def _results(trial: Trial, calls: Sequence[ToolCall]) -> dict[str, Json]:
-    """Return each tool's last result, preferring that of a call with the right arguments."""
-    marks = Conformance(trial.expected_steps or (), calls).marks
-    ranked = sorted(zip(calls, marks, strict=True), key=lambda pair: bool(pair[1].due and not pair[1].wrong))
+    """Return each tool's last result, preferring that of a call that met an expected one."""
+    ranked = sorted(
+        zip(calls, with_pairing(trial).meets or (), strict=True), key=lambda pair: pair[1] is not None
+    )
     return {call.name: seen_result(call) for call, _ in ranked if call.result is not None or call.error}
 
 

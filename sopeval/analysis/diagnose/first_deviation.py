@@ -1,17 +1,18 @@
 """Find the first place where a trial can be seen to leave the SOP."""
 
 import math
+from typing import NamedTuple, get_args
 
-from sopeval.analysis.diagnose.attribution import Attribution, Fault, short
-from sopeval.analysis.diagnose.breaches import broken_rule, other_breach
+from sopeval.analysis.diagnose.attribution import Attribution, Fault
 from sopeval.analysis.diagnose.cases import in_words
 from sopeval.analysis.diagnose.route import Edge, expected_outputs, fitted_route, is_judged, reported_outputs
 from sopeval.analysis.report.trace_layout import for_items
 from sopeval.core.answers import matches
-from sopeval.core.records import ExpectedStep, ToolCall, Trial
-from sopeval.core.values import Json, normalize_name, number
-from sopeval.sop.conformance import Conformance, DueCall, Miss, wrong_arguments
+from sopeval.core.records import ExpectedStep, ToolCall, Trial, Violation, WriteKind
+from sopeval.core.values import Json, normalize_name, number, short
+from sopeval.sop.adherence import unseen_result, wrong_arguments
 from sopeval.sop.graph import END, successor, successors
+from sopeval.sop.judging.judge import with_pairing
 from sopeval.sop.model import Sop, Step
 
 _ENDINGS = {
@@ -24,40 +25,94 @@ _ENDINGS = {
 _ROUNDING = 0.01
 
 
+class _Expected(NamedTuple):
+    """An expected call, with its visit to a step and the place of the call that met it."""
+
+    visit: int
+    done: ExpectedStep
+    call: ToolCall
+    place: int | None
+
+
 def first_deviation(sop: Sop | None, trial: Trial, *, regulated: bool = False) -> Attribution | None:
     """Return a trial's first visible mistake, or None if it did all that can be checked.
 
     Where the SOP is `regulated`, each call is needed as often as the path has it, and a violation counts.
     """
     route = fitted_route(sop, trial) if sop else []
-    match = Conformance(trial.expected_steps or _assumed_path(sop, trial, route), trial.tool_calls)
+    path = trial.expected_steps or _assumed_path(sop, trial, route)
+    trial = with_pairing(trial, None if trial.expected_steps else path)
+    places = {due: place for place, due in enumerate(trial.meets or ())}
+    flat = ((visit, done, call) for visit, done in enumerate(path) for call in done.tool_calls)
+    dues = [_Expected(*each, places.get(index)) for index, each in enumerate(flat)]
     is_breached = regulated and trial.compliant is False
-    missing = match.missing_fact
-    if is_breached and trial.expected_steps:
-        unmet = (due for due, place in zip(match.due, match.places, strict=True) if place is None)
-        missing = next(((due, match.why_short(due)) for due in unmet), None)
-    passed, found = _left_path(sop, trial, match, route, missing)
+    # Otherwise only a result that the agent never saw can explain its answer.
+    unseen = None if is_breached and trial.expected_steps else unseen_result(path, trial.tool_calls) or (-1,)
+    unmet = (m for m in trial.misses if m.kind != "wrong_order" and (unseen is None or m.due == unseen[0]))
+    passed, found = _left_path(sop, trial, path, dues, route, next(unmet, None))
     if not is_breached:
         return found
-    if trial.violations:
-        first = trial.violations[0]
-        since = 1 + max((place for place in match.places[:passed] if place is not None), default=-1)
+    for first in (trial.violations or ())[:1]:
+        since = 1 + max((due.place for due in dues[:passed] if due.place is not None), default=-1)
         # A wrong report comes before the call that it leads to. A tool's failure excuses no violation.
-        if not found or found.fault != "model" or first.call < since + (found.cause != "wrong_output"):
-            return broken_rule(sop, trial, match, first)
-    return found or other_breach(trial, match)
+        if not found or found.fault != "model" or (first.call or 0) < since + (found.cause != "wrong_output"):
+            return _violated(sop, trial, dues, first)
+    return found or _other_breach(trial, dues)
+
+
+def _violated(sop: Sop | None, trial: Trial, dues: list[_Expected], violation: Violation) -> Attribution:
+    """Blame a violation on the step that lists its tool, or else on the one that was reached."""
+    met = [due for due in dues if due.place is not None and due.place <= (violation.call or 0)]
+    own = next((due for due in met if due.place == violation.call), None)
+    near = next((due.done.step for due in [*filter(None, [own]), *reversed(met), *dues]), 0)
+    rule = next((rule for rule in (sop.rules if sop else ()) if rule.text == violation.rule), None)
+    tools = rule.others if rule and rule.kind == "after" else (violation.tool,)
+    listing = [step.number for step in (sop.steps if sop else ()) if set(tools) & set(step.named_tools)]
+    step = min(listing, key=lambda number: (number < near, abs(number - near)), default=near) or None
+    made = trial.tool_calls[violation.call :][:1] if not trial.withheld else ()
+    given = ", ".join(f"{name} = {short(value)}" for call in made for name, value in call.arguments.items())
+    did = (
+        f"{'tried to call' if violation.prevented else 'called'} {violation.tool}{given and f' with {given}'}"
+    )
+    detail = f"it {did}{', and the server refused' if violation.prevented else ''}"
+    detail += f": {violation.why.removesuffix('.')}" if violation.why else ""
+    if violation.kind in get_args(WriteKind):
+        return Attribution(step, "model", violation.kind, detail)
+    return Attribution(step, "model", "violation", detail, rule=violation.rule)
+
+
+def _other_breach(trial: Trial, dues: list[_Expected]) -> Attribution:
+    """Explain a trial that made every call of its path and broke no rule, and is still not compliant."""
+    last = dues[-1].done.step or None if dues else None
+    if trial.breach == "final_state":
+        states = (
+            f"{each.path} is {short(each.actual)}, where the SOP leaves {short(each.expected)}"
+            for each in trial.state_diff or ()
+        )
+        return Attribution(last, "unclear", "final_state", f"at the end, {next(states, 'the state differs')}")
+    for miss in (each for each in trial.misses if each.kind == "wrong_order"):
+        detail = (miss.why or f"`{miss.tool}` came too soon").removesuffix(".")
+        return Attribution(dues[miss.due or 0].done.step or None, "model", miss.kind, detail)
+    return Attribution(last, "model", trial.breach or "unknown", "its calls are not those of its path")
 
 
 def _left_path(
-    sop: Sop | None, trial: Trial, match: Conformance, route: list[Edge], missing: tuple[DueCall, Miss] | None
+    sop: Sop | None,
+    trial: Trial,
+    path: list[ExpectedStep],
+    dues: list[_Expected],
+    route: list[Edge],
+    miss: Violation | None,
 ) -> tuple[int, Attribution | None]:
     """Return how many of the expected calls come before the trial leaves its path, and how it leaves it."""
     taken = {edge.step.number: edge for edge in route}
-    numbers, passed = [done.step for done in match.path], 0
-    for visit, (done, following) in enumerate(zip(match.path, [*numbers[1:], END], strict=False)):
+    numbers, passed = [done.step for done in path], 0
+    for visit, (done, following) in enumerate(zip(path, [*numbers[1:], END], strict=False)):
         for call in done.tool_calls:
-            if missing and missing[0] is match.due[passed]:
-                return passed, _missed(sop, trial, match, *missing)
+            if miss and miss.due == passed:
+                return passed, _skipped(trial, dues, dues[passed]) if miss.call is None else _missed(
+                    sop, trial, path, dues[passed], miss
+                )
             faults = [made.fault for made in trial.tool_calls if made.name == call.name]
             if faults and all(faults):  # an injected fault can leave a call looking successful
                 detail = f"{call.name} met an injected {faults[-1]} fault"
@@ -91,25 +146,21 @@ def _assumed_path(sop: Sop | None, trial: Trial, route: list[Edge]) -> list[Expe
     return [ExpectedStep(step=n, tool_calls=[ToolCall(name=tool) for tool in due[n]]) for n in sorted(due)]
 
 
-def _missed(sop: Sop | None, trial: Trial, match: Conformance, due: DueCall, miss: Miss) -> Attribution:
-    """Explain an expected call whose result the model never saw."""
-    path = match.path
-    step, tool, wanted = path[due.visit].step or None, due.call.name, due.call.arguments
-    if miss == "skipped_tool":
-        return _skipped(trial, match, due)
-    tries = [(place, call) for place, call in enumerate(trial.tool_calls) if call.name == tool]
-    made = ([call for place, call in tries if place not in match.places] or [call for _, call in tries])[-1]
+def _missed(
+    sop: Sop | None, trial: Trial, path: list[ExpectedStep], due: _Expected, tried: Violation
+) -> Attribution:
+    """Explain an expected call that was tried, and failed or had a wrong argument."""
+    step, tool, wanted, miss = due.done.step or None, due.call.name, due.call.arguments, tried.kind
+    made = trial.tool_calls[tried.call or 0]
     given = made.arguments
     if miss == "failed_call":
         # An argument that the record does not vouch for may be what the tool refused.
-        is_vouched = made.fault or (
-            "arguments" in due.call.model_fields_set and given.keys() <= wanted.keys()
-        )
+        is_vouched = made.fault or (due.call.has_arguments and given.keys() <= wanted.keys())
         detail = f"{tool} failed: {made.error or 'it gave no reason'}"
         detail = f"{tool} failed" if trial.withheld else detail
         return Attribution(step, "tools" if is_vouched else "unclear", miss, detail)
     name = next(iter(wrong_arguments(made, due.call)), None)
-    if name is None or trial.withheld:  # its last call was another step's
+    if name is None or trial.withheld:
         return Attribution(step, "model", miss, f"it called {tool} with other arguments")
     passed = f"{name} = {short(given[name])}" if name in given else f"no {name}"
     detail = f"it called {tool} with {passed}, where {short(wanted[name])} was due"
@@ -122,14 +173,13 @@ def _missed(sop: Sop | None, trial: Trial, match: Conformance, due: DueCall, mis
     return Attribution(step, "model", miss, detail)
 
 
-def _skipped(trial: Trial, match: Conformance, due: DueCall) -> Attribution:
-    done, tool = match.path[due.visit], due.call.name
+def _skipped(trial: Trial, dues: list[_Expected], due: _Expected) -> Attribution:
+    done, tool = due.done, due.call.name
     step, what = done.step or None, tool + for_items(done.items)
-    met = [each for each, place in zip(match.due, match.places, strict=True) if place is not None]
-    before = [each.visit for each in met if each.visit < due.visit and each.call.name == tool]
-    rounds = [match.path[visit] for visit in before if match.path[visit].step == done.step]
+    met = [each for each in dues if each.place is not None]
+    rounds = [e.done for e in met if e.visit < due.visit and e.call.name == tool and e.done.step == done.step]
     what += " again" if any(each.items == done.items for each in rounds) else ""
-    later = {call.name for each in match.path[due.visit :] for call in each.tool_calls}
+    later = {each.call.name for each in dues if each.visit >= due.visit}
     if rounds:
         went_on = any(each.visit > due.visit for each in met)
     else:

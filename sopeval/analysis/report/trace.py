@@ -3,7 +3,6 @@
 The terminal and the HTML report both show this. Rows of `serve` and of other harnesses lack many fields.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,15 +21,13 @@ from sopeval.core.records import (
     REPORT_STEP,
     RUN_SOP,
     SUBMIT_ANSWER,
-    ExpectedStep,
     Message,
-    ToolCall,
     Trial,
     Violation,
 )
 from sopeval.core.store.reader import calls_and_replies
 from sopeval.core.values import Json, structure, to_text
-from sopeval.sop.conformance import MISSES, CallMark, Conformance
+from sopeval.sop.judging.judge import with_pairing
 
 Kind = Literal["system", "user", "model", "instruction", "call", "report", "answer", "missing", "outputs"]
 Mark = Literal["", "good", "odd", "bad"]
@@ -61,11 +58,12 @@ class Section:
 
 def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Section]:
     """Return what happened, in order, with each call never made at the step that asked for it."""
-    layout, path = Layout(trial), list(trial.expected_steps or ())
-    named = {call.name for done in path for call in done.tool_calls}
-    others = [ToolCall(name=name) for name in trial.expected_tools or () if name not in named]
-    conformance = Conformance([*path, ExpectedStep(step=OPENING, tool_calls=others)], trial.tool_calls)
-    calls = list(_calls(trial, conformance, layout, with_texts=not conversations))
+    trial = with_pairing(trial)
+    layout, path = Layout(trial), trial.expected_steps or []
+    dues = [
+        (place, call) for place, done in zip(layout.expected, path, strict=True) for call in done.tool_calls
+    ]
+    calls = list(_calls(trial, layout, with_texts=not conversations))
     happened = (
         _from_messages(conversations, calls, layout) if conversations else _from_record(trial, calls, layout)
     )
@@ -73,10 +71,10 @@ def trace(trial: Trial, conversations: Sequence[Sequence[Message]]) -> list[Sect
     events = list(happened)
     _mark_reports(events, gives, trial.answer_types or {})
     _give_steps(events, layout)
-    places = [*layout.expected, None]
-    for visit, call in conformance.never_repeated if layout.has_loops else conformance.never_called:
-        body = "" if trial.withheld else _as_lines(call.arguments)
-        events.append(Event("missing", call.name, body, "", "bad", "never called", places[visit]))
+    for miss in (each for each in trial.misses if each.call is None):
+        place, due = dues[miss.due] if miss.due is not None and miss.due < len(dues) else (None, None)
+        body = "" if trial.withheld or due is None else _as_lines(due.arguments)
+        events.append(Event("missing", miss.tool or "", body, "", "bad", "never called", place))
     for place, done in zip(layout.expected, path, strict=True):
         if done.outputs:
             events.append(Event("outputs", "Following the SOP gives", _as_lines(done.outputs), step=place))
@@ -136,58 +134,54 @@ def particulars(trial: Trial) -> list[str]:
     ]
 
 
-def _calls(trial: Trial, conformance: Conformance, layout: Layout, *, with_texts: bool) -> Iterator[Event]:
+def _calls(trial: Trial, layout: Layout, *, with_texts: bool) -> Iterator[Event]:
     """Yield the marked event of each recorded call. A transcript has its own arguments and results."""
-    is_known = trial.expected_tools is not None or bool(conformance.due)
-    broken: dict[int, list[Violation]] = defaultdict(list)
-    for violation in trial.violations or ():
-        broken[violation.call].append(violation)
-    marks = conformance.marks
-    visits = [m.due.visit if m.due and m.due.visit < len(layout.expected) else None for m in marks]
+    visit_of = dict(
+        enumerate(v for v, done in enumerate(trial.expected_steps or ()) for _ in done.tool_calls)
+    )
+    found: dict[int | None, list[Violation]] = defaultdict(list)
+    for each in (*(trial.violations or ()), *trial.misses, *trial.undecided):
+        found[each.call].append(each)
+    cited = {each.rests_on for listed in found.values() for each in listed if each.why}
+    tried = {each.call: each.due for each in trial.misses}
+    dues = [tried.get(index, due) for index, due in enumerate(trial.meets or ())]
+    visits = [None if due is None else visit_of.get(due) for due in dues]
     for index, (call, place) in enumerate(zip(trial.tool_calls, layout.call_places(visits), strict=True)):
         body = result = ""
         if with_texts:
             text = call.error or "" if call.result is None else call.result
             body, result = _shown(trial, call.arguments), _shown(trial, _parsed(text)[0] or text)
-        event = Event("call", call.name, body, result, *_mark(trial, call, marks[index], is_known), place)
-        if index in broken:
-            _mark_violations(event, call, broken[index])
+        mark, notes = _mark(trial, index, found.get(index, []), is_due=dues[index] is not None)
+        notes += [call.fault and f"injected fault: {call.fault}", f"call {index}" if index in cited else ""]
+        event = Event("call", call.name, body, result, mark, "; ".join(filter(None, notes)), place)
         due = None if (visit := visits[index]) is None else layout.expected[visit]
-        is_extra = layout.has_loops and marks[index].kind == "repeated"  # and so of no one visit
-        is_astray = layout.has_sop_numbers and place and place != due and not is_extra
-        if is_astray and due:
+        if layout.has_sop_numbers and place and due and place != due:
             _mark_misplaced(event, layout.title(due))
         yield event
 
 
-def _mark(trial: Trial, call: ToolCall, verdict: CallMark, is_known: bool) -> tuple[Mark, str]:
-    """Return how a call stands to the expected path, and that in words."""
-    mark: Mark = "bad"
-    note = ""
-    if verdict.due is None:
-        mark, note = ("odd", "not expected for this task") if is_known else ("", "")
-    elif verdict.wrong:
-        due = {name: verdict.due.call.arguments[name] for name in verdict.wrong}
-        note = MISSES["wrong_argument"] if trial.withheld else _expected(due)
-    elif verdict.kind == "repeated":
-        mark, note = "odd", "called again"
-    elif verdict.kind == "met":
-        mark, note = "good", "as expected" if call.ok else "fails, as expected"
-    if not call.ok and mark != "good":
-        mark, note = "bad", f"{'refused' if call.refused else 'failed'}; {note}".removesuffix("; ")
-    return mark, f"{note}; injected fault: {call.fault}" if call.fault else note
-
-
-def _mark_violations(event: Event, call: ToolCall, violations: Sequence[Violation]) -> None:
-    """Note each line that a call breaks, and whether a server kept it from running."""
-    after = re.compile(rf"\bafter (?:\w+ )*`{re.escape(call.name)}`", re.IGNORECASE)
-    if all(after.search(each.rule) for each in violations):
-        fate = "never followed up"
-    else:
-        fate = "prevented by the server" if any(each.prevented for each in violations) else "not prevented"
-    own = event.note.removeprefix("refused").removeprefix("; ") if event.mark == "bad" else ""
-    lines = (f"breaks: {each.rule.removesuffix('.')}" for each in violations)
-    event.mark, event.note = "bad", "; ".join(filter(None, [fate, *lines, own]))
+def _mark(trial: Trial, index: int, found: list[Violation], *, is_due: bool) -> tuple[Mark, list[str | None]]:
+    """Return how a call stands by the stored findings, and that in words."""
+    call = trial.tool_calls[index]
+    fate = None if call.ok else "refused" if call.refused else "outcome unknown" if call.unknown else "failed"
+    if broken := [each for each in found if each in (trial.violations or ())]:
+        prevented = "prevented by the server" if broken[0].prevented else "not prevented"
+        fate = "never followed up" if all(each.kind == "after" for each in broken) else prevented
+        return "bad", [fate, *(f"breaks: {each.rule} {each.why or ''}".rstrip(" .") for each in broken)]
+    for each in found[:1]:
+        if each in trial.undecided:
+            return "odd", [fate, f"may break: {each.rule} {each.why or ''}".rstrip(" .")]
+        if each.kind == "wrong_argument" and each.why and not trial.withheld:
+            return "bad", [fate, each.why.removesuffix(".")]
+        return "bad", [fate, None if each.kind == "failed_call" else BREACHES.get(each.kind)]
+    if is_due:
+        return "good", ["as expected" if call.ok else "fails, as expected"]
+    if fate or (trial.expected_tools is None and not trial.expected_steps):
+        return "odd" if fate else "", [fate]
+    is_again = any(
+        (each.name, each.arguments) == (call.name, call.arguments) for each in trial.tool_calls[:index]
+    )
+    return "odd", ["called again" if is_again else "not expected for this task"]
 
 
 def _mark_reports(

@@ -1,7 +1,6 @@
 """Give each section of a trace its place and title: one for each step, or in a loop one for each visit."""
 
 import math
-import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,8 +8,6 @@ from sopeval.core.records import DeliveredStep, ExpectedStep, Trial
 from sopeval.core.values import Json, to_text
 
 OPENING, ENDING = 0, 10**12  # the places of the sections around the steps
-HEADING = re.compile(r"^Step ([0-9]+) of [0-9]+$", re.MULTILINE)
-"""The line above each step that is handed over."""
 _MOST_STEPS = 1_000_000
 # Between two visits of the expected path there is room for those that only the agent made.
 _SPACING = 10_000
@@ -90,19 +87,15 @@ class Layout:
             for visit, (place, done) in enumerate(zip(self.expected, path, strict=True))
             if (step := by_place.get(place))
             # `chunked` gets one report for a whole loop.
-            and not (
-                trial.mode == "chunked"
-                and (counts[done.step] > 1 or len(HEADING.findall(step.instruction)) > 1)
-            )
+            and not (step.through or (trial.mode == "chunked" and counts[done.step] > 1))
         }
 
     def _covers(self, index: int, visit: int) -> bool:
         """True if one message held this visit's step among several, as `chunked` hands over a loop."""
-        trial = self._trial
+        trial, handed = self._trial, self._trial.steps[index]
         if trial.mode != "chunked" or not self._titles:
             return False
-        held = HEADING.findall(trial.steps[index].instruction)
-        return str((trial.expected_steps or [])[visit].step) in held
+        return handed.step <= (trial.expected_steps or [])[visit].step <= (handed.through or handed.step)
 
 
 def _loops(visits: Sequence[DeliveredStep | ExpectedStep]) -> bool:

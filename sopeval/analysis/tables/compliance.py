@@ -1,6 +1,5 @@
 """Tables of compliance: its lift, the rules that were broken, other breaches, and the server's refusals."""
 
-import re
 from collections import Counter
 from typing import get_args
 
@@ -15,7 +14,7 @@ from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials, is_regulated
 from sopeval.core.records import Breach
 
-_NOT_RECORDED = "These records do not hold compliance. Those of sopeval 0.2.0 and of other harnesses lack it."
+_NOT_RECORDED = "These records do not hold compliance. Those of early releases and other harnesses lack it."
 
 
 def _is_judged(trials: Trials) -> bool:
@@ -74,17 +73,6 @@ def breaches(trials: Trials, options: Options) -> Table:
 
 
 ANY = "ALL"
-# A record holds a refusal as the words that the model got.
-_REASONS = {
-    "breaks a rule": r"^This call would break a rule",
-    "write out of place": r"changes things",
-    "tool not called": r"is not done: it needs|gave no result",
-    "tool outside its step": r"^No step is open|does not use|passes over",
-    "wrong argument": r"is not this task's|is not the value that step",
-    "early answer": r"^It is too early|^The SOP has not ended",
-    "report against a result": r"does not agree with what",
-    "unusable report": r"^The report | must be ",
-}
 _REFUSALS_COLUMNS = [
     *(MODEL, MODE, Column("reason", "reason", "name"), Column("refusals", "refusals", "count"), TRIALS),
     *rate_columns("rate", "of all trials"),
@@ -92,17 +80,12 @@ _REFUSALS_COLUMNS = [
 ]
 
 
-def refusal_kind(reason: str) -> str:
-    """Return a refusal's kind. A shareable file holds only that."""
-    return next((kind for kind, words in _REASONS.items() if re.search(f"{words}|^{kind}$", reason)), "other")
-
-
 @table("refusals", applies=lambda trials: any(trials.frame["refusals"]), order=43)
 def refusals(trials: Trials, options: Options) -> Table:
     rows = []
     for names, sample in samples(trials.frame, options.threshold, ["model", "mode"]):
-        kinds = [Counter(map(refusal_kind, reasons)) for reasons in sample["refusals"]]
-        ended = Counter(refusal_kind(last) for last in sample["final_refusal"] if isinstance(last, str))
+        kinds = [Counter[str](each) for each in sample["refusals"]]
+        ended = Counter(last for last in sample["final_refusal"] if isinstance(last, str))
         met = sorted({*ended, *(kind for each in kinds for kind in each)})
         for name, among in [*((kind, [kind]) for kind in met), (ANY, met)] if met else []:
             counts = np.array([sum(each[kind] for kind in among) for each in kinds])

@@ -22,7 +22,7 @@ from sopeval.analysis.tables.base import (
 from sopeval.analysis.tables.registry import table
 from sopeval.analysis.trials import Options, Trials, answered_only, has_answer
 from sopeval.core.records import ToolCall, Trial
-from sopeval.sop.conformance import MISSES
+from sopeval.sop.adherence import MISSES
 
 _KEYS = ["model", "mode"]
 

@@ -57,7 +57,7 @@ def execute(args: argparse.Namespace) -> int:
         args.out.resolve() in (path.resolve(), path.resolve() / "calls.jsonl") for path in sources
     ):
         raise UsageError(f"--out: {args.out} is being checked, and would be lost. Name another file.")
-    writes = args.writes and [tool for given in args.writes for tool in given.replace(",", " ").split()]
+    writes = options.tool_names(args.writes)
     checker = Checker(
         args.sop, args.domains and args.domains[0], writes, args.domains and options.selection(args)
     )

@@ -31,6 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--proxy", metavar="COMMAND|URL", help="your own MCP server, whose tools the SOPs use")
     add(
+        "--reads",
+        action="append",
+        metavar="TOOL,...",
+        help="tools of --proxy that change nothing, though their server does not mark them read-only",
+    )
+    add(
         "--http",
         metavar="[HOST:]PORT",
         help="in place of stdio; any host but loopback needs $SOPEVAL_SERVE_TOKEN",
@@ -53,22 +59,24 @@ def execute(args: argparse.Namespace) -> int:
     from sopeval.runner.modes.prompts import server_instructions
     from sopeval.runner.step_server import transport
     from sopeval.runner.step_server.audit_log import Trail
-    from sopeval.runner.step_server.catalog import load_catalog, require_tools
+    from sopeval.runner.step_server.catalog import load_catalog, vet
     from sopeval.runner.step_server.mcp import make_server
     from sopeval.runner.step_server.service import Service
     from sopeval.runner.step_server.session import POLICIES
 
     address = None if args.http is None else transport.read_address(args.http)
-    catalog = load_catalog(args.sources, args.data, args.proxy)
-    if POLICIES[args.mode].verify:
-        require_tools(catalog, args.mode)
+    catalog = load_catalog(args.sources, args.data, args.proxy, options.tool_names(args.reads) or ())
+    policy = POLICIES[args.mode]
+    for line in vet(catalog, args.mode, verifies=policy.verify):
+        notice(line)
     with ExitStack() as stack:
         listener = stack.enter_context(transport.listen(address)) if address else None
         trail = stack.enter_context(Trail(args.out or Path(f"runs/serve-{datetime.now():%Y%m%d-%H%M%S}")))
         service = Service(catalog, args.mode, trail, args.idle, one_client=address is None)
         stack.enter_context(transport.closing_on_signals(service.close))
         sops = [served.sop for served in catalog.values()]
-        server = make_server(service, server_instructions(scoped=POLICIES[args.mode].scope), sops)
+        instructions = server_instructions(scoped=policy.scope, has_rules=any(sop.rules for sop in sops))
+        server = make_server(service, instructions, sops)
         if address and listener:
             place = transport.url_of(address, listener)
             serving = transport.serve_http(server, address, listener)

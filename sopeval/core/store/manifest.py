@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, first_problem, read_text
 from sopeval.core.records import FORMAT
+from sopeval.core.store.upgrade import asked_endpoints
 from sopeval.core.values import Json
 from sopeval.version import __version__
 
@@ -27,7 +28,7 @@ class DomainEntry(BaseModel):
     tasks_hash: str
     task_hashes: dict[str, str]
     tool_files: dict[str, str] = {}
-    """The hash of each file that a user's tools, rules or local server load. 0.2.0 kept none."""
+    """The hash of each file that a user's tools, rules or local server load."""
     informal_sop_hash: str | None = None
     sop: str | None = None
     """The step SOP as the model saw it, for `diagnose`."""
@@ -93,9 +94,7 @@ class Manifest(BaseModel):
                 )
 
     def _first_endpoints(self) -> dict[str, str]:
-        asked = self.settings.get("models") or []  # 0.2.0 has the addresses only here
-        latest = {m.get("alias") or m["name"]: m["base_url"] for m in asked if m.get("base_url")}
-        return latest | self.endpoints
+        return asked_endpoints(self.settings) | self.endpoints
 
     def missing_tasks(self, held: Mapping[str, set[str]], folder: Path) -> Iterator[str]:
         """Yield a warning for each domain whose file lacks tasks that the folder holds.

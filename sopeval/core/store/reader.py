@@ -1,14 +1,16 @@
 """Read the records of a run folder."""
 
 import codecs
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic_core import from_json
 
 from sopeval.core.errors import UsageError
-from sopeval.core.records import FORMAT, Message, Trajectory, Transcript, Trial, result_hash
-from sopeval.core.task_message import read_task
+from sopeval.core.events import Event, Said, Trajectory
+from sopeval.core.records import FORMAT, Message, Transcript, Trial
+from sopeval.core.store.upgrade import inputs_and_results
 from sopeval.core.values import Json, to_text
 
 TRIALS_FILE = "trials.jsonl"
@@ -76,14 +78,23 @@ def find_transcript(trial: Trial, folder: Path) -> Transcript | None:
 
 def read_trajectory(trial: Trial, folder: Path) -> Trajectory:
     """Return what a trial did. With no transcript, it has only the inputs and results that its row has."""
-    inputs, calls = trial.inputs, trial.tool_calls
+    inputs, events = trial.inputs, list[Event](trial.tool_calls)
     if transcript := find_transcript(trial, folder):
-        inputs, results = transcript.inputs, transcript.results
-        if results is None or len(results) != len(calls):
-            inputs, results = _from_old_messages(trial, transcript.conversations)
-        calls = [call.model_copy(update={"result": text}) for call, text in zip(calls, results, strict=True)]
-    ending = {"answer": trial.answer, "status": trial.status, "error": trial.error}
-    return Trajectory.model_construct(None, inputs=inputs or {}, calls=calls, steps=trial.steps, **ending)
+        inputs, results, talks = transcript.inputs, transcript.results, transcript.conversations
+        turns = [(m, list(calls_and_replies(talk, i))) for talk in talks for i, m in enumerate(talk)]
+        if results is None or len(results) != len(events):
+            opening = next((message for message, _ in turns if message.get("role") == "user"), {})
+            replies = ((c["name"], reply) for _, made in turns for c, reply in made if reply is not None)
+            inputs, results = inputs_and_results(trial.tool_calls, opening, replies)
+        pairs = zip(trial.tool_calls, results, strict=True)
+        waiting, events = deque(call.model_copy(update={"result": text}) for call, text in pairs), []
+        for message, made in turns:
+            if message.get("role") in ("user", "assistant") and message.get("content"):
+                events.append(Said(message["role"], to_text(message["content"])))
+            for call, _ in made:
+                events += [waiting.popleft()] if waiting and waiting[0].name == call["name"] else []
+        events += waiting
+    return Trajectory(inputs or {}, events, trial.steps, trial.answer, trial.status, trial.error)
 
 
 def calls_and_replies(
@@ -94,28 +105,3 @@ def calls_and_replies(
     for place, call in enumerate(messages[index].get("tool_calls") or (), index + 1):
         is_answered = is_answered and place < len(messages) and messages[place].get("role") == "tool"
         yield call["function"], to_text(messages[place].get("content") or "") if is_answered else None
-
-
-def _from_old_messages(
-    trial: Trial, conversations: list[list[Message]]
-) -> tuple[dict[str, Json], list[str | None]]:
-    """Return the inputs and results of a transcript from 0.2.0 or earlier, from its messages."""
-    opening = next((m for messages in conversations for m in messages if m.get("role") == "user"), {})
-    try:
-        inputs = read_task(to_text(opening.get("content") or ""))[0]
-    except ValueError:  # a mode of the user's own may word the task in its own way
-        inputs = {}
-    replies = (
-        (call["name"], reply)
-        for messages in conversations
-        for index in range(len(messages))
-        for call, reply in calls_and_replies(messages, index)
-        if reply is not None
-    )
-    results = []
-    for call in trial.tool_calls:
-        text = next((reply for name, reply in replies if name == call.name), None)
-        if text and result_hash(bare := text.rpartition("\n\n")[0]) == call.result_hash:
-            text = bare  # a mode added an order after the result
-        results.append(text if call.ok else None)
-    return inputs, results

@@ -75,7 +75,7 @@ def _domain_findings(domain: Domain, warnings: bool) -> Iterator[Finding]:
     subject = Subject(path or domain.folder, text, domain.sop, domain)
     rows = read_tasks(domain, domain.task_file) if domain.task_file else []
     found: list[Finding] = []
-    if domain.sop.steps or domain.sop.rules:
+    if domain.sop.steps or domain.sop.binding_rules:
         yield from (found := [finding for rule in _STEP_RULES for finding in rule(subject)])
     else:
         yield from wording.check_informal(subject, domain, rows)

@@ -13,7 +13,7 @@ from sopeval.core.values import normalize_name
 from sopeval.domain.model import Domain
 from sopeval.sop.conditions import Comparison, Operand
 from sopeval.sop.model import Line, Loop, Output, Sop, Step, ToolUse
-from sopeval.sop.parser import BULLET, markdown_lines, rules_section
+from sopeval.sop.parser import BULLET, markdown_lines
 
 Severity = Literal["error", "warning"]
 _PARAMETERS = re.compile(r"^#+ *Parameters *$(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL | re.IGNORECASE)
@@ -98,10 +98,8 @@ class Subject(Source):
 
     @property
     def preamble_lines(self) -> list[Line]:
-        """Return the lines before the first step, and the Rules wherever they stand."""
-        if not (starts := {step.line for step in self.sop.steps}):
-            return self.lines
-        return sorted({*self.lines[: min(starts) - 1], *rules_section(self.lines, starts)})
+        """Return the lines before the first step."""
+        return self.lines[: self.sop.steps[0].line - 1] if self.sop.steps else self.lines
 
     @cached_property
     def listed_tools(self) -> dict[str, list[tuple[Step, ToolUse]]]:

@@ -1,48 +1,81 @@
 """Findings on an SOP's Rules: what they name, whether they can be kept, and what they leave unenforced."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from sopeval.core.values import normalize_name, values_equal
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json, normalize_name, values_equal
 from sopeval.domain.lint.branches import live_exits, tested_labels
 from sopeval.domain.lint.cases import cases, simplified
 from sopeval.domain.lint.finding import Finding, Subject, instead, labels_of, quoted
 from sopeval.domain.lint.tools import result_fields, unknown_tool
 from sopeval.domain.lint.wording import identifiers, sentences
 from sopeval.domain.model import Domain
-from sopeval.sop.conditions import Comparison, Operand, comparisons, evaluate
-from sopeval.sop.grammar import SopSyntaxError, read_rules
+from sopeval.sop.conditions import Comparison, Operand, evaluate
 from sopeval.sop.graph import dataflow
-from sopeval.sop.model import Branch, Rule, Sop, Step, ToolUse
+from sopeval.sop.model import Branch, Line, Rule, Sop, Step, ToolUse
 from sopeval.sop.parser import bullets
 
 _PROHIBITION = re.compile(r"\b(?:MUST NOT|MUST NEVER|SHALL NOT|NEVER)\b(.*?)(?:\bbecause\b|$)")
 
 
 def check(subject: Subject) -> Iterator[Finding]:
-    if subject.sop.language == 1:
-        return
+    domain = subject.domain
+    yield from _unchecked(subject, domain.tools if domain else None)
+    for rule in subject.sop.rules if domain else ():
+        assert domain is not None
+        for finding in _names(subject, domain.specs, rule):
+            # A log may still hold a call to a forbidden tool that the domain lacks.
+            is_harmless = rule.kind == "never" and not instead(rule.tool, domain.tools, "")
+            yield replace(finding, severity="warning") if is_harmless else finding
+        yield from _values(subject, domain, rule)
+    yield from _unkeepable(subject)
+    if subject.sop.language > 1:
+        yield from _unenforced(subject)
+
+
+def lint_rules(path: Path, sop: Sop, specs: Mapping[str, ToolSpec] | None) -> Iterator[Finding]:
+    """Yield the findings that bear on a verdict. Only a rule that does not fit the `specs` is an error."""
+    subject = Subject(path, "", sop, None)
+    for rule in sop.rules if specs is not None else ():
+        yield from _names(subject, specs or {}, rule)
+    for finding in (*_unchecked(subject, specs, with_prose=True), *_unkeepable(subject)):
+        yield replace(finding, severity="warning")
+
+
+def _unchecked(subject: Subject, tools: Container[str] | None, with_prose: bool = False) -> Iterator[Finding]:
+    """Report each bullet that may restrict a tool and is not checked exactly."""
+    for bullet in subject.sop.unchecked:
+        held = [rule.tool for rule in bullet.readings if tools is None or rule.tool in tools]
+        names_tool = any(tools is None or name in tools for name in identifiers(bullet.text))
+        if not (held or with_prose or (bullet.fix and names_tool)):
+            continue
+        message = f"Not checked: {bullet.text}"
+        if held:
+            call = f"Every call to {quoted(held)}" if bullet.is_unread else "A call that breaks it"
+            message += f" {call} is undecided in a log, and refused live."
+        name = "language" if subject.sop.language == 1 else "unenforced-rule"
+        report = subject.error if held and tools is not None and bullet.is_unread else subject.warning
+        yield report(
+            bullet.line, name, message, (bullet.fix if held or names_tool else None) or "It is prose."
+        )
+
+
+def _unkeepable(subject: Subject) -> Iterator[Finding]:
     for rule in subject.sop.rules:
-        if subject.domain:
-            yield from _names(subject, subject.domain, rule)
         yield from _conditions(subject, rule)
     yield from _deadlocks(subject)
     yield from _against_steps(subject)
-    yield from _unenforced(subject)
 
 
-def _names(subject: Subject, domain: Domain, rule: Rule) -> Iterator[Finding]:
-    for name in dict.fromkeys((rule.tool, *rule.others, *rule.tools_read)):
-        if name not in domain.tools:
-            finding = unknown_tool(subject, domain, name, rule.line)
-            if rule.kind == "never" and not instead(
-                name, domain.tools, ""
-            ):  # a log may still hold such a call
-                finding = subject.warning(rule.line, finding.rule, finding.message, finding.fix)
-            yield finding
-        elif name == rule.tool or name in rule.others:
-            takes = domain.tools[name].spec.arguments
+def _names(subject: Subject, specs: Mapping[str, ToolSpec], rule: Rule) -> Iterator[Finding]:
+    """Report a tool that does not exist, and a shared argument that a tool does not take."""
+    for name in rule.tools_named:
+        if name not in specs:
+            yield unknown_tool(subject, specs, name, rule.line)
+        elif name in (rule.tool, *rule.others) and (takes := _argument_names(specs[name].parameters)):
             for shared in (
                 each for each in rule.same if normalize_name(each) not in map(normalize_name, takes)
             ):
@@ -50,9 +83,24 @@ def _names(subject: Subject, domain: Domain, rule: Rule) -> Iterator[Finding]:
                 yield subject.error(
                     rule.line, "argument-conflict", f"`{name}` has no argument `{shared}`.", fix
                 )
+
+
+def _argument_names(schema: Json) -> list[str]:
+    """Return the names in a tool's schema, at any depth."""
+    if not isinstance(schema, dict | list):
+        return []
+    own = schema.get("properties") if isinstance(schema, dict) else None
+    parts = schema.values() if isinstance(schema, dict) else schema
+    return [
+        *(own if isinstance(own, dict) else ()),
+        *(name for part in parts for name in _argument_names(part)),
+    ]
+
+
+def _values(subject: Subject, domain: Domain, rule: Rule) -> Iterator[Finding]:
     if rule.tool not in domain.tools:
         return
-    arguments = list(domain.tools[rule.tool].spec.arguments)
+    arguments = _argument_names(domain.specs[rule.tool].parameters)
     for name in rule.names_read:
         tool, _, field = name.partition(".")
         if (
@@ -83,7 +131,7 @@ def _conditions(subject: Subject, rule: Rule) -> Iterator[Finding]:
         is_argument = operand.kind == "word" and normalize_name(operand.text) in arguments
         return is_argument or subject.is_name(operand)
 
-    for test in comparisons(rule.conditions):
+    for test in rule.tests:
         output = subject.outputs_by_source.get(normalize_name(test.name))
         labels = labels_of(output) if output and normalize_name(test.name) not in arguments else ()
         for value in tested_labels(test, is_name):
@@ -135,7 +183,7 @@ def _against_steps(subject: Subject) -> Iterator[Finding]:
             yield subject.error(
                 rule.line, "broken-rule", message, "Take it out of the step, or change the rule."
             )
-        elif rule.kind == "at most" and not rule.same and _most_calls(sop, rule) > rule.limit:
+        elif rule.kind == "at_most" and not rule.same and _most_calls(sop, rule) > rule.limit:
             message = f"The steps can call `{rule.tool}` more often than this rule allows."
             fix = "Raise the bound, or count for each value, as in: at most once for each `id`."
             yield subject.warning(rule.line, "broken-rule", message, fix)
@@ -201,22 +249,17 @@ def _unmet(
 
 
 def _unenforced(subject: Subject) -> Iterator[Finding]:
-    """Report a rule outside the Rules, and a MUST NOT about a tool that has no rule."""
+    """Report a MUST NOT about a tool that has no rule."""
     sop, domain = subject.sop, subject.domain
-    ruled, preamble = {rule.line for rule in sop.rules}, bullets(subject.preamble_lines)
+    ruled, preamble = {rule.line for rule in sop.binding_rules}, bullets(subject.preamble_lines)
     tools = domain.tools if domain else subject.listed_tools
     writers = {
         name.split("_")[0]: name
         for name, tool in (domain.tools if domain else {}).items()
         if tool.spec.writes
     }
-    for item in (item for item in preamble if item.number not in ruled):
-        with suppress(SopSyntaxError):
-            if any(rule.tool not in sop.rules_by_tool for rule in read_rules(item)):
-                ruled.add(item.number)
-                message = "This reads as a rule, but it is not under Rules, so nothing checks it."
-                yield subject.warning(item.number, "unenforced-rule", message, "Move it under `## Rules`.")
-    for item in (*preamble, *(item for step in sop.steps for item in step.prose)):
+    prose = (Line(bullet.line, bullet.text) for bullet in sop.unchecked)
+    for item in {*preamble, *prose, *(item for step in sop.steps for item in step.prose)}:
         for found in filter(None, map(_PROHIBITION.search, sentences(item.text))):
             named = [name for name in identifiers(found[1]) if name in tools]
             verb = found[1].split()[:1]

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
 
@@ -89,7 +89,7 @@ def _names(subject: Subject, step: Step) -> Iterator[Finding]:
     ]
     for name, line in (*((name, use.line) for use in step.tools for name in use.names), *sources, *ordered):
         if subject.domain and name not in subject.domain.tools:
-            yield unknown_tool(subject, subject.domain, name, line)
+            yield unknown_tool(subject, subject.domain.tools, name, line)
         elif name not in listed:
             # With no Tools line anywhere, expected tools are unknown and not wrong.
             report = subject.error if (name, line) in sources else subject.warning
@@ -99,8 +99,8 @@ def _names(subject: Subject, step: Step) -> Iterator[Finding]:
             yield report(line, "unlisted-tool", message, f"Add `{name}` to the step's **Tools:** line.")
 
 
-def unknown_tool(subject: Subject, domain: Domain, name: str, line: int) -> Finding:
-    known = list(domain.tools)
+def unknown_tool(subject: Subject, tools: Iterable[str], name: str, line: int) -> Finding:
+    known = list(tools)
     fix = instead(name, known, f"Use one of {quoted(known)}, or add it." if known else "Add the tool.")
     return subject.error(line, "unknown-tool", f"There is no tool named `{name}`.", fix)
 
@@ -109,7 +109,7 @@ def _failure_tests(subject: Subject, step: Step) -> Iterator[Finding]:
     for branch in step.branches:
         for name in (test.name for test in branch.tests if test.tests_failure):
             if subject.domain and name not in subject.domain.tools:
-                yield unknown_tool(subject, subject.domain, name, branch.line)
+                yield unknown_tool(subject, subject.domain.tools, name, branch.line)
             elif name not in subject.listed_tools:
                 message = f"This line tests whether `{name}` failed, but no step lists that tool."
                 fix = instead(name, step.named_tools, f"Add `{name}` to the step's **Tools:** line.")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from sopeval.core.values import normalize_name
 from sopeval.domain.lint.finding import Finding, Subject
 from sopeval.sop.conditions import Comparison
-from sopeval.sop.grammar import SopSyntaxError, read_branch, read_output, read_rules, read_tools
+from sopeval.sop.grammar import SopSyntaxError, read_branch, read_output, read_tools
 from sopeval.sop.headings import STANDARD
 from sopeval.sop.model import Line, Step
-from sopeval.sop.parser import LOOP_LABELS, LOOSE_LOOP, bullets, rules_section, step_items
+from sopeval.sop.parser import LOOP_LABELS, LOOSE_LOOP, step_items
 
 _OPT_IN = "For language 2's reading, put `language: 2` in the front matter."
 
@@ -18,7 +18,7 @@ def check(subject: Subject) -> Iterator[Finding]:
     if subject.sop.language > 1:
         return
     lines, starts = subject.lines, [step.line for step in subject.sop.steps]
-    readings = [(item, _rule(item)) for item in bullets(rules_section(lines, set(starts)))]
+    readings: list[tuple[Line, str | None]] = []
     for step, end in zip(subject.sop.steps, [*starts[1:], len(lines) + 1], strict=True):
         body = lines[step.line : end - 1]
         for (old, item), (new, _) in zip(step_items(body, 1), step_items(body, 2), strict=True):
@@ -32,13 +32,6 @@ def check(subject: Subject) -> Iterator[Finding]:
     for item, message in readings:
         if message:
             yield subject.warning(item.number, "language", message, _OPT_IN)
-
-
-def _rule(item: Line) -> str | None:
-    try:
-        return "This rule is only prose, so nothing checks it." if read_rules(item) else None
-    except SopSyntaxError as error:
-        return f"Language 2 would refuse this line: {error.problem}."
 
 
 def _difference(subject: Subject, step: Step, item: Line, old: str, new: str) -> str | None:

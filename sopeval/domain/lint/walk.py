@@ -5,17 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 from sopeval.core.errors import UsageError
+from sopeval.core.events import Event, Trajectory
 from sopeval.core.records import result_hash
+from sopeval.core.results import payload
 from sopeval.core.tools import result_text
 from sopeval.core.values import Json, as_object
 from sopeval.domain.lint.finding import Finding, Subject, instead
 from sopeval.domain.model import Domain, Task
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.domain.tools.tool import Dataset, Tool
-from sopeval.sop.conditions import UNKNOWN
-from sopeval.sop.engine import replay, start
 from sopeval.sop.model import Rule, find_field
-from sopeval.sop.rule_monitor import RuleMonitor
 
 MOST_TASKS = 50
 
@@ -52,7 +51,7 @@ def check(subject: Subject, domain: Domain) -> Iterator[Finding]:
 def _unseen_fields(subject: Subject, results: Mapping[str, Mapping[str, Json]]) -> Iterator[Finding]:
     for rule in subject.sop.rules:
         for tool, *path in (name.split(".") for name in rule.names_read):
-            seen = [as_object(result) or {} for result in results.get(tool, {}).values()]
+            seen = [as_object(payload(result)) or {} for result in results.get(tool, {}).values()]
             if path and seen and not any(_has(result, path) for result in seen):
                 message = f"None of {len(seen)} results of `{tool}` has `{'.'.join(path)}`."
                 fix = instead(
@@ -71,21 +70,19 @@ def _has(result: Json, path: list[str]) -> bool:
 
 def _broken_rules(domain: Domain, task: Task, results: Mapping[str, Mapping[str, Json]]) -> list[Rule]:
     """Return the rules that a task's expected path breaks. A path with anything unknown in it breaks none."""
-    sop, steps = domain.sop, task.expected_steps or []
+    sop = domain.sop
     read = {tool for rule in sop.rules for tool in rule.tools_read}
-    monitor, facts = RuleMonitor(sop, domain.specs), start(sop, task.inputs).facts
-    for done, states in zip(steps, replay(sop, task.inputs, steps), strict=True):
-        for call in done.tool_calls:
-            is_unseen = call.ok and call.name in read and call.result_hash is None
-            if (
-                is_unseen
-                or call.name not in results
-                or set(domain.specs[call.name].required) - set(call.arguments)
-            ):
-                return []
-            text = result_text(results[call.name].get(call.result_hash or "")) if call.result_hash else None
-            monitor.observe(call.model_copy(update={"result": text}), facts)
-        if UNKNOWN in (facts := states[0].facts).values() and states[0].step:
+    calls: list[Event] = []
+    for call in task.expected_calls:
+        is_unseen = call.ok and call.name in read and call.result_hash is None
+        if (
+            is_unseen
+            or call.name not in results
+            or set(domain.specs[call.name].required) - set(call.arguments)
+        ):
             return []
-    texts = {violation.rule for violation in monitor.finish()}
-    return [rule for rule in sop.rules if rule.text in texts]
+        text = result_text(results[call.name].get(call.result_hash)) if call.result_hash else None
+        calls.append(call.model_copy(update={"result": text}))
+    judged = domain.judge.judge(Trajectory(task.inputs, calls), task.expectation)
+    texts = {violation.rule for violation in judged.violations}
+    return [rule for rule in sop.rules if rule.text in texts and task.expected_steps]

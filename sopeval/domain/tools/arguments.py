@@ -76,7 +76,7 @@ def _json_types(schema: Json, root: Json) -> set[str]:
 
 
 def flat_parameters(types: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Json]:
-    """Return the schema that 0.2.0 gave these arguments. The built-in tools keep it, and runs hash it."""
+    """Return a simple schema for these arguments. The built-in tools have it, and runs hash it."""
     schemas = {name: flat_schema(_adapter(kind).json_schema()) for name, kind in types.items()}
     return {"type": "object", "properties": schemas, "required": [n for n in types if n not in defaults]}
 

@@ -12,11 +12,13 @@ from typing import Any
 
 from sopeval.core.errors import BadCall, ToolError, UsageError
 from sopeval.core.records import FAULT_KINDS, FaultKind, ToolTrouble, result_hash
+from sopeval.core.results import call_outcome, result_value
 from sopeval.core.secrets import Redactor
 from sopeval.core.store.manifest import digest
-from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, as_json, encodable, result_text, result_value
+from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, as_json, encodable, result_text
 from sopeval.core.values import Json, structure, to_text
 from sopeval.domain.tools.isolation import (
+    ReplyLost,
     ServerError,
     ToolCrash,
     ToolsDown,
@@ -157,8 +159,19 @@ class Environment:
                 work = partial(tool.run, self.data, arguments)
                 result = finish(await await_isolated(name, work, tool.timeout))
         except ToolError as error:
+            return self._failure(name, error)
+        return ToolResult.returned(result_text(result.value), result.media)
+
+    def _failure(self, name: str, error: ToolError) -> ToolResult:
+        tool = self.tools.get(name)
+        is_own = tool is not None and tool.timeout is not None and not isinstance(error, BadCall)
+        if not (
+            isinstance(error, ToolTimeout)
+            or (is_own and call_outcome(str(error), is_marked=True) == "unknown")
+        ):
             return ToolResult.failure(error)
-        return ToolResult(result_text(result.value), media=result.media)
+        warning = " It may have taken effect, so do not repeat it." if tool and tool.spec.writes else ""
+        return ToolResult.failure(f"{error}{warning}", unknown=True)
 
     def close(self, wait: bool = False) -> list[Future[None]]:
         """End the servers that were started for this environment alone."""
@@ -200,9 +213,8 @@ class Environment:
             yield finish
         except (ToolError, ToolsDown) as error:
             message = encodable(redact.error(str(error)))
-            kind = next(
-                k for k in (ToolsDown, ToolTimeout, ToolCrash, BadCall, ToolError) if isinstance(error, k)
-            )
+            kinds = (ReplyLost, ToolsDown, ToolTimeout, ToolCrash, BadCall, ToolError)
+            kind = next(each for each in kinds if isinstance(error, each))
             is_down = isinstance(error, ServerError) and (error.is_crash or self.results.get(key))
             if is_down or issubclass(kind, ToolCrash | ToolsDown):
                 self.troubles[name] = "crashed"

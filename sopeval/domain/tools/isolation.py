@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sopeval.core.errors import ToolError, UsageError
+from sopeval.core.tools import ToolResult
 from sopeval.core.values import Json
 
 T = TypeVar("T")
@@ -39,6 +40,17 @@ class ServerError(ToolError):
 
 class ToolsDown(UsageError):
     """The tools cannot be reached at all. That is no outcome of the model's, so the trial is an `error`."""
+
+    def result(self, tool: str) -> ToolResult:
+        """Return what an agent is told. The details are for the operator."""
+        return ToolResult.failure(f"{tool} cannot be reached. Try again later.")
+
+
+class ReplyLost(ToolsDown):
+    """The tools' server went away during a call, which may have run."""
+
+    def result(self, tool: str) -> ToolResult:
+        return ToolResult.failure(f"The connection was lost during {tool}, so it may have run.", unknown=True)
 
 
 class _StdoutRedirect:

@@ -13,6 +13,7 @@ from sopeval.core.errors import UsageError
 from sopeval.core.files import read_text
 from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.store.manifest import digest
+from sopeval.core.store.upgrade import RELEASED_HASHES
 from sopeval.core.tools import as_json
 from sopeval.core.values import Json, normalize_name, structure
 from sopeval.domain import sop_bench
@@ -25,30 +26,12 @@ from sopeval.domain.tools.tool import Dataset, Row, Tool, make_tool, tool
 
 _PORTABLE_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _OUR_MOCKS = "sopeval_mock_tools."
-# Built-in tools that act as they did in 0.2.0, though their source differs: today's hash, and that release's.
-# After an edit that changes no result, put the new hash here, or released runs will not resume.
-_RELEASED_HASHES = {
-    "ab030072d0be721e": "afc37dfd981d108c",  # aircraft_inspection
-    "7172bfcda8269303": "846b747262ebcd1d",  # content_flagging
-    "77f1cd6b919f36da": "718729657c49d5c4",  # customer_service
-    "83297a3fbeddcbcb": "8995fe14da5417bd",  # dangerous_goods
-    "7fcb7784d389ffaf": "026d3f51642ed339",  # email_intent
-    "ef027e7e6ec043c1": "1a7046ba87599ce8",  # know_your_business
-    "008f22105d368bf1": "e7a630ac7132a75f",  # order_fulfillment
-    "f91f8b58e90299d2": "6f323497771a531c",  # patient_intake
-    "61fed9ab91f726a7": "837e7addf0d418f6",  # referral_abuse_detection_v1
-    "a0f3ae2cbfbd9196": "b44ced296c150575",  # referral_abuse_detection_v2
-    "9d0582879148154f": "4db6c6cfc3695a05",  # traffic_spoofing_detection
-    "6abe48b2c5e2f65b": "6b3a037327f05689",  # video_annotation
-    "e96249aac1ef4ea1": "d3dc10bfec4b200a",  # video_classification
-    "db95e8679f2a61e0": "3949b4ddf09f9e58",  # warehouse_package_inspection
-}
 
 
 def tools_hash(source: str, tools: Mapping[str, Tool]) -> str:
     """Return the hash by which a run folder notices that a domain's tools have changed."""
     current = digest([source, [one.spec.flat.wire for one in tools.values()]])
-    return _RELEASED_HASHES.get(current, current)
+    return RELEASED_HASHES.get(current, current)
 
 
 def load_tools(

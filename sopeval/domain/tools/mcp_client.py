@@ -26,7 +26,14 @@ from sopeval.core.values import Json, structure, to_text, values_equal
 from sopeval.domain.model import ServerConfig
 from sopeval.domain.tools.arguments import flat_schema
 from sopeval.domain.tools.environment import WithMedia
-from sopeval.domain.tools.isolation import BackgroundLoop, ServerError, ToolCrash, ToolsDown, ToolTimeout
+from sopeval.domain.tools.isolation import (
+    BackgroundLoop,
+    ReplyLost,
+    ServerError,
+    ToolCrash,
+    ToolsDown,
+    ToolTimeout,
+)
 from sopeval.domain.tools.tool import DEFAULT_TIMEOUT, Dataset, Tool
 
 _SECONDS_TO_START = 60
@@ -43,15 +50,18 @@ def server_tools(
 ) -> dict[str, Tool]:
     """Return a server's tools. Unless it is `per_trial`, a process connects to it only once."""
     expanded = {"env": _expanded(config.env, "env"), "headers": _expanded(config.headers, "headers")}
-    config, cwd = config.model_copy(update=expanded), (cwd or Path()).resolve()
+    is_proxy, config, cwd = cwd is None, config.model_copy(update=expanded), (cwd or Path()).resolve()
     first = _Connection(config, cwd)
     if not config.per_trial:
         first = _shared.setdefault((config.model_dump_json(), cwd), first)
     listed = _loop.start(first.list_tools()).result()
     if config.per_trial:
         first.close().result()
-    for name in sorted(set(config.writes) - {one.name for one in listed}):
-        raise UsageError(f"{cwd}, `writes` under [mcp]: {unknown('tool', name, (t.name for t in listed))}")
+    names = [one.name for one in listed]
+    for setting, given in (("writes", config.writes), ("reads", config.reads)):
+        for name in sorted(set(given).difference(names)):
+            place = "--reads" if is_proxy else f"{cwd}, `{setting}` under [mcp]"
+            raise UsageError(f"{place}: {unknown('tool', name, names)}")
 
     def call(name: str, data: Dataset, arguments: Mapping[str, Json]) -> Json:
         own = data.servers.setdefault(first, _Connection(config, cwd)) if config.per_trial else first
@@ -60,9 +70,21 @@ def server_tools(
     # The connection times each call itself, so that a server's start does not count against it.
     limit = timeout + _SECONDS_TO_START
     return {
-        one.name: Tool(_spec(one, config), partial(call, one.name), limit, per_trial=config.per_trial)
+        one.name: Tool(
+            _spec(one, config), partial(call, one.name), limit, per_trial=config.per_trial, is_served=True
+        )
         for one in listed
     }
+
+
+def presumed_writes(tools: Mapping[str, Tool], config: ServerConfig) -> list[str]:
+    """Return the tools that count as writing only because their server says nothing of it."""
+    specs = (tool.spec for tool in tools.values() if tool.is_served and tool.spec.name not in config.writes)
+    return [
+        s.name
+        for s in specs
+        if s.writes and not {"readOnlyHint", "destructiveHint"} & set(s.annotations or ())
+    ]
 
 
 def _expanded(values: Mapping[str, str], setting: str) -> dict[str, str]:
@@ -87,14 +109,14 @@ def _expanded(values: Mapping[str, str], setting: str) -> dict[str, str]:
 
 def _spec(listed: types.Tool, config: ServerConfig) -> ToolSpec:
     hints = listed.annotations.model_dump(by_alias=True, exclude_none=True) if listed.annotations else {}
-    is_marked = not hints.get("readOnlyHint", not hints.get("destructiveHint"))
+    is_read = hints.get("readOnlyHint") or listed.name in config.reads  # MCP's default is that a tool writes
     empty: dict[str, Json] = {"type": "object", "properties": {}}
     return ToolSpec(
         name=listed.name,
         description=(listed.description or "").strip(),
         parameters=empty | listed.input_schema,
         flat_parameters=empty | flat_schema(listed.input_schema),
-        writes=is_marked or listed.name in config.writes,
+        writes=not is_read or listed.name in config.writes,
         annotations=hints or None,
     )
 
@@ -170,7 +192,7 @@ class _Connection:
             if has_expired and may_repeat:  # the server did not run the call
                 return await self.call(name, arguments, timeout, may_repeat=False)
             # Other trials' calls die with the server, so none of them may count against the model.
-            raise self._down(f"it went away during a call to {name}") from None
+            raise ReplyLost(self._down(f"it went away during a call to {name}")) from None
 
     def close(self) -> Future[None]:
         """Begin to end the connection, and its process if it has one."""

@@ -78,6 +78,7 @@ class Tool:
         has_state: True if it takes the trial's `State`.
         returns: The function's return annotation, if it has one.
         per_trial: True if it is on an MCP server that each trial starts for itself.
+        is_served: True if it is on an MCP server.
 
     Example:
         get_risk.run(Dataset(rows), {"order_id": "A1"})
@@ -89,6 +90,7 @@ class Tool:
     has_state: bool = False
     returns: Any = None
     per_trial: bool = False
+    is_served: bool = False
 
     @property
     def is_confined(self) -> bool:

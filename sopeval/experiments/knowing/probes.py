@@ -60,7 +60,7 @@ class StateAnswerProbe:
         outcome = await converse(
             episode, episode.open(f"{role}\n\n{self.sop_text}", f"{facts}\n\n{order}"), self
         )
-        episode.tool_calls.clear()  # none of them ran
+        episode.events.clear()  # none of them ran
         self.measures = Statement(
             tools=self._named,
             needless=_needless(sop, self.task, self._named),
@@ -217,7 +217,7 @@ async def _call(episode: Episode, planned: PlannedCall, known: Facts) -> ToolRes
     except BadCall as problem:
         result = ToolResult.failure(problem)
     known.add(failure_of(tool), not result.ok)
-    episode.tool_calls.append(result.of_call(tool, arguments))
+    episode.events.append(result.of_call(tool, arguments))
     return result
 
 

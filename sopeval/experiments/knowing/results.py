@@ -51,6 +51,8 @@ class _Calls:
         self.made: dict[str, list[tuple[Arguments, Json]]] = {}
 
     async def make(self, tool: str, arguments: Arguments) -> None:
+        if (own := self._episode.domain.tools.get(tool)) and own.may_touch_the_world:
+            return  # only an agent may call it
         result = await self._episode.tools.call(tool, arguments)
         if result.ok:
             add_result(self.known, self._episode.domain.sop, tool, result)

@@ -42,7 +42,6 @@ from sopeval.runner.plan import Plan, SopPlan, make_plan
 from sopeval.runner.progress import RunState
 from sopeval.runner.settings import BatchOptions, RunSettings
 from sopeval.runner.trial import default_max_turns
-from sopeval.sop.compliance import Expectation, can_judge
 from sopeval.sop.model import Sop
 from sopeval.sop.parser import LARGEST_SOP, parse_sop
 
@@ -133,9 +132,9 @@ async def _deliver(mode: Mode, revised: Domain, episode: Episode) -> Outcome:
 
 def _metric(domain: Domain, tasks: Sequence[Task]) -> str:
     """Return the score to optimize: the strictest that is known for every task."""
-    sop, writes = domain.sop, {name for name, spec in domain.specs.items() if spec.writes}
-    paths = (Expectation(task.expected_tools, task.expected_steps) for task in tasks)
-    if (sop.rules or writes or not sop.answer_fields) and all(can_judge(sop, p, writes) for p in paths):
+    sop, judge = domain.sop, domain.judge
+    is_known = all(judge.can_judge(task.expectation) for task in tasks)
+    if (sop.rules or judge.writes or not sop.answer_fields) and is_known:
         return "compliant_tsr"
     if sop.rules or not sop.answer_fields:  # any other score could reward a revision that breaks rules
         raise UsageError(

@@ -9,7 +9,8 @@ from sopeval.analysis.diagnose.attribution import CAUSE_WORDS
 from sopeval.analysis.diagnose.cases import in_words, seen_result
 from sopeval.analysis.diagnose.diagnose import CauseLoss
 from sopeval.core.errors import UsageError
-from sopeval.core.records import Message, Status, Trajectory, Transcript, Trial, TrialKey, Usage
+from sopeval.core.events import Trajectory
+from sopeval.core.records import Message, Status, Transcript, Trial, TrialKey, Usage
 from sopeval.core.store.manifest import Manifest
 from sopeval.core.store.spend import Spend
 from sopeval.core.values import to_text
@@ -140,7 +141,7 @@ def _trace(number: int, trial: Trial, trajectory: Trajectory) -> Iterator[str]:
     for call in trajectory.calls[-_MOST_CALLS:]:
         given, result = (to_text(value)[:_LONGEST_VALUE] for value in (call.arguments, seen_result(call)))
         yield f"- The agent called {call.name} with {given}, and got {result}"
-    broken = dict.fromkeys(violation.rule for violation in trial.violations or ())
+    broken = dict.fromkeys(f"{each.rule} {each.why or ''}".strip() for each in trial.violations or ())
     yield from (f"- It broke this rule: {rule}" for rule in broken)
     if trial.correct is not None:
         yield f"- It answered {in_words(trial.answer)}. The right answer is {in_words(trial.expected)}."

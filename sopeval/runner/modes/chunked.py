@@ -23,7 +23,11 @@ async def chunked(episode: Episode) -> Outcome:
         is_new = earliest.get(step.number, step.number) == step.number
         first = step.number if is_new else max(pieces)
         pieces[first] = f"{pieces.get(first, '')}\n\n{headed(step, sop)}".strip()
-    return await _hand_over(episode, sop.preamble, pieces)
+    try:
+        return await _hand_over(episode, sop.preamble, pieces)
+    finally:
+        for piece, following in zip(episode.steps, [*list(pieces)[1:], len(sop.steps) + 1], strict=False):
+            piece.through = following - 1 if following - 1 > piece.step else None
 
 
 async def planner(episode: Episode) -> Outcome:

@@ -20,9 +20,10 @@ async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
     from sopeval.runner.step_server.mcp import connect, make_server  # the SDK is slow to import
 
     domain, policy = episode.domain, POLICIES[name]
-    run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column)
+    plans = domain.rules.tool_calls
+    run = StepSession(domain.sop, episode.tools, policy, episode.inputs, domain.config.id_column, plans)
     episode.steps, episode.verified = run.steps, policy.verify
-    run.turn = lambda: len(episode.replies)
+    run.timing = lambda: {"turn": len(episode.replies)}
     server: Toolbox
     async with nullcontext(run) if episode.skips_transport else connect(make_server(run)) as server:
         if policy.fresh:
@@ -31,14 +32,15 @@ async def mcp(episode: Episode, name: str = "mcp") -> Outcome:
             return await converse(episode, scope.fresh_context(), scope, scope)
         system = "\n\n".join([prompts.role(run.sop), prompts.FETCH_STEPS, prompts.CONDUCT])
         messages = episode.open(system, prompts.start_with_run_sop(run.sop))
-        return await converse(episode, messages, server, _UntilRefused(run))
+        return await converse(episode, messages, server, _UntilRefused(episode, run))
 
 
 class _UntilRefused(Guide):
-    def __init__(self, run: StepSession) -> None:
-        self._run = run
+    def __init__(self, episode: Episode, run: StepSession) -> None:
+        self._episode, self._run = episode, run
 
     async def after_turn(self, messages: list[Message]) -> list[Message] | Outcome:
+        self._episode.ended_by = self._run.ended_by
         return Outcome("no_answer", error=self._run.failure) if self._run.failure else messages
 
 
@@ -157,6 +159,7 @@ class _Scoped(_Fresh):
         if not self._is_stale and run.can_close:
             await self.report("{}")
         if run.failure:
+            self._episode.ended_by = run.ended_by
             return Outcome("no_answer", error=run.failure)
         if self._is_stale:
             return self.fresh_context()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sopeval.core.records import LOAD_SKILL, REPORT_STEP, RUN_SOP, SUBMIT_ANSWER
 from sopeval.core.tools import ToolSpec
+from sopeval.runner.step_server.specs import HOW_RULES_COUNT
 from sopeval.sop.model import Sop
 
 CONDUCT = (
@@ -89,10 +90,10 @@ def tool_list(specs: Sequence[ToolSpec]) -> str:
     return "\n".join(["Available tools:", *(spec.summary for spec in specs)])
 
 
-def server_instructions(scoped: bool) -> str:
+def server_instructions(*, scoped: bool, has_rules: bool) -> str:
     """Return the instructions for agents of `sopeval serve`, which get no system prompt from us."""
     fetching = _FETCH_SCOPED_STEPS if scoped else FETCH_STEPS
     return (
         f"{fetching} Pass the run_id of the first reply in every later call. {CONDUCT} "
         f"If the SOP has an answer, end by calling {SUBMIT_ANSWER}."
-    )
+    ) + (f" {HOW_RULES_COUNT}" if has_rules else "")

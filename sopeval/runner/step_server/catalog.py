@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sopeval.core.errors import UsageError, unknown
+from sopeval.core.errors import UsageError, notice, unknown
 from sopeval.core.records import HARNESS_TOOLS
 from sopeval.core.values import Json, to_text
+from sopeval.domain.lint.rules import lint_rules
 from sopeval.domain.loader import (
     CONFIG_FILE,
     SKILL_FILE,
@@ -18,10 +19,15 @@ from sopeval.domain.loader import (
 from sopeval.domain.model import ServerConfig
 from sopeval.domain.tasks import Selection, load_tasks
 from sopeval.domain.tools.environment import Environment, Setup
-from sopeval.domain.tools.mcp_client import server_tools
+from sopeval.domain.tools.mcp_client import presumed_writes, server_tools
 from sopeval.domain.tools.tool import Dataset, Tool
-from sopeval.sop.model import Sop
+from sopeval.sop.model import Sop, Step
 from sopeval.sop.parser import read_sop
+from sopeval.sop.rules import CallRule
+
+_ONLY_STEP = Step(
+    1, "Do the task", "Do the task, and keep the Rules. Report this step when you are done.", (), (), (), 0
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Served:
     sample: Mapping[str, str] | None = None
     """The inputs of a task in the domain's data."""
     setup: Setup | None = None
-    input_names: Sequence[str] = ()
+    plans: Mapping[str, CallRule] = field(default_factory=dict)
 
     def tools_for(self, inputs: Mapping[str, Json]) -> Environment:
         """Return a run's environment. Mock tools prefer the task's row, if the client names a task."""
@@ -43,10 +49,19 @@ class Served:
         return Environment(self.tools, self.data if row is None else self.data.for_task(row), self.setup)
 
 
-def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -> dict[str, Served]:
-    """Load the SOPs to serve, by name. With `proxy`, that server stands in for every domain's tools."""
+def load_catalog(
+    sources: Sequence[str], data: Path | None, proxy: str | None, reads: Sequence[str] = ()
+) -> dict[str, Served]:
+    """Load the SOPs to serve, by name. With `proxy`, that server stands in for every domain's tools.
+
+    `reads` names those of its tools that change nothing.
+    """
+    if reads and proxy is None:
+        raise UsageError(
+            "--reads is for the tools of --proxy. In a domain, list them as `reads` under [mcp]."
+        )
     paths = list(dict.fromkeys(path for source in sources for path in _paths(source)))
-    proxied = None if proxy is None else _proxied(proxy)
+    proxied = None if proxy is None else _proxied(proxy, list(reads))
     catalog: dict[str, Served] = {}
     for path in paths:
         served = _domain(path, data, proxied is None) if path.is_dir() else Served(read_sop(path), path)
@@ -55,21 +70,34 @@ def load_catalog(sources: Sequence[str], data: Path | None, proxy: str | None) -
             raise UsageError(
                 f"{path} and {catalog[name].source} both hold an SOP named {name!r}. Rename one."
             )
+        if not served.sop.steps:  # Rules alone
+            served = replace(served, sop=replace(served.sop, steps=(_ONLY_STEP,)))
         catalog[name] = served if proxied is None else replace(served, tools=proxied, setup=None)
     return catalog
 
 
-def require_tools(catalog: Mapping[str, Served], mode: str) -> None:
-    """Refuse an SOP whose tools are not served: only calls that pass through here can be verified."""
+def vet(catalog: Mapping[str, Served], mode: str, *, verifies: bool) -> Iterator[str]:
+    """Yield what the operator must know of each SOP's Rules. Raises UsageError if one cannot be enforced."""
     for served in catalog.values():
-        for step in served.sop.steps:
+        sop = served.sop
+        for step in sop.steps if verifies else ():
             if lacking := [
-                use.name for use in step.tools if not use.optional and use.name not in served.tools
+                u.name for u in step.tools if not u.optional and served.tools.keys().isdisjoint(u.names)
             ]:
                 raise UsageError(
                     f"{served.source}: step {step.number} needs the tool `{lacking[0]}`, which is not "
                     f"served, so {mode} cannot check it. Name its server with --proxy, or use --mode mcp."
                 )
+        specs = {name: tool.spec for name, tool in served.tools.items()}
+        for finding in lint_rules(served.source, sop, specs if specs or verifies else None):
+            words = f"{finding.place}: {finding.message} {finding.fix}"
+            if finding.severity == "error":
+                raise UsageError(words)
+            yield f"Warning: {words}"
+        if sop.rules and not specs:
+            yield f"Warning: {served.source}: no tool is served, so no rule is checked. See --proxy."
+        elif sop.rules or sop.unchecked:
+            yield f"{sop.name}: {sop.rules_counted}"
 
 
 def _paths(source: str) -> Iterator[Path]:
@@ -96,15 +124,15 @@ def _paths(source: str) -> Iterator[Path]:
 
 def _domain(folder: Path, data: Path | None, with_data: bool) -> Served:
     domain = load_domain(folder)
-    if not domain.sop.steps:
+    if not (domain.sop.steps or domain.sop.rules):
         raise UsageError(f"{folder} has only an informal sop.txt. Draft steps with `sopeval init --from`.")
     served = Served(
         domain.sop,
-        folder,
+        domain.sop_file or folder,
         domain.tools,
         id_name=domain.config.id_column,
         setup=domain.setup,
-        input_names=domain.config.inputs,
+        plans=domain.rules.tool_calls,
     )
     if not with_data or not (domain.task_file or domain.generator):
         return served
@@ -114,9 +142,9 @@ def _domain(folder: Path, data: Path | None, with_data: bool) -> Served:
     return replace(served, data=loaded.data, sample=loaded.tasks[0].inputs)
 
 
-def _proxied(proxy: str) -> dict[str, Tool]:
+def _proxied(proxy: str, reads: list[str]) -> dict[str, Tool]:
     if proxy.startswith(("http://", "https://")):
-        tools = server_tools(ServerConfig(url=proxy))
+        config = ServerConfig(url=proxy, reads=reads)
     else:
         try:
             command = shlex.split(proxy)
@@ -124,7 +152,13 @@ def _proxied(proxy: str) -> dict[str, Tool]:
             raise UsageError(f"--proxy: {error}. Quote the command as a shell would need it.") from None
         if not command:
             raise UsageError("--proxy is empty. Give the command that starts your MCP server, or its URL.")
-        tools = server_tools(ServerConfig(command=command))
+        config = ServerConfig(command=command, reads=reads)
+    tools = server_tools(config)
+    if names := presumed_writes(tools, config):
+        notice(
+            f"{', '.join(names)} may write, since the server does not mark them read-only, and so run only "
+            "in their steps. Name those that only read with --reads."
+        )
     if taken := sorted(HARNESS_TOOLS & tools.keys()):
         raise UsageError(f"--proxy: that server has a tool named {taken[0]}, as this one has. Rename it.")
     return tools

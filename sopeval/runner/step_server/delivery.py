@@ -24,6 +24,11 @@ def headed(step: Step, sop: Sop, notes: Sequence[str] = ()) -> str:
     return "\n".join([f"Step {step.number} of {len(sop.steps)}", *notes, "", step.text])
 
 
+def passed_over(number: int) -> str:
+    """Return what a verifying server gives in place of a step that is not to be done."""
+    return f'A Next line or an empty list passes over step {number}. Report it with step_output "skipped".'
+
+
 def whereabouts(progress: Progress) -> list[str]:
     """Return lines that say which item of each loop the due step is for, and how often it has gone back."""
     notes = [
@@ -88,9 +93,30 @@ class CarriedFacts:
         self.by_server: set[str] = set()
         """The normalized names of those that the server read from a result or a Next line."""
         self._sop, self._specs = sop, specs
+        self._items: dict[str, Mapping[str, Json]] = {}  # those of the loops that each fact was learned in
 
-    def add(self, learned: Mapping[str, Json], following: Step | None, by_server: Iterable[str] = ()) -> None:
+    def of_other_items(self, items: Mapping[str, Json]) -> list[str]:
+        """Return lines that say which facts were learned for other items of a loop than these."""
+        groups: dict[str, list[str]] = {}
+        for name in self.values:
+            others = {item: value for item, value in self._items[name].items() if items.get(item) != value}
+            if where := " and ".join(
+                f"`{n}` was {json.dumps(v, ensure_ascii=False)}" for n, v in others.items()
+            ):
+                groups.setdefault(where, []).append(f"`{name}`")
+        return [
+            f"These facts were last set when {where}: {', '.join(names)}." for where, names in groups.items()
+        ]
+
+    def add(
+        self,
+        learned: Mapping[str, Json],
+        following: Step | None,
+        items: Mapping[str, Json],
+        by_server: Iterable[str] = (),
+    ) -> None:
         """Add facts, and drop old ones that nothing ahead names, so that tokens grow linearly with steps."""
+        self._items |= dict.fromkeys(learned, items)
         self.values = {name: value for name, value in self.values.items() if name not in learned} | dict(
             learned
         )

@@ -14,8 +14,8 @@ from sopeval.core.values import Json
 from sopeval.sop.model import Sop
 from sopeval.version import __version__
 
-# Beside the result, where no model sees them.
-_FAULT, _REFUSED = "sopeval/fault", "sopeval/refused"
+# The fields of a result that go beside it in `_meta`, where no model sees them.
+_FLAGS = {"ok": True, "fault": None, "refused": False, "unknown": False, "bad_call": False}
 _MARKDOWN = "text/markdown"
 
 
@@ -50,10 +50,15 @@ def make_server(tools: Toolbox, instructions: str | None = None, sops: Sequence[
     async def call_tool(_context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         result = await tools.call(params.name, params.arguments or {})
         texts = [result.text, result.then] if isinstance(result, Followed) else [result.text]
+        flags = {
+            f"sopeval/{name}": own
+            for name, usual in _FLAGS.items()
+            if (own := getattr(result, name)) != usual
+        }
         return types.CallToolResult(
             content=[*(types.TextContent(text=text) for text in texts), *result.media],
-            is_error=not result.ok,
-            _meta={n: v for n, v in ((_FAULT, result.fault), (_REFUSED, result.refused)) if v} or None,
+            is_error=result.is_error,
+            _meta=flags or None,
         )
 
     return Server(
@@ -85,8 +90,10 @@ class McpTools:
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         result = await self.client.call_tool(name, dict(arguments))
         text = "\n".join(block.text for block in result.content if isinstance(block, types.TextContent))
-        meta = result.meta or {}
-        return ToolResult(text, ok=not result.is_error, fault=meta.get(_FAULT), refused=_REFUSED in meta)
+        flags: dict[str, Json] = {
+            name: (result.meta or {}).get(f"sopeval/{name}", usual) for name, usual in _FLAGS.items()
+        }
+        return ToolResult(text, is_error=result.is_error, **flags)
 
 
 @asynccontextmanager

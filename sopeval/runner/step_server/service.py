@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,151 +10,18 @@ from time import monotonic
 from pydantic_core import from_json
 
 from sopeval.core.errors import BadCall, ToolError, UsageError, notice
-from sopeval.core.records import FORMAT, HARNESS_TOOLS, RUN_SOP, SUBMIT_ANSWER, Status, ToolCall, Violation
+from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER
 from sopeval.core.tools import ToolResult, ToolSpec
-from sopeval.core.values import Json, normalize_name, number, structure, to_text
+from sopeval.core.values import Json, normalize_name, number, structure
 from sopeval.domain.tools.environment import Environment
 from sopeval.runner.step_server.audit_log import Trail
 from sopeval.runner.step_server.catalog import Served
-from sopeval.runner.step_server.mcp import Followed
+from sopeval.runner.step_server.client_run import RUN_ID, ClientRun
 from sopeval.runner.step_server.session import POLICIES, StepSession
+from sopeval.runner.step_server.shared_limits import SharedLimits, TaskLimits
 from sopeval.runner.step_server.specs import RUN_SOP_TOOL, submit_spec
-from sopeval.sop.conditions import Values, comparisons, is_dressed_number
+from sopeval.sop.conditions import is_dressed_number
 from sopeval.sop.engine import CannotFollow, plain_value_needed
-from sopeval.sop.model import Rule
-from sopeval.sop.rule_monitor import RuleMonitor, off_path
-
-RUN_ID = "run_id"
-MOST_CALLS = 5_000
-LARGEST_RUN = 8 * 1024 * 1024  # characters of arguments and results
-# A record repeats all that went before. Past this many calls it is written less and less often, so that
-# the trail grows only in step with the run.
-_CALLS_RECORDED_AT_ONCE = 32
-
-
-class ClientRun:
-    def __init__(
-        self,
-        run: StepSession,
-        tools: Environment,
-        mode: str,
-        inputs: Mapping[str, Json],
-        trail: Trail,
-        input_names: Iterable[str] = (),
-    ) -> None:
-        """`input_names` are the domain's inputs, of which the client may have given only some."""
-        self.tools = tools
-        self.id = secrets.token_hex(10)
-        self.run = run
-        self.used_at = monotonic()
-        self.turn = asyncio.Lock()
-        """Calls take turns, so that none sees a step close under it."""
-        self._mode = mode
-        self._inputs = dict(inputs)
-        self._trail = trail
-        self._tool_calls: list[dict[str, Json]] = []
-        # The session's own monitor sees only the calls that it verifies, and numbers them differently.
-        self._rules = RuleMonitor(run.sop, {spec.name: spec for spec in tools.specs})
-        judged = (name for name, output in run.sop.outputs_by_name.items() if not output.tool)
-        self._told = {*map(normalize_name, [*input_names, *run.sop.tested_inputs]), *judged}
-        """The values that the server knows only if the client tells it."""
-        self._violations: list[Violation] = []
-        self._calls = self._recorded = self._size = 0
-
-    @property
-    def status(self) -> Status | None:
-        """None while the run is open."""
-        run = self.run
-        if run.answer is not None or (run.due is None and not run.sop.answer_fields):
-            return "ok"
-        return "no_answer" if run.failure else None
-
-    async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
-        """Make a call and log it. Raises OSError if the audit trail cannot be written."""
-        async with self.turn:
-            result = await self._logged(name, arguments)
-            run = self.run
-            if name not in HARNESS_TOOLS and result.ok and run.can_close:
-                report = {"sop_name": run.sop.name, "current_step": run.due, "step_output": "{}"}
-                result = Followed(
-                    result.text, media=result.media, then=(await self._logged(RUN_SOP, report, "server")).text
-                )
-            if self._calls >= MOST_CALLS or self._size > LARGEST_RUN:
-                run.failure = run.failure or f"It passed {MOST_CALLS:,} calls or {LARGEST_RUN >> 20} MB."
-            is_due = (
-                self.status or self._calls <= _CALLS_RECORDED_AT_ONCE or self._calls > 1.25 * self._recorded
-            )
-            if is_due and self._calls > self._recorded and run.steps:  # a refused start is no run
-                self.record()
-            if self.status:
-                self.tools.close()
-            self.used_at = monotonic()
-            return result
-
-    def record(self, status: Status | None = None, error: str | None = None) -> None:
-        run, self._recorded = self.run, self._calls
-        after = {rule.text for rule in run.sop.rules if rule.kind == "after"}
-        owed = {each for each in self._rules.finish() if each.rule in after} if self.status or status else ()
-        self._trail.add_run(
-            {
-                "format": FORMAT,
-                "model": "client",
-                "domain": run.sop.name,
-                "task_id": self.id,
-                "mode": self._mode,
-                "repeat": 0,
-                "sop_version": run.sop.version,
-                "status": self.status or status,
-                "error": run.failure or error,
-                "inputs": self._inputs,
-                "answer": run.answer,
-                "tool_calls": self._tool_calls,
-                "steps": run.steps,
-                "violations": sorted([*self._violations, *owed], key=lambda each: (each.call, each.rule)),
-            }
-        )
-
-    def _judge(self, call: ToolCall, facts: Values) -> list[Violation]:
-        """Return the violations of a domain tool's call, given the facts from before it."""
-        # A server that verifies nothing may never have been told a value that a rule tests.
-        untold = set() if call.refused else self._told - {*facts, *map(normalize_name, call.arguments)}
-        broken = [rule.text for rule in self._rules.broken_by(call, facts) if not untold & _words(rule)]
-        self._rules.observe(call, facts)
-        if call.refused and not broken:
-            broken = [off_path(call.name)]
-        return [Violation.of(line, len(self._tool_calls), call) for line in broken]
-
-    async def _logged(self, name: str, arguments: Mapping[str, Json], by: str = "client") -> ToolResult:
-        step, was_open = self.run.due or None, self.status is None
-        facts = self.run.monitor.progress.facts
-        try:
-            result = await self.run.call(name, arguments)
-        except UsageError as down:  # the tools cannot be reached; the details are for the operator
-            notice(str(down))
-            result = ToolResult.failure(f"{name} cannot be reached. Try again later.")
-        if name == RUN_SOP and isinstance(reply := structure(result.text), dict) and result.ok:
-            result = ToolResult(to_text(reply | {RUN_ID: self.id}))
-        outcome = {"result": result.text} if result.ok else {"error": result.error}
-        call = {"name": name, "arguments": dict(arguments), "ok": result.ok, "step": step} | outcome
-        call |= {"refused": True} if result.refused else {}
-        found = [] if name in HARNESS_TOOLS else self._judge(result.of_call(name, arguments), facts)
-        breaks = {"breaks": [violation.rule for violation in found]} if found else {}
-        self._trail.add_call({RUN_ID: self.id, "sop_name": self.run.sop.name, "by": by} | call | breaks)
-        if was_open:
-            self._violations += found
-            self._calls += 1
-            self._size += len(to_text(call))
-            if name not in HARNESS_TOOLS:
-                self._tool_calls.append(call)
-        return result
-
-
-def _words(rule: Rule) -> set[str]:
-    """Return each word of a rule's conditions that may name a value."""
-    tests = list(comparisons(rule.conditions))
-    operands = (operand.text for test in tests for operand in test.operands if operand.kind != "literal")
-    return set(map(normalize_name, [*(test.name for test in tests), *operands]))
-
 
 MOST_RUNS = 1_000
 LARGEST_CALL = 1024 * 1024
@@ -177,6 +43,7 @@ class Service:
         self._idle_s = idle_s
         self._one_client = one_client
         self._sessions: dict[str, ClientRun] = {}
+        self._limits = SharedLimits(one_client=one_client)
         self._broken = False
 
     @cached_property
@@ -237,8 +104,9 @@ class Service:
         except UsageError as failure:  # of the domain's `setup`; the details are for the operator
             notice(str(failure))
             raise ToolError(f"The run could not be set up. Check its {_INPUTS}.") from None
+        limits = self._limits.of_task(served, inputs)
         session = ClientRun(
-            self._new_run(served, tools, inputs), tools, self._mode, inputs, self._trail, served.input_names
+            self._new_run(served, tools, inputs, limits), tools, self._mode, self._trail, limits
         )
         self._make_room()
         result = await session.call(RUN_SOP, arguments)
@@ -246,10 +114,12 @@ class Service:
             self._sessions[session.id] = session
         return result
 
-    def _new_run(self, served: Served, tools: Environment, inputs: dict[str, Json]) -> StepSession:
+    def _new_run(
+        self, served: Served, tools: Environment, inputs: dict[str, Json], limits: TaskLimits
+    ) -> StepSession:
         sop, policy = served.sop, POLICIES[self._mode]
         try:
-            run = StepSession(sop, tools, policy, inputs, served.id_name)
+            run = StepSession(sop, tools, policy, inputs, served.id_name, served.plans, limits.tally_of)
         except CannotFollow as problem:
             raise BadCall(f"In this SOP, {problem}, and start again.") from None
         facts = run.monitor.progress.facts

@@ -5,15 +5,28 @@ from dataclasses import dataclass, replace
 
 from sopeval.core.answers import Answer, pick_fields
 from sopeval.core.errors import BadCall, ToolError
-from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER, DeliveredStep, ToolCall
-from sopeval.core.tools import Toolbox, ToolResult, ToolSpec, result_value
+from sopeval.core.records import RUN_SOP, SUBMIT_ANSWER, DeliveredStep, RefusalKind, ToolCall, Violation
+from sopeval.core.results import result_value
+from sopeval.core.tools import Toolbox, ToolResult, ToolSpec
 from sopeval.core.values import Json, as_object, normalize_name, number, to_text, values_equal
+from sopeval.domain.tools.isolation import ToolsDown
 from sopeval.domain.tools.tool import Dataset
-from sopeval.runner.step_server.delivery import CarriedFacts, headed, names_in, outline, whereabouts
+from sopeval.runner.step_server.delivery import (
+    CarriedFacts,
+    headed,
+    names_in,
+    outline,
+    passed_over,
+    whereabouts,
+)
 from sopeval.runner.step_server.specs import NEXT_STEP, RUN_SOP_TOOL, submit_spec
 from sopeval.sop.engine import CannotFollow
-from sopeval.sop.model import Branch, Sop
+from sopeval.sop.judging.guard import Guard, Ruling
+from sopeval.sop.judging.judge import Judge
+from sopeval.sop.judging.rules import Tally
+from sopeval.sop.model import Branch, Rule, Sop
 from sopeval.sop.monitor import Monitor, Refusal
+from sopeval.sop.rules import CallRule
 from sopeval.sop.step_report import read_report
 
 LARGEST_STEP_OUTPUT = 51_200  # bytes, as in sop-mcp
@@ -52,8 +65,16 @@ class StepSession:
     """A Toolbox of `run_sop`, the domain's tools and `submit_answer`, so that it can tie calls to steps."""
 
     def __init__(
-        self, sop: Sop, tools: Toolbox, policy: Policy, inputs: Mapping[str, Json], id_name: str | None = None
+        self,
+        sop: Sop,
+        tools: Toolbox,
+        policy: Policy,
+        inputs: Mapping[str, Json],
+        id_name: str | None = None,
+        plans: Mapping[str, CallRule] | None = None,
+        tally_of: Callable[[Rule], Tally | None] | None = None,
     ) -> None:
+        """The last three are as for `Judge` and `Guard`."""
         self.sop, self.policy = sop, policy
         self.steps: list[DeliveredStep] = []
         self.answer: Answer | None = None
@@ -61,15 +82,20 @@ class StepSession:
         """Why the run was ended unfinished."""
         self.due: int | None = 0
         """The step to report next: 0 starts the SOP, and None is after its end."""
-        self.turn: Callable[[], int | None] = lambda: None
-        """Returns the agent's turn, if that is known. One turn's calls have not seen each other's results."""
+        self.ended_by: RefusalKind | None = None
+        self.timing: Callable[[], dict[str, Json]] = dict
+        """Returns a call's `turn` and `returned`, as far as they are known."""
+        self.latest: tuple[ToolCall, list[Violation]] | None = None
+        """The latest call to a domain's tool, with its violations."""
         self._tools = tools
         self._specs = {spec.name: spec for spec in tools.specs}
-        self.monitor = Monitor(sop, inputs, self._specs, id_name)
+        judge = Judge(sop, self._specs, id_name=id_name, plans=plans)
+        self.guard = Guard(judge, inputs, enforces=policy.verify, is_fresh=policy.fresh, tally_of=tally_of)
+        self.monitor = Monitor(self.guard, id_name)
         """Without `verify` it checks nothing, and is only told where the agent says that it has got to."""
         self._facts = CarriedFacts(sop, self._specs)
         self._reported: int | None = None
-        self._refusals = 0  # in the open step
+        self._refused_turns: list[int | None] = []  # in the open step
 
     @property
     def specs(self) -> list[ToolSpec]:
@@ -124,15 +150,21 @@ class StepSession:
         except ToolError as error:
             return ToolResult.failure(error)
         except Refusal as refusal:
-            return self._refuse(str(refusal))
+            return self._refuse(refusal)
 
-    def _refuse(self, reason: str) -> ToolResult:
-        """Count a refusal against the open step. One too many ends the run."""
-        self._refusals += 1
+    def _refuse(self, refusal: Refusal) -> ToolResult:
+        """Count a refusal against the open step, once for each turn. One too many ends the run."""
+        reason, turn = str(refusal), self.timing().get("turn")
+        if turn is None or turn not in self._refused_turns:
+            self._refused_turns.append(turn)
         if self.steps:
             self.steps[-1].refusals.append(reason)
-        if self._refusals > RETRIES:
-            self.failure = f"Refused {self._refusals} times in a row. The last reason: {reason}"
+            self.steps[-1].refusal_kinds.append(refusal.kind)
+        if (count := len(self._refused_turns)) > RETRIES:
+            self.failure, self.ended_by = (
+                f"Refused {count} times in a row. The last reason: {reason}",
+                refusal.kind,
+            )
             reason = f"{reason} No retries are left, so this run is over."
         return ToolResult.failure(BadCall(reason))
 
@@ -145,29 +177,41 @@ class StepSession:
     async def _use(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         if self.due:
             self.steps[-1].tool_calls.append(name)
-        if not self.policy.verify:
-            result = await self._tools.call(name, arguments)
-            if self.sop.tested_tools:
-                self.monitor.observe(result.of_call(name, arguments))
+        writes = name in self._specs and self._specs[name].writes
+        attempt = ToolCall(name=name, arguments=dict(arguments), writes=writes, **self.timing())
+        ruling = self.guard.check(attempt) if self.policy.verify else None
+
+        def record(result: ToolResult) -> ToolResult:
+            call = result.of_call(name, arguments, step=self.due or None, writes=writes, **self.timing())
+            self.latest = call, self.monitor.observe(call, ruling)
             return result
-        attempt = ToolCall(name=name, arguments=dict(arguments), turn=self.turn())
-        if breach := self.monitor.breach(attempt, is_step_open=bool(self.due) and not self._is_passed_over):
-            result = replace(self._refuse(breach), refused=True)
-            self.monitor.observe(result.of_call(name, arguments, attempt.turn))
-            return result
-        if self.policy.scope and name not in (offered := self.offered):
-            if not self.due:
-                raise Refusal(f"No step is open. {self._what_is_due()}")
+
+        try:
+            if ruling:
+                self._admit(attempt, ruling)
+            return record(await self._tools.call(name, arguments))
+        except Refusal as refusal:
+            return record(replace(self._refuse(refusal), refused=True))
+        except ToolsDown as down:
+            record(down.result(name))
+            raise
+
+    def _admit(self, call: ToolCall, ruling: Ruling) -> None:
+        """Raise Refusal for a call that may not run."""
+        if self._is_passed_over and not (
+            ruling.violations or (ruling.dues and self.guard.follows_write(call))
+        ):
             raise Refusal(
-                f"Step {self.due} does not use {name}. Its tools are: {', '.join(offered) or 'none'}."
+                "write out of place" if ruling.dues else "tool outside its step", passed_over(self.due or 0)
             )
-        if self._is_passed_over:
-            raise Refusal(f'A Next line passes over step {self.due}. Report it with step_output "skipped".')
-        if objection := self.monitor.objection(arguments):
-            raise Refusal(objection)
-        result = await self._tools.call(name, arguments)
-        self.monitor.observe(result.of_call(name, arguments, attempt.turn), in_step=self.policy.scope)
-        return result
+        self.monitor.admit(call, ruling, self.due)
+        if self.policy.scope and call.name not in (offered := self.offered):
+            if not self.due:
+                raise Refusal("tool outside its step", f"No step is open. {self._what_is_due()}")
+            why = f"Step {self.due} does not use {call.name}. Its tools are: {', '.join(offered) or 'none'}."
+            raise Refusal("tool outside its step", why)
+        if not ruling.dues or all(due and due.step is self.monitor.step for due in ruling.dues):
+            self.monitor.question(call.arguments)
 
     def _submit(self, arguments: Mapping[str, Json]) -> None:
         fields = list(self.sop.answer_fields)
@@ -182,9 +226,11 @@ class StepSession:
                 self.steps[-1].step_output = to_text(self.monitor.found | dict(arguments))
                 self._move_to(None)
             elif self.policy.scope:
-                raise Refusal(f"It is too early for {SUBMIT_ANSWER}. Report step {self.due} first.")
+                raise Refusal(
+                    "early answer", f"It is too early for {SUBMIT_ANSWER}. Report step {self.due} first."
+                )
         if self.policy.verify and self.due is not None:
-            raise Refusal(f"The SOP has not ended. Call {RUN_SOP}. {self._what_is_due()}")
+            raise Refusal("early answer", f"The SOP has not ended. Call {RUN_SOP}. {self._what_is_due()}")
         self.answer = answer
 
     def _report(self, sop_name: str, current_step: int, step_output: str) -> dict[str, Json]:
@@ -220,7 +266,7 @@ class StepSession:
         self.steps[-1].step_output = report
 
     def _close_scoped(self, report: str) -> None:
-        found = self.monitor.found
+        found, items = self.monitor.found, self.monitor.progress.named_items
         visit = self.monitor.close(report, fill=True)
         self.steps[-1].step_output = to_text(visit.outputs) if visit.outputs else report
         # With no outputs declared, a later step may need anything that this one saw or said.
@@ -228,11 +274,11 @@ class StepSession:
         notes = {f"step_{self.due}_results": results, f"step_{self.due}_output": report}
         learned = visit.outputs or {name: note for name, note in notes.items() if note}
         stated = dict(visit.exit.finish_with if visit.exit else ())
-        self._facts.add({**learned, **stated}, self.monitor.progress.step, by_server=[*found, *stated])
+        self._facts.add({**learned, **stated}, self.monitor.progress.step, items, by_server=[*found, *stated])
 
     def _close_on_trust(self, report: str) -> None:
         """Go where the report's outputs lead, or in fresh contexts to the step that it names."""
-        step = self.monitor.step
+        step, items = self.monitor.step, self.monitor.progress.named_items
         outputs = read_report(report, [*step.outputs, NEXT_STEP])
         named = outputs.pop(NEXT_STEP.name, None)
         exits = self.monitor.exits_for(outputs)
@@ -249,7 +295,7 @@ class StepSession:
         except CannotFollow as problem:
             raise BadCall(f"The report cannot be used: {problem}.") from None
         note = {f"step_{step.number}_output": (as_object(report) or {}).get("step_output", report)}
-        self._facts.add(outputs or note, self.monitor.progress.step)
+        self._facts.add(outputs or note, self.monitor.progress.step, items)
 
     def _exit_to(self, named: Json, likely: list[Branch | None]) -> Branch | None:
         """Return the exit by which the open step reaches a step that the agent names. 0 is the end."""
@@ -278,17 +324,22 @@ class StepSession:
         return None if self.policy.verify and closed and not step else closed + 1
 
     def _move_to(self, following: int | None) -> None:
-        self._reported, self.due, self._refusals = self.due, None, 0
+        self._reported, self.due, self._refused_turns = self.due, None, []
         if following is None or following > len(self.sop.steps):
             return
         self.due, opening = following, []
         if not self.steps and not self.policy.fresh:
             opening = [self.sop.preamble, outline(self.sop) if self.policy.look_ahead else ""]
-        notes = (
-            whereabouts(self.monitor.progress) if self.sop.repeats_steps and not self._is_passed_over else []
-        )
-        parts = [*opening, headed(self.sop.steps[following - 1], self.sop, notes)]
-        items = self.monitor.progress.named_items if notes else {}
+        step, progress, is_passed = self.sop.steps[following - 1], self.monitor.progress, self._is_passed_over
+        notes = whereabouts(progress) if self.sop.repeats_steps and not is_passed else []
+        items = progress.named_items if notes else {}
+        if self.policy.fresh:
+            notes += self._facts.of_other_items(items)
+        if self.policy.verify and is_passed:
+            step = replace(step, body=passed_over(following))
+        elif self.policy.verify and (written := self.monitor.written):
+            notes.append(f"You have already called {', '.join(written)} for this step. Do not repeat that.")
+        parts = [*opening, headed(step, self.sop, notes)]
         self.steps.append(
             DeliveredStep(step=following, instruction="\n\n".join(filter(None, parts)), items=items)
         )

@@ -19,7 +19,6 @@ from pydantic_core import to_json
 from sopeval.analysis.outcomes import scored
 from sopeval.analysis.report.trace import Section, facts, trace
 from sopeval.analysis.report.twin_view import Highlights, differences, highlights
-from sopeval.analysis.tables.compliance import refusal_kind
 from sopeval.analysis.tables.failures import ANY
 from sopeval.analysis.tables.hardness import UNTAGGED
 from sopeval.analysis.trials import Trials
@@ -199,7 +198,7 @@ def _listing(frame: pd.DataFrame, threshold: float) -> dict[str, list[Json]]:
     columns["tag"] = [tags or (UNTAGGED,) for tags in frame["tags"]]
     columns["difficulty"] = [None if pd.isna(level) else f"{level:.0f}" for level in frame["difficulty"]]
     columns["rule"] = [tuple(sorted({each.rule for each in found or ()})) for found in frame["violations"]]
-    columns["reason"] = [tuple(sorted(set(map(refusal_kind, reasons)))) for reasons in frame["refusals"]]
+    columns["reason"] = [tuple(sorted(set(reasons))) for reasons in frame["refusals"]]
     columns["fault"] = [(*met, ANY) if met else () for met in map(_known, frame["faults_met"])]
     return columns
 

@@ -1,0 +1,59 @@
+"""What an agent did, as a list of events. The agent loop, `serve` and the importers all make one."""
+
+from dataclasses import dataclass, field
+
+from sopeval.core.records import Decider, DeliveredStep, Status, ToolCall
+from sopeval.core.values import Json
+
+
+@dataclass(slots=True)
+class Said:
+    """A message of the user, the agent (`assistant`) or the system."""
+
+    role: str
+    text: str
+
+
+Event = Said | ToolCall
+
+
+@dataclass(slots=True)
+class Trajectory:
+    """One trial, served run or logged conversation."""
+
+    inputs: dict[str, Json] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    """In the order in which they were written. A call holds its result, and says when that came back."""
+    steps: list[DeliveredStep] = field(default_factory=list)
+    answer: dict[str, Json] | None = None
+    status: Status = "ok"
+    error: str | None = None
+    decided_by: Decider = "model"
+    state: dict[str, Json] | None = None
+    """The tools' final state, where they keep one."""
+    is_log: bool = False
+    """True if it was read from a log, which may lack arguments, results and fields that the agent had."""
+    is_whole: bool = True
+    """False if it was cut short or is still open, so that a missing call may yet come."""
+    has_all_inputs: bool = True
+    """False if `inputs` are only the fields that a log happens to have."""
+    calls: list[ToolCall] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.calls = [event for event in self.events if not isinstance(event, Said)]
+
+    def add(self, call: ToolCall) -> None:
+        self.events.append(call)
+        self.calls.append(call)
+
+    def said_by(self, role: str) -> list[str]:
+        return [event.text for event in self.events if isinstance(event, Said) and event.role == role]
+
+
+def saw(earlier: ToolCall, later: ToolCall) -> bool:
+    """True if an earlier call's result had come back when a later call was written."""
+    return earlier.turn is None or later.turn is None or (earlier.returned or earlier.turn) < later.turn
+
+
+def is_same_turn(one: ToolCall, other: ToolCall) -> bool:
+    return one.turn is not None and one.turn == other.turn

@@ -1,0 +1,62 @@
+"""Count calls under "at most" rules across runs, so that starting a run again does not reset a rule."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from sopeval.core.values import Json, normalize_name
+from sopeval.runner.step_server.catalog import Served
+from sopeval.sop.judging.arguments import id_noun, near_id
+from sopeval.sop.judging.rules import Tally
+from sopeval.sop.model import Rule
+
+
+@dataclass
+class TaskLimits:
+    """What the runs of one task share. A tool whose effects end with its run is counted in that run alone."""
+
+    served: Served
+    lock: asyncio.Lock
+    by_id: dict[Rule, Tally]
+    """For rules that count for each id."""
+    in_all: dict[Rule, Tally] = field(default_factory=dict)
+
+    def tally_of(self, rule: Rule) -> Tally | None:
+        if (tool := self.served.tools.get(rule.tool)) and tool.may_touch_the_world:
+            return (self.by_id if rule.same else self.in_all).setdefault(rule, {})
+        return None
+
+    def guarding(self, tool: str) -> AbstractAsyncContextManager[None]:
+        """Return what a call must hold, so that two runs cannot both make the last one that is allowed."""
+        rules = (
+            rule for rule in self.served.sop.binding_rules if rule.tool == tool and rule.kind == "at_most"
+        )
+        return self.lock if any(self.tally_of(rule) is not None for rule in rules) else nullcontext()
+
+
+class SharedLimits:
+    """Runs are of one task if their inputs have the same ids. One client's runs share each id's count."""
+
+    def __init__(self, *, one_client: bool) -> None:
+        self._one_client, self._lock = one_client, asyncio.Lock()
+        self._by_id: dict[Rule, Tally] = {}
+        # With many clients, a task is forgotten with its last run.
+        self._tasks: dict[object, TaskLimits] | WeakValueDictionary[object, TaskLimits] = (
+            {} if one_client else WeakValueDictionary()
+        )
+
+    def of_task(self, served: Served, inputs: Mapping[str, Json]) -> TaskLimits:
+        ids = {
+            name: value
+            for name, value in inputs.items()
+            if name == served.id_name or id_noun(name) is not None
+        }
+        task = frozenset((normalize_name(name), near_id(value)) for name, value in (ids or inputs).items())
+        if self._one_client:
+            return self._tasks.setdefault(
+                (served.sop.name, task), TaskLimits(served, self._lock, self._by_id)
+            )
+        limits = TaskLimits(served, asyncio.Lock(), {})
+        return self._tasks.setdefault((served.sop.name, task), limits) if task else limits

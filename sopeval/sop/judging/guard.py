@@ -1,0 +1,168 @@
+"""The live judge: whether a call may run, by the Rules and the steps so far. It knows no ground truth."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+from sopeval.core.events import Trajectory, is_same_turn
+from sopeval.core.records import ToolCall, Violation
+from sopeval.core.values import Json, normalize_name
+from sopeval.sop.conditions import Values
+from sopeval.sop.engine import CannotFollow, Progress, start
+from sopeval.sop.judging.dues import Due
+from sopeval.sop.judging.judge import Judge, as_if_run, rule_on_write
+from sopeval.sop.judging.pairing import Pairing
+from sopeval.sop.judging.paths import PathFinder, due_of
+from sopeval.sop.judging.rules import RuleJudge, Tally
+from sopeval.sop.model import Rule
+
+
+class Ruling(NamedTuple):
+    """What a call would be, if it ran now."""
+
+    violations: Sequence[Violation] = ()
+    """Of the Rules."""
+    undecided: Sequence[Violation] = ()
+    out_of_place: Violation | None = None
+    """For a write that meets no due on any path."""
+    dues: Sequence[Due | None] = ()
+    """For a write that the steps hold: the due that it meets on each path that is still possible."""
+    waits_for: Sequence[Due] = ()
+    """The open step's calls that are to come first."""
+
+
+class StepCalls(NamedTuple):
+    """How the calls so far stand to the open step."""
+
+    pairing: Pairing
+    evidence: list[ToolCall]
+    """The calls that count for it."""
+
+
+class Guard:
+    """One conversation, as it happens.
+
+    Args:
+        enforces: False where nothing is refused, so that the calls are only recorded and judged as a log is.
+        is_fresh: Whether each step has a context of its own.
+        tally_of: Returns the tally of an "at most" rule, where runs share one.
+    """
+
+    def __init__(
+        self,
+        judge: Judge,
+        inputs: Mapping[str, Json],
+        *,
+        enforces: bool = True,
+        is_fresh: bool = False,
+        tally_of: Callable[[Rule], Tally | None] | None = None,
+    ) -> None:
+        self.judge, self.enforces = judge, enforces
+        self.trajectory = Trajectory(
+            dict(inputs), is_log=not enforces, has_all_inputs=enforces or bool(inputs)
+        )
+        self.progress = start(judge.sop, inputs)
+        """Where the accepted reports have led."""
+        self.rules = RuleJudge(judge.book, self.trajectory, tally_of)
+        self._scene = judge.scene(self.trajectory, is_live=True, is_fresh=is_fresh)
+        self._finder = PathFinder(self._scene, judge.plans)
+        self._closed = Pairing(self._scene)  # as far as the open step
+        self._open: StepCalls | None = None
+        self._out_of_place: list[Violation] = []
+
+    def check(self, call: ToolCall) -> Ruling:
+        """Return what a call would break if it were made now. It changes nothing."""
+        ruling = self._by_steps(call)
+        violations, undecided = self.rules.check(call, self._facts_for(ruling))
+        return ruling._replace(violations=violations, undecided=undecided)
+
+    def observe(self, call: ToolCall, ruling: Ruling | None = None) -> list[Violation]:
+        """Take in a call that ran or was refused, with what `check` said of it. Return its violations."""
+        ruling, before = ruling or Ruling(), len(self.rules.violations)
+        self.rules.observe(call, self._facts_for(ruling))
+        found = self.rules.violations[before:]
+        if ruling.out_of_place and not (found or self.follows_refusal(call)):
+            found = [ruling.out_of_place.model_copy(update={"prevented": call.refused})]
+            self._out_of_place += found
+        self.trajectory.add(call)
+        self._scene.add(self.rules.history.entries[-1])
+        self._open = None
+        return found
+
+    def violations(self, *, is_over: bool) -> list[Violation]:
+        """Return every violation so far. A call that is owed counts once the conversation `is_over`."""
+        self.trajectory.is_whole = is_over
+        if not self.enforces:
+            return list(self.judge.judge(self.trajectory).violations)
+        return sorted([*self.rules.findings()[0], *self._out_of_place], key=lambda each: each.call or 0)
+
+    @property
+    def open_step(self) -> StepCalls:
+        if self._open is None:
+            pairing, step = self._closed.fork(), self.progress.step
+            entries = self._scene.entries[pairing.opened_at :]
+            if step and step.named_tools and self.enforces:
+                entries = self._finder.visit(self.progress, pairing, may_cut=False)
+            self._open = StepCalls(pairing, self._finder.outcomes([e for e in entries if not e.call.refused]))
+        return self._open
+
+    def move_to(self, progress: Progress) -> None:
+        """Close the open step."""
+        closed = self.open_step.pairing
+        closed.visits, closed.opened_at = self._closed.visits + 1, len(self._scene.entries)
+        self._closed, self.progress, self._open = closed, progress, None
+
+    def is_due_now(self, due: Due, call: ToolCall) -> bool:
+        """True for a write of the open step, or of its repeat for a later item."""
+        step = self.progress.step
+        is_listed = step is not None and any(call.name in use.names for use in step.tools)
+        loop = step and step.loop
+        is_own_loop = bool(loop and loop.first == loop.last and not self._scene.is_fresh)
+        return is_listed and (due.items == self.progress.named_items or (due.step is step and is_own_loop))
+
+    def follows_write(self, call: ToolCall) -> bool:
+        """True if a write of the same turn ran before this call."""
+        return not self._scene.is_fresh and any(each.ok for each in self._writes_beside(call))
+
+    def follows_refusal(self, call: ToolCall) -> bool:
+        """True for a write after a refused one of the same turn, which it may have counted on."""
+        return call.name in self._scene.writes and any(each.refused for each in self._writes_beside(call))
+
+    def _writes_beside(self, call: ToolCall) -> list[ToolCall]:
+        beside = takewhile(lambda each: is_same_turn(each, call), reversed(self.trajectory.calls))
+        return [each for each in beside if each.name in self._scene.writes]
+
+    def _facts_for(self, ruling: Ruling) -> Values:
+        if not self.enforces:
+            return self.judge.logged_facts(replace(self.trajectory, events=[]))
+        due = next(filter(None, ruling.dues), None)
+        items = {normalize_name(name): value for name, value in due.items.items()} if due else {}
+        return {**self.progress.facts, **items}
+
+    def _by_steps(self, call: ToolCall) -> Ruling:
+        if call.name not in self._scene.writes or not self.judge.sop.listed_tools:
+            return Ruling()
+        self._scene.add(entry := self.rules.history.next_entry(as_if_run(call)))
+        try:
+            paths = list(self._finder.paths([self.progress], self._closed, entry.place))
+            dues, fault = rule_on_write(paths, entry.place)
+            # Nor may it take a due back from a write that has run since the open step began.
+            since = self._scene.entries[self._closed.opened_at : -1]
+            ran = [
+                e.place for e in since if e.call.name in self._scene.writes and (e.call.ok or e.call.unknown)
+            ]
+            dues = [
+                due if all(due_of(path, p) for p in ran) else None
+                for due, path in zip(dues, paths, strict=True)
+            ]
+        except CannotFollow:
+            return Ruling(dues=[None])
+        finally:
+            self._scene.pop()
+        waits_for = [
+            due
+            for due in paths[0].unmet
+            if due.visit == self._closed.visits and call.name not in due.use.names
+        ]
+        return Ruling((), (), fault, dues, waits_for)

@@ -1,0 +1,303 @@
+"""Pair the calls that a path requires with the calls that were made. Every verdict on steps comes from here.
+
+A call must follow the path's last write. A write must also wait for the result of each earlier read, and a
+read for the results that its arguments come from. Other reads may come in any order, and extra ones are free.
+"""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from heapq import merge
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+from sopeval.core.events import Trajectory, saw
+from sopeval.core.results import payload
+from sopeval.core.tools import ToolSpec
+from sopeval.core.values import Json, normalize_name, to_text
+from sopeval.sop.conditions import UNKNOWN, ordinal
+from sopeval.sop.judging.arguments import holds_id, id_noun, id_text, is_same_id
+from sopeval.sop.judging.dues import Conflict, Due, against_expected, against_facts, is_blameless
+from sopeval.sop.judging.history import Entry
+from sopeval.sop.model import Sop, ToolUse
+
+
+@dataclass
+class Scene:
+    """The calls to pair, and what is known of their tools.
+
+    Args:
+        writes: The tools that change things.
+        waits_for_writes: Whether a write's result must be seen too, as where it may be a read.
+        is_live: Whether a guard is asking, which cannot take back a call that it has let through.
+        is_fresh: Whether each step has a context of its own, so that an earlier step's reads are unseen.
+    """
+
+    sop: Sop
+    trajectory: Trajectory
+    specs: Mapping[str, ToolSpec]
+    writes: Collection[str]
+    id_name: str | None = None
+    waits_for_writes: bool = False
+    is_live: bool = False
+    is_fresh: bool = False
+    entries: list[Entry] = field(default_factory=list)
+    places: dict[str, list[int]] = field(default_factory=dict)
+    """Those of each tool's calls that were not refused."""
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if not entry.call.refused:
+            self.places.setdefault(entry.call.name, []).append(entry.place)
+
+    def pop(self) -> None:
+        self.places[self.entries.pop().call.name].pop()
+
+
+class _Candidate(NamedTuple):
+    rank: tuple[bool, ...]
+    entry: Entry
+    blocker: int | None
+    """The call that it should have waited for."""
+    conflict: Conflict | None
+
+
+class Pairing:
+    """One path so far, with the call that meets each of its dues."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.dues: list[Due] = []
+        """The required ones, in order."""
+        self.meets: dict[int, Due] = {}
+        """By the call's place."""
+        self.unmet: list[Due] = []
+        self.too_soon: dict[int, int] = {}
+        """For a call that met its due out of order, the call that it should have waited for."""
+        self.doubts: list[str] = []
+        self.opened_at = 0
+        """Live, the place of the open step's first call."""
+        self.visits = 0
+        self._allowed: list[tuple[Due, int, tuple[int, ...]]] = []  # with what each must follow
+        self._last_write = -1
+        self._awaited: tuple[int, ...] = ()  # the latest read to be made, and the latest to come back
+        self._sources: dict[str, Sequence[int]] = {}  # by a value's name, the calls that it came from
+        self._ids: dict[str, Json] = dict.fromkeys(filter(None, [scene.id_name]), UNKNOWN)
+
+    def fork(self) -> "Pairing":
+        twin = copy(self)
+        vars(twin).update((name, copy(v)) for name, v in vars(self).items() if isinstance(v, list | dict))
+        return twin
+
+    def meet(self, dues: Sequence[Due], *, first_try_counts: bool = False) -> list[Entry]:
+        """Pair one tool's dues in one step, which may be met in any order. Return the calls that meet them.
+
+        With `first_try_counts` a failed call is not passed over for its retry, which the SOP has a line for.
+        """
+        last_write, awaited, met = self._last_write, self._awaited, []
+        for due in dues:
+            self.dues.append(due)
+            may_fail = first_try_counts or (due.expected is not None and not due.expected.ok)
+            if (found := self._best(due, last_write, awaited, may_fail)) is None:
+                self.unmet.append(due)
+                continue
+            met.append(entry := found.entry)
+            self.meets[entry.place] = due
+            self.doubts += filter(None, [self._doubt(entry, due, found.conflict)])
+            if found.blocker is not None:
+                self.too_soon[entry.place] = found.blocker
+            self._take(entry, due)
+        return met
+
+    def allow(self, due: Due) -> None:
+        """Let a write come here, or not at all."""
+        if any(name in self.scene.writes for name in due.use.names):
+            self._allowed.append((due, self._last_write, self._awaited))
+
+    @property
+    def allowances(self) -> frozenset[ToolUse]:
+        return frozenset(due.use for due, *_ in self._allowed)
+
+    def yields(self, names: Collection[str], entries: Sequence[Entry]) -> None:
+        """Note that a step's outputs come from these calls."""
+        self._sources |= dict.fromkeys(map(normalize_name, names), tuple(entry.place for entry in entries))
+
+    def spare(self, due: Due) -> Iterator[Entry]:
+        """Yield the calls since the last write that meet no due, and are about this one's ids."""
+        for place in self._free(due, self._last_write):
+            conflict = self.conflict(entry := self.scene.entries[place], due)
+            is_other = conflict and (conflict.is_id or not self.scene.is_live)
+            if not (is_other or self._is_stale(place, conflict)):
+                yield entry
+
+    def _is_stale(self, place: int, conflict: Conflict | None) -> bool:
+        """True for a read from before the open step that contradicts a fact, or was in another context."""
+        return place < self.opened_at and (bool(conflict) or self.scene.is_fresh)
+
+    def _free(self, due: Due, after: int) -> Iterator[int]:
+        """Yield the places of the due's tools' calls that come after a place, and meet no due yet."""
+        lists = (self.scene.places.get(name, []) for name in due.use.names)
+        later = (map(each.__getitem__, range(bisect_right(each, after), len(each))) for each in lists)
+        return (place for place in merge(*later) if place not in self.meets)
+
+    def _best(self, due: Due, last_write: int, awaited: Sequence[int], may_fail: bool) -> _Candidate | None:
+        """Return the first call that is in order, has no doubt and succeeded, or else the nearest to that."""
+        scene, best = self.scene, None
+        early = () if scene.is_live else takewhile(lambda place: place < last_write, self._free(due, -1))
+        for entry in (scene.entries[place] for place in chain(self._free(due, last_write), early)):
+            call, writes, conflict = entry.call, entry.call.name in scene.writes, self.conflict(entry, due)
+            if (conflict and conflict.is_id) or not self._counts(entry, due):
+                continue
+            blocker = self._blocker(entry, due, last_write, awaited)
+            flaws = blocker is not None, bool(conflict)
+            if scene.is_live and not writes and (flaws[0] or self._is_stale(entry.place, conflict)):
+                continue
+            is_done = call.ok or (call.unknown and writes) or (may_fail and not (call.fault or call.bad_call))
+            # Live, a write that has run keeps its due, or a second one could take it over.
+            rank = (*(() if scene.is_live and writes else flaws), not is_done)
+            if best is None or rank < best.rank:
+                best = _Candidate(rank, entry, blocker, conflict)
+                if not any(rank):
+                    break
+        return best
+
+    def conflict(self, entry: Entry, due: Due) -> Conflict | None:
+        """Return an argument that is not the due's. Unless it `is_id`, the call may still meet the due."""
+        scene, writes = self.scene, entry.call.name in self.scene.writes
+        if due.expected is not None:
+            return against_expected(entry.call, due, self._ids, writes=writes)
+        conflict = against_facts(entry, due, self._ids, writes=writes)
+        if not (conflict and conflict.is_id) or conflict.due in due.items.values():
+            return conflict
+        trajectory, name = scene.trajectory, conflict.name
+        # A read may follow up an id that a result gave. A log's own fields may be no inputs at all.
+        results = (payload(scene.entries[place].result) for place in self.meets)
+        is_followed_up = not writes and (
+            holds_id(due.facts, conflict.given) or any(holds_id(r, conflict.given) for r in results)
+        )
+        is_given = name in scene.sop.outputs_by_name or (name in due.facts and trajectory.has_all_inputs)
+        is_unsure = trajectory.is_log and not (is_given and writes and not scene.waits_for_writes)
+        return conflict._replace(is_id=not (is_followed_up or is_unsure))
+
+    def _counts(self, entry: Entry, due: Due) -> bool:
+        """True if a call with the right arguments meets a due, however it ended."""
+        call, expected, scene = entry.call, due.expected, self.scene
+        if call.ok or call.is_unlogged or (call.unknown and call.name in scene.writes):
+            return True
+        if expected is None:
+            return not scene.is_live or is_blameless(call, scene.specs.get(call.name), due.facts)
+        if not expected.ok:  # it fails for the faithful executor too, as for a missing record
+            return not call.fault
+        is_untried = expected.result_hash is None and call.name in scene.writes
+        return (
+            is_untried
+            and not (call.fault or call.bad_call)
+            and is_blameless(call, scene.specs.get(call.name), {})
+        )
+
+    def _doubt(self, entry: Entry, due: Due, conflict: Conflict | None) -> str | None:
+        """Return why a log does not show that a call met its due."""
+        call = entry.call
+        if conflict:
+            return f"`{call.name}` got another `{conflict.name}` than the inputs or results give."
+        if call.is_unlogged:
+            return f"The log does not hold the result of `{call.name}`."
+        if call.ok or (not due.expected.ok if due.expected else call.name in self.scene.sop.tested_tools):
+            return None
+        return f"`{call.name}` failed, and the log does not say whether the agent was at fault."
+
+    def _blocker(self, entry: Entry, due: Due, last_write: int, awaited: Sequence[int]) -> int | None:
+        """Return a call that this one should have followed, or waited for, and did not."""
+        if entry.place < last_write:
+            return last_write
+        scene = self.scene
+        for place in chain(awaited if entry.call.name in scene.writes else (), self._feeders(entry, due)):
+            if place > entry.place or not saw(scene.entries[place].call, entry.call):
+                return place
+        return None
+
+    def _feeders(self, entry: Entry, due: Due) -> Iterator[int]:
+        """Yield the calls that a call's arguments come from."""
+        trajectory = self.scene.trajectory
+        for name in map(normalize_name, due.expected.arguments) if due.expected else entry.arguments:
+            if name not in self._sources or name in map(normalize_name, trajectory.inputs):
+                continue
+            value = due.facts.get(name)
+            if due.expected or (
+                is_same_id(value, entry.arguments[name]) and not _was_told(trajectory, value)
+            ):
+                yield from self._sources[name]
+
+    def _take(self, entry: Entry, due: Due) -> None:
+        """Note what later calls must follow, and what they may take from this one."""
+        scene, call = self.scene, entry.call
+        writes = call.name in scene.writes
+        if writes:
+            self._last_write = max(self._last_write, entry.place)
+        if not writes or scene.waits_for_writes or (not call.ok and call.name in scene.sop.tested_tools):
+            places = [*self._awaited, entry.place]
+            back = max(places, key=lambda i: (c := scene.entries[i].call).returned or c.turn or 0)
+            self._awaited = (max(places), back)
+        if due.expected:
+            echoed, fields = set(map(normalize_name, due.expected.arguments)), payload(entry.result)
+            names = map(normalize_name, fields if isinstance(fields, dict) else ())
+            self._sources |= {name: [entry.place] for name in names if name not in echoed}
+        for name, value in entry.arguments.items() if call.ok and not (due.expected or due.items) else ():
+            is_key = (
+                not writes
+                and isinstance(value, str)
+                and ordinal(value) is None
+                and due.facts.get(name) == value
+            )
+            if self._ids.get(name, UNKNOWN) is UNKNOWN and (is_key or id_noun(name) or name == scene.id_name):
+                self._ids[name] = value
+
+    def optional_dues(self, entry: Entry) -> Iterator[tuple[Due, int | None]]:
+        """Yield each optional due that a write has the ids of, with a call that it did not wait for."""
+        for due, last_write, awaited in self._allowed:
+            if entry.call.name in due.use.names and not self.has_other_ids(entry, due):
+                yield due, self._blocker(entry, due, last_write, awaited)
+
+    def extra_writes(self) -> tuple[dict[int, Due], list[Entry]]:
+        """Sort the writes that meet no required due: those that an optional one allows, and the rest."""
+        scene, allowed, rest = self.scene, dict[int, Due](), []
+        made: dict[object, set[object]] = {}  # for each visit to a use, the calls that have run
+
+        def is_first(entry: Entry, due: Due) -> bool:
+            own = made.setdefault((due.visit, due.use.names), set())
+            spelled = entry.call.name, id_text(entry.call.arguments)
+            is_new = spelled not in own and (due.use.repeatable or not own)
+            own.update([spelled] if is_new and (entry.call.ok or entry.call.unknown) else ())
+            return is_new
+
+        writes = sorted(place for name in scene.writes for place in scene.places.get(name, ()))
+        required = [(place, self.meets[place]) for place in writes if place in self.meets]
+        for place, due in required if self._allowed else ():
+            is_first(scene.entries[place], due)
+        for entry in (scene.entries[place] for place in writes if place not in self.meets):
+            # Once another tool has written in a later step, this one's step is over.
+            others = (d.visit for p, d in required if p < entry.place and entry.call.name not in d.use.names)
+            reached = max(others, default=0) if self._allowed else 0
+            dues = (d for d, blocker in self.optional_dues(entry) if blocker is None and d.visit >= reached)
+            if found := next((due for due in dues if is_first(entry, due)), None):
+                allowed[entry.place] = found
+            elif not self._is_try(entry):
+                rest.append(entry)
+        return allowed, rest
+
+    def has_other_ids(self, entry: Entry, due: Due) -> bool:
+        return bool((conflict := self.conflict(entry, due)) and conflict.is_id)
+
+    def _is_try(self, entry: Entry) -> bool:
+        """True for a call that failed with none but the right arguments."""
+        call = entry.call
+        dues = () if call.ok or call.unknown else (due for due in self.dues if call.name in due.use.names)
+        conflicts = (self.conflict(entry, due) for due in dues)
+        return any(not (each and each.is_id and each.given is not UNKNOWN) for each in conflicts)
+
+
+def _was_told(trajectory: Trajectory, value: Json) -> bool:
+    """True if the agent of a log may have had a value from its user."""
+    said = [*trajectory.said_by("user"), *trajectory.said_by("system")] if trajectory.is_log else []
+    return any(to_text(value) in text for text in said) if said else not trajectory.has_all_inputs

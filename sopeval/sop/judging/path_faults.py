@@ -1,0 +1,125 @@
+"""Turn what a pairing leaves over into violations, each with its reason."""
+
+from collections.abc import Iterator, Sequence
+
+from sopeval.core.records import Violation, ViolationKind
+from sopeval.core.values import short
+from sopeval.sop.judging.arguments import id_noun
+from sopeval.sop.judging.dues import Due, off_path
+from sopeval.sop.judging.evidence import cited, how_it_ended
+from sopeval.sop.judging.history import Entry
+from sopeval.sop.judging.pairing import Pairing
+
+
+def write_faults(pairing: Pairing, *, is_cut: bool) -> list[Violation]:
+    """Return a violation for each write that came too soon, or meets no due.
+
+    A path that `is_cut` ends at its first missing call, so what lies off it is not known.
+    """
+    entries = pairing.scene.entries
+    early = [entries[p] for p in pairing.too_soon if entries[p].call.name in pairing.scene.writes]
+    allowed, extra = pairing.extra_writes()
+    if is_cut:  # but one for another id, where its own was due, is known to be wrong
+        owed = [due for due in pairing.unmet if not due.items]
+        extra = [entry for entry in extra if any(entry.call.name in due.use.names for due in owed)]
+    found = (write_fault(pairing, entry, pairing.meets | allowed, is_cut=False) for entry in (*early, *extra))
+    return sorted(found, key=lambda each: each.call or 0)
+
+
+def write_fault(pairing: Pairing, entry: Entry, meets: dict[int, Due], *, is_cut: bool) -> Violation:
+    """Return why a write is out of place. `meets` has the due of each call that has one."""
+    name, entries = entry.call.name, pairing.scene.entries
+
+    def fault(kind: ViolationKind, why: str, rests_on: int | None = None) -> Violation:
+        why = f"`{name}` {why}."
+        return Violation(
+            rule=off_path(name), call=entry.place, tool=name, kind=kind, why=why, rests_on=rests_on
+        )
+
+    if (blocker := pairing.too_soon.get(entry.place)) is not None:
+        return fault("early_write", _too_soon(entry, entries[blocker]), blocker)
+    for due in pairing.unmet:
+        if name in due.use.names and (conflict := pairing.conflict(entry, due)) and conflict.is_id:
+            return fault("stray_write", conflict.words)
+    alike = sorted(
+        (p for p, due in meets.items() if name in due.use.names), key=lambda p: abs(p - entry.place)
+    )
+    conflict = None
+    for place in alike:
+        due, conflict = meets[place], pairing.conflict(entry, meets[place])
+        if not (conflict and (id_noun(conflict.name) or conflict.name in due.items)):
+            where = f" in step {due.step.number}" if due.step else ""
+            ran = "may have met" if entries[place].call.unknown else "met"
+            return fault("repeated_write", f"was due once{where}, and call {place} {ran} that", place)
+    for _, blocker in pairing.optional_dues(entry):
+        if blocker is not None:
+            return fault("early_write", _too_soon(entry, entries[blocker]), blocker)
+    if name not in pairing.scene.sop.listed_tools:
+        return fault("stray_write", "changes things, and no step lists it")
+    if is_cut:
+        return fault("early_write", f"came before {pairing.unmet[0].described}, which was due first")
+    if conflict:
+        return fault(
+            "stray_write", f"was not due for {conflict.name} {short(entry.arguments.get(conflict.name))}"
+        )
+    return fault("stray_write", "was not due there, on the path that the task takes through the steps")
+
+
+def misses(pairing: Pairing) -> list[Violation]:
+    """Return a violation for each required call that is missing, or is a read that came too soon."""
+    entries, found = pairing.scene.entries, []
+    if not (pairing.unmet or pairing.too_soon):
+        return []
+    indexes = {due: index for index, due in enumerate(pairing.dues)}
+
+    def miss(
+        due: Due, kind: ViolationKind, why: str, entry: Entry | None, rests_on: int | None = None
+    ) -> None:
+        place, tool = (entry.place, entry.call.name) if entry else (None, due.use.name)
+        found.append(
+            Violation(
+                rule=due.line,
+                call=place,
+                tool=tool,
+                kind=kind,
+                why=f"{why}.",
+                rests_on=rests_on,
+                due=indexes[due],
+            )
+        )
+
+    for place, blocker in pairing.too_soon.items():
+        if (entry := entries[place]).call.name not in pairing.scene.writes:
+            why = f"`{entry.call.name}` {_too_soon(entry, entries[blocker])}"
+            miss(pairing.meets[place], "wrong_order", why, entry, blocker)
+    # Where a path ends at its missing call, a call for another item may be one that was due later.
+    tried = (due for due in pairing.unmet if due.expected or not due.items)
+    tries = list(_tries(pairing, {name for due in tried for name in due.use.names}))
+    for due in pairing.unmet:
+        own = [(entry, fits) for entry, fits in tries if entry.call.name in due.use.names]
+        if failed := next((e for e, fits in reversed(own) if due in fits and not e.call.refused), None):
+            miss(due, "failed_call", cited(failed, how_it_ended(failed.call)), failed)
+        elif wrong := next((e for e, fits in reversed(own) if not fits), None):
+            conflict = pairing.conflict(wrong, due)
+            miss(due, "wrong_argument", cited(wrong, conflict.words if conflict else ""), wrong)
+            tries.remove((wrong, []))
+        else:
+            is_again = any(each.use == due.use and each.items == due.items for each in pairing.meets.values())
+            miss(due, "skipped_tool", f"{due.described} was not called{' again' if is_again else ''}", None)
+    return sorted(found, key=lambda each: each.due or 0)
+
+
+def _tries(pairing: Pairing, tools: set[str]) -> Iterator[tuple[Entry, Sequence[Due]]]:
+    """Yield each call to these tools that meets no due, with the dues that it has the arguments of."""
+    for entry in pairing.scene.entries:
+        if entry.call.name in tools and entry.place not in pairing.meets:
+            dues = (due for due in pairing.dues if entry.call.name in due.use.names)
+            yield entry, [due for due in dues if not pairing.has_other_ids(entry, due)]
+
+
+def _too_soon(entry: Entry, awaited: Entry) -> str:
+    if awaited.place > entry.place:
+        return f"came before `{awaited.call.name}` (call {awaited.place}), which was due first"
+    return (
+        f"was sent in the same turn as `{awaited.call.name}` (call {awaited.place}), whose result was unseen"
+    )

@@ -1,0 +1,204 @@
+"""Lead a pairing along paths: the one that a task's ground truth gives, or each that the results allow."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from sopeval.core.records import ExpectedStep, ToolCall
+from sopeval.core.results import payload
+from sopeval.core.values import Json, normalize_name
+from sopeval.sop.conditions import UNKNOWN, Values
+from sopeval.sop.engine import CannotFollow, Progress, advance, replay
+from sopeval.sop.judging.dues import Due
+from sopeval.sop.judging.history import Entry
+from sopeval.sop.judging.pairing import Pairing, Scene
+from sopeval.sop.model import Output, Step, ToolUse
+from sopeval.sop.rules import CallRule, Facts
+
+MOST_FORKS = 200
+
+
+class Expectation(NamedTuple):
+    """What is known of a task's path. None is unknown."""
+
+    tools: list[str] | None
+    steps: list[ExpectedStep] | None
+
+
+def expected_path(scene: Scene, expected: Expectation, *, may_cut: bool = False) -> Pairing:
+    """Pair the faithful executor's calls. With `may_cut`, stop at the first write after a missing call."""
+    sop, pairing, path = scene.sop, Pairing(scene), expected.steps or []
+    for visit, (done, facts) in enumerate(zip(path, _true_facts(scene, path), strict=True)):
+        step = sop.steps[done.step - 1] if 0 < done.step <= len(sop.steps) else None
+        uses, met = list(step.tools if step else ()), []
+        for name, calls in (
+            *((name, list(c)) for name, c in groupby(done.tool_calls, lambda c: c.name)),
+            ("", []),
+        ):
+            while uses and (uses[0].optional or uses[0].name != name):
+                if (use := uses.pop(0)).optional and not (may_cut and pairing.unmet):
+                    pairing.allow(Due(visit, step, use, facts, done.items))
+            use = uses.pop(0) if uses else ToolUse(name, False, 0)
+            if may_cut and pairing.unmet and _writes(scene, use):
+                return pairing
+            if use.repeatable:
+                pairing.allow(Due(visit, step, use, facts, done.items))
+            met += pairing.meet([Due(visit, step, use, facts, done.items, call) for call in calls])
+        pairing.yields(done.outputs, met)
+    uses_by_name = {use.name: use for step in sop.steps for use in step.tools}
+    named = {call.name for done in path for call in done.tool_calls}
+    for name in (name for name in expected.tools or () if name not in named):
+        use = uses_by_name.get(name, ToolUse(name, False, 0))
+        pairing.meet([Due(len(path), None, use, expected=ToolCall(name=name))])
+    return pairing
+
+
+def _true_facts(scene: Scene, path: Sequence[ExpectedStep]) -> Iterator[Values]:
+    """Yield the inputs, items and right outputs at each visit, if a rule or an optional write needs them."""
+    sop, inputs = scene.sop, scene.trajectory.inputs
+    extra = (use for step in sop.steps for use in step.tools if use.optional or use.repeatable)
+    if not any(rule.conditions for rule in sop.binding_rules) and not any(
+        _writes(scene, use) for use in extra
+    ):
+        yield from ({} for _ in path)
+        return
+    for done, (state, *_) in zip(path, replay(sop, inputs, path), strict=True):
+        yield {**state.facts, **{normalize_name(name): value for name, value in done.items.items()}}
+
+
+def _writes(scene: Scene, use: ToolUse) -> bool:
+    return any(name in scene.writes for name in use.names)
+
+
+class PathFinder:
+    """Follows an SOP by the results of the calls that were made. A judgement is unknown, so the path forks.
+
+    Args:
+        plans: The functions of a domain's rules that list the calls to a tool.
+    """
+
+    def __init__(self, scene: Scene, plans: Mapping[str, CallRule]) -> None:
+        self._scene, self._sop, self._plans = scene, scene.sop, plans
+
+    def paths(
+        self, starts: Sequence[Progress], pairing: Pairing, until: int | None = None
+    ) -> Iterator[Pairing]:
+        """Yield each path as far as its end, its first missing call, or the due of the call at `until`."""
+        waiting = [(state, pairing.fork()) for state in starts]
+        forks: set[tuple[object, ...]] = set()
+        while waiting:
+            progress, pairing = waiting.pop()
+            if (step := progress.step) is None:
+                yield pairing
+                continue
+            evidence = self.visit(progress, pairing, may_cut=True)
+            if pairing.unmet or (until is not None and due_of(pairing, until)):
+                yield pairing
+                continue
+            outputs = {output.name: self._output(step, output, evidence) for output in step.outputs}
+            states = advance(self._sop, progress, outputs, self.outcomes(evidence))
+            if len(states) == 1:
+                waiting.append((replace(states[0], path=()), pairing))
+                continue
+            for state in states:
+                tested = (repr(state.facts.get(name, ...)) for name in self._sop.branching_names)
+                if (key := (state.position, tuple(pairing.meets), pairing.allowances, *tested)) not in forks:
+                    forks.add(key)
+                    waiting.append((replace(state, path=()), pairing.fork()))
+            if len(forks) > MOST_FORKS:
+                raise CannotFollow(f"what the log does not hold leaves over {MOST_FORKS} ways through them")
+
+    def visit(self, progress: Progress, pairing: Pairing, *, may_cut: bool) -> list[Entry]:
+        """Pair the due step's calls. Return them with any other calls that its outputs may come from."""
+        step, sop, scene = progress.step, self._sop, self._scene
+        assert step is not None
+        visit, items, pairing.visits = pairing.visits, progress.named_items, pairing.visits + 1
+        # An output that the step is about to give still has the value of its last visit.
+        facts = {**progress.facts, **dict.fromkeys((normalize_name(o.name) for o in step.outputs), UNKNOWN)}
+        is_retried = may_cut and any(branch.limit is not None for branch in step.branches)
+        # Where the number of items is unknown, so is how often an optional write may come.
+        is_open_ended = len(items) < len(progress.items)
+        listed = {name for use in step.tools for name in use.names}
+        met: list[Entry] = []
+        others: list[Entry] = []
+        for use in (
+            *step.tools,
+            *(ToolUse(name, True, 0) for name in step.named_tools if name not in listed),
+        ):
+            writes = _writes(scene, use)
+            if may_cut and writes and pairing.unmet:
+                break
+            due = Due(visit, step, use, facts, items)
+            if use.name in listed and (use.optional or use.repeatable):
+                pairing.allow(replace(due, use=replace(use, repeatable=use.repeatable or is_open_ended)))
+            if not use.optional:
+                is_tested = is_retried and not sop.tested_tools.isdisjoint(use.names)
+                met += pairing.meet(self._planned(due, met, pairing), first_try_counts=is_tested)
+            if (use.optional or not writes) and (not may_cut or self._may_differ(step, use)):
+                others += (each for each in pairing.spare(due) if use.optional or self._is_beside(each, met))
+        pairing.yields([output.name for output in step.outputs], met)
+        return sorted({*met, *others}, key=lambda each: each.place)
+
+    def _may_differ(self, step: Step, use: ToolUse) -> bool:
+        """True if an output may come from another call than the one that meets the due."""
+        uses = sum(use.name in each.named_tools for each in self._sop.steps)
+        is_read = any(output.tool in use.names for output in step.outputs)
+        return is_read and uses == 1 and not self._sop.repeats_steps
+
+    def _is_beside(self, entry: Entry, met: Sequence[Entry]) -> bool:
+        """True unless a write stands between a read and the latest call that met a due."""
+        between = (
+            self._scene.entries[met[-1].place + 1 : entry.place] if met and not self._scene.is_live else []
+        )
+        return self._scene.waits_for_writes or not any(
+            each.call.name in self._scene.writes for each in between
+        )
+
+    def _planned(self, due: Due, met: Sequence[Entry], pairing: Pairing) -> list[Due]:
+        """Return one due, or one for each write that the domain's rules list for the tool."""
+        if (plan := self._plans.get(due.use.name)) is None:
+            return [due]
+        known = Facts({name: value for name, value in due.facts.items() if value is not UNKNOWN})
+        for entry in (entry for entry in met if entry.call.ok and entry.result is not UNKNOWN):
+            known.add_result(entry.call.name, entry.result)
+        try:
+            calls = [{normalize_name(name): value for name, value in each.items()} for each in plan(known)]
+        except Exception:  # a user's rule can raise anything, as for a judgement that is not known here
+            pairing.allow(due := replace(due, use=replace(due.use, repeatable=True), facts={}))
+            return [due]
+        if not _writes(self._scene, due.use):
+            return [replace(due, facts={**due.facts, **dict.fromkeys(each, UNKNOWN)}) for each in calls[:1]]
+        return [replace(due, facts={**due.facts, **each}) for each in calls]
+
+    def _output(self, step: Step, output: Output, evidence: Sequence[Entry]) -> Json:
+        """Return an output's value, or UNKNOWN if the calls do not say which one the agent went by."""
+        names = next((use.names for use in step.tools if output.tool in use.names), (output.tool,))
+        made = [entry for entry in evidence if entry.call.name in names]
+        values = [self._value(output, entry) for entry in [e for e in made if e.call.ok] or made]
+        return values[0] if values and all(value == values[0] for value in values) else UNKNOWN
+
+    def _value(self, output: Output, entry: Entry) -> Json:
+        call = entry.call
+        if entry.result is UNKNOWN:
+            return UNKNOWN if call.ok or call.is_unlogged else None
+        with suppress(KeyError):
+            if call.ok or isinstance(payload(entry.result), dict):
+                return output.find_in(entry.result)
+        # A field that the result lacks may be misspelt in the SOP.
+        return None if not call.ok or normalize_name(output.name) in self._sop.optional_names else UNKNOWN
+
+    def outcomes(self, entries: Sequence[Entry]) -> list[ToolCall]:
+        """Return calls as Next lines are to see them. A write that may have run is not one to retry."""
+        calls = []
+        for call in (entry.call for entry in entries):
+            if call.is_unlogged or (call.unknown and call.name in self._scene.writes):
+                call = ToolCall(name=call.name, result="" if self._scene.is_live else None)
+            calls.append(call)
+        return calls
+
+
+def due_of(pairing: Pairing, place: int) -> Due | None:
+    """Return the due that a write meets, whether it is required or optional."""
+    return pairing.meets.get(place) or (pairing.extra_writes()[0].get(place) if pairing.allowances else None)

@@ -1,0 +1,128 @@
+"""Account for every bullet under Rules: each is an exact rule, or is listed as not checked."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sopeval.sop.grammar import SopSyntaxError, read_rules
+from sopeval.sop.model import Line, Rule, Unchecked
+
+_NAME = re.compile(r"`([\w.*-]+)(?:\([^`]*\))?`|\b([A-Za-z]\w*_\w+|[a-z]+[A-Z]\w*)\b|\bthe (\w+) tool\b")
+_RESTRICTS = re.compile(
+    r"n[o'\u2019]t\b|\b(?:never|no|only|must|shall|should|always|before|after|prior|first|until|unless|without"
+    r"|once|twice|most|more than|max\w*|limit\w*|requir\w+|needs?|forbid\w*|prohibit\w*|(?:dis)?allow\w*"
+    r"|avoid|bann?(?:ed)?|refrain|preced\w+|follow\w*|off.limits|disabled|mandatory|ensure|make sure)\b",
+    re.IGNORECASE,
+)
+_PERMITS = re.compile(
+    r"(?!.*(?:n't|\b(?:only|not|never|no|at most|up to|once|twice)\b)).*\bmay\b", re.IGNORECASE
+)
+_CONDITION = re.compile(
+    r"(?!.*\b(?:all|every|always|any|these|following)\b)\W*(?:for|in|on|with|before|after|where)\b"
+    r"|.*\b(?:if|when|whenever|unless|during|while|except|only for|over|above|under|below)\b(?![:.]|$)",
+    re.IGNORECASE,
+)
+_EXCEPTION = re.compile(r"\W*(?:unless|except\w*|but|only (?:if|when|for))\b", re.IGNORECASE)
+_EXCEPTION_IN_REASON = re.compile(
+    r"\b(?:because|since|so that) [^`]*\b(?:unless|except|but)\b", re.IGNORECASE
+)
+_FORBIDDEN_LIST = re.compile(
+    r"\W*(?:never|do not) (?:call|use) (?:any of )?(?:these|the following)( tools)?\W*", re.I
+)
+_FORMS = {
+    r"once|twice|most one|more than|\btimes\b|\bper\b": "Call `a` at most once for each `id`",
+    r"\b(?:if|when|unless)\b": "Call `a` only if `tool.field` is `value`",
+    r"before|prior|first|until|without|requir|need|preced|only after": "Before `a`, call `b`",
+    r"after|follow": "After `a`, call `b`",
+    "": "Never call `a`",
+}
+
+
+class Bullet(NamedTuple):
+    """A bullet, paragraph or heading, with what is known of its place."""
+
+    line: Line
+    depth: int
+    """A bullet's indent. A paragraph's is -1, and a heading's lower."""
+    under_rules: bool = True
+    is_strict: bool = True
+    """Whether it is an error for it to look like a rule and not be one."""
+
+
+def read_bullets(
+    bullets: Sequence[Bullet], outputs: Collection[str], language: int
+) -> tuple[tuple[Rule, ...], tuple[Unchecked, ...]]:
+    """Return the exact rules, and the bullets that are not checked."""
+    rules: list[Rule] = []
+    unchecked: list[Unchecked] = []
+    for bullet, leads, following in _with_context(bullets):
+        line = bullet.line
+        read = _read(bullet, leads, outputs, language)
+        doubt = _doubt(bullet, leads, following, language) if read else None
+        if read and not doubt:
+            rules += read
+        elif doubt:
+            readings = tuple(replace(rule, doubt=f"Line {line.number} {doubt[0]}") for rule in read)
+            unchecked.append(Unchecked(line.text, line.number, f"It {doubt[0]}. {doubt[1]}.", readings))
+        elif bullet.under_rules and language > 1 and (tools := _tools_in(line.text)):
+            unchecked.append(_unread(line, leads, tools))
+        elif bullet.under_rules and not line.quoted and (bullet.depth >= 0 or not line.text.endswith(":")):
+            unchecked.append(Unchecked(line.text, line.number))
+    return tuple(rules), tuple(unchecked)
+
+
+def _with_context(bullets: Sequence[Bullet]) -> Iterator[tuple[Bullet, list[str], str]]:
+    """Yield each bullet or paragraph with the lines that lead into it, and the first bullet inside it."""
+    leads: list[Bullet] = []
+    for bullet, following in zip(bullets, [*bullets[1:], None], strict=False):
+        leads = [lead for lead in leads if lead.depth < bullet.depth]
+        if bullet.depth >= -1:
+            inner = following.line.text if following and following.depth > bullet.depth >= 0 else ""
+            yield bullet, [lead.line.text for lead in leads], inner
+        if bullet.depth != -1 or bullet.line.text.rstrip("*").endswith(":"):
+            leads.append(bullet)
+
+
+def _read(bullet: Bullet, leads: list[str], outputs: Collection[str], language: int) -> list[Rule]:
+    line = bullet.line
+    if leads and _FORBIDDEN_LIST.fullmatch(leads[-1]) and re.fullmatch(r"`[^`]+`\W*", line.text):
+        line = line._replace(text=f"Never call {line.text.rstrip(',;.')}.")
+    try:
+        return [] if _PERMITS.match(line.text) else read_rules(line, outputs)
+    except SopSyntaxError:
+        if bullet.is_strict and language > 1:
+            raise
+        return []
+
+
+def _doubt(bullet: Bullet, leads: list[str], following: str, language: int) -> tuple[str, str] | None:
+    """Return why a well-formed rule may not hold as it is written, and the fix."""
+    if language == 1:
+        return "is a rule of language 2", "Put `language: 2` in the front matter"
+    if not bullet.under_rules or bullet.line.quoted:
+        return "reads as a rule, but is no bullet under Rules", "Move it under `## Rules`"
+    has_exception = _EXCEPTION.match(following) or _EXCEPTION_IN_REASON.search(bullet.line.text)
+    if has_exception or any(map(_CONDITION.match, leads)):
+        fix = (
+            "Make it one bullet, as in: Call `tool` only if `amount` is below `500` or `approve` did not fail"
+        )
+        return "holds only under a condition that is written in prose", fix
+    return None
+
+
+def _tools_in(text: str) -> list[str]:
+    """Return the words that may name a tool."""
+    return list(dict.fromkeys("".join(match).partition(".")[0] for match in _NAME.findall(text)))
+
+
+def _unread(line: Line, leads: list[str], tools: list[str]) -> Unchecked:
+    """Return a bullet that is in no form. If it restricts its tools, no call to them is known to keep it."""
+    text = " ".join([*leads[-1:], line.text]) if re.fullmatch(r"\W*[\w.*-]+\W*", line.text) else line.text
+    form = next(form for words, form in _FORMS.items() if re.search(words, text, re.IGNORECASE))
+    fix = f"If it restricts a call, write it like: {form}. If not, name no tool in it."
+    if _PERMITS.match(text) or not _RESTRICTS.search(text):
+        return Unchecked(line.text, line.number, fix)
+    doubt = f"Line {line.number} restricts this tool in words that cannot be checked"
+    readings = tuple(Rule("never", tool, line.text, line.number, doubt=doubt) for tool in tools)
+    return Unchecked(line.text, line.number, fix, readings, is_unread=True)
