@@ -153,7 +153,7 @@ def test_the_forms_that_a_drafting_model_is_shown_are_rules(cli, endpoint):
     draft(cli, server, "notes.txt")
     forms = re.findall(r"^  (- .*)", server.requests[0]["messages"][0]["content"], re.MULTILINE)
     sop = parse_sop("\n".join(["---\nlanguage: 2\n---\n## Rules", *forms]), Path("a"))
-    assert [rule.kind for rule in sop.rules] == ["before", "after", "never", "at most", "only if"]
+    assert [rule.kind for rule in sop.rules] == ["before", "after", "never", "at_most", "only_if"]
 
 
 @pytest.mark.slow

@@ -153,7 +153,7 @@ def test_an_mcp_server_at_a_url():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    served(f'url = "http://127.0.0.1:{port}/mcp"')
+    served(f'url = "http://127.0.0.1:{port}/mcp"\nreads = ["get_risk"]')
     with subprocess.Popen([sys.executable, "refunds/server.py", "streamable-http", str(port)]) as server:
         try:
             for _ in range(600):

@@ -37,8 +37,9 @@ RESULTS = {
     "wipe": {"content": []},
     "leak": {"content": [text("No access for " + os.environ.get("LOGIN", ""))], "isError": True},
 }
-TOOLS = [{"name": name, "inputSchema": SCHEMA} for name in RESULTS]
-TOOLS.append({"name": "get_risk", "inputSchema": RISK})
+READS = {"annotations": {"readOnlyHint": True}}
+TOOLS = [{"name": name, "inputSchema": SCHEMA} | READS for name in RESULTS]
+TOOLS.append({"name": "get_risk", "inputSchema": RISK} | READS)
 TOOLS[3]["annotations"], calls = {"destructiveHint": True, "title": "Wipe"}, 0
 
 def answer(request):
@@ -98,7 +99,7 @@ def test_serve_passes_on_schemas_annotations_and_images_and_lists_its_sops():
         service, sop = Service(catalog, "mcp", trail, 60, one_client=True), catalog["refunds"].sop
         tools, photo, read = asyncio.run(use(make_server(service, sops=[sop])))
     assert (tools["wipe"].annotations.destructive_hint, tools["wipe"].annotations.title) == (True, "Wipe")
-    assert tools["read"].annotations is None and "Bank" in tools["read"].input_schema["$defs"]
+    assert tools["read"].annotations.read_only_hint and "Bank" in tools["read"].input_schema["$defs"]
     assert [name for name, tool in catalog["refunds"].tools.items() if tool.may_touch_the_world] == ["wipe"]
     assert photo.content[-1].data == "aGk="
     assert (read.contents[0].uri, read.contents[0].text) == ("sop://refunds", sop.text)

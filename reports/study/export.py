@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 KEPT = """
     format model domain task_id mode repeat status correct expected_tools usage latency_s verified winnable
     turns longest_reply_tokens max_tokens oddities tool_calls expected_steps withheld
-    decided_by compliant breach violations
+    decided_by compliant breach violations judge_version
 """
 CELL = ("model", "domain", "mode")
 HASHES = ("sop_hash", "tools_hash")
@@ -37,7 +37,7 @@ Record = dict[str, Any]
 def score(record: Record) -> Record:
     """Reduce a record to its scores, as `report --shareable` does, less the numbers of its answers."""
     shared = withhold(to_trial(record, record["task_id"]), Numbering())
-    return {name: shared[name] for name in KEPT.split()}
+    return {name: shared[name] for name in KEPT.split() if name in shared}
 
 
 def baselines(domain: str, drawn: set[str]) -> Record:

@@ -101,6 +101,10 @@ class ToolCall(BaseModel, frozen=True):
         return bool(self.arguments) or "arguments" in self.model_fields_set
 
     @property
+    def may_have_run(self) -> bool:
+        return self.ok or self.unknown
+
+    @property
     def is_unlogged(self) -> bool:
         """True if the record does not hold the reply that the agent got."""
         return self.unknown and self.error is None

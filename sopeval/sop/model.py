@@ -155,6 +155,11 @@ class Rule:
         """True if it allows no call at all."""
         return self.kind == "never" or (self.kind == "at_most" and self.limit == 0)
 
+    @cached_property
+    def shared(self) -> tuple[str, ...]:
+        """`same`, by `normalize_name`."""
+        return tuple(map(normalize_name, self.same))
+
     @property
     def tests(self) -> list[Comparison]:
         return list(comparisons(self.conditions))
@@ -302,6 +307,12 @@ class Sop:
     def listed_tools(self) -> frozenset[str]:
         """The tools under any step's Tools. If there are none, a write is held to no step."""
         return frozenset(name for step in self.steps for use in step.tools for name in use.names)
+
+    @cached_property
+    def own_tools(self) -> frozenset[str]:
+        """The names that can only be tools: those that are listed, ruled, or whose field is tested."""
+        ruled = (name for rule in self.binding_rules for name in (rule.tool, *rule.others))
+        return self.listed_tools.union(ruled, (test.name.partition(".")[0] for test in self.all_tests))
 
     @cached_property
     def loops(self) -> list[Loop]:

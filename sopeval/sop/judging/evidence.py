@@ -1,77 +1,68 @@
 """Test an only-if rule on the results that an agent had seen, and put the evidence in words."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from sopeval.core.events import saw
 from sopeval.core.records import ToolCall
 from sopeval.core.results import payload
-from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, normalize_name, short, values_equal
 from sopeval.sop.conditions import SIGNS, UNKNOWN, Comparison, Truth, Values, combine, failure_of, ordinal
 from sopeval.sop.judging.arguments import id_noun, is_same_id
 from sopeval.sop.judging.history import Entry, History, is_about, likeliest
-from sopeval.sop.model import InSeveralRows, Output, Rule, Sop, find_field
+from sopeval.sop.model import InSeveralRows, Rule, Sop, find_field
 
 _LATEST = 100  # of the calls about one record, which are searched for a result
 
 
-class Fault(NamedTuple):
+@dataclass
+class Fault(Exception):
     """Why a call breaks a line, or may."""
 
     why: str
     rests_on: int | None = None
     is_certain: bool = True
 
+    @classmethod
+    def of(cls, entry: Entry, words: str, is_certain: bool = True) -> "Fault":
+        """Return a fault whose evidence is something about a call."""
+        return cls(f"`{entry.call.name}` {words} (call {entry.place})", entry.place, is_certain)
 
-def cited(entry: Entry, words: str) -> str:
-    return f"`{entry.call.name}` {words} (call {entry.place})"
-
-
-def how_it_ended(call: ToolCall) -> str:
-    """Return what became of a call that is not known to have succeeded."""
-    if call.refused:
-        return "was refused"
-    if call.is_unlogged:
-        return "has no result in the log"
-    said = f": {short(' '.join(call.error.split()))}" if call.error and call.error != "failed" else ""
-    return ("gave no clear result" if call.unknown else "failed") + said.removesuffix(".")
-
-
-class _Unread(Exception):
-    """A test reads a value that the agent had not fetched, or that cannot be found."""
-
-    def __init__(self, why: str, rests_on: int | None = None, is_certain: bool = True) -> None:
-        self.fault = Fault(why, rests_on, is_certain)
+    @classmethod
+    def unusable(cls, entry: Entry) -> "Fault":
+        """Return why a call with the right arguments gives another nothing to go on."""
+        call = entry.call
+        if call.ok:
+            return cls.of(entry, "was sent in the same turn, so its result was unseen")
+        if call.refused or call.is_unlogged:
+            return cls.of(entry, "was refused" if call.refused else "has no result in the log", call.refused)
+        said = f": {short(' '.join(call.error.split()))}" if call.error and call.error != "failed" else ""
+        return cls.of(entry, ("gave no clear result" if call.unknown else "failed") + said.removesuffix("."))
 
 
 @dataclass(slots=True)
 class ConditionJudge:
-    sop: Sop
-    specs: Mapping[str, ToolSpec]
-    history: History
-    came_first: Callable[[ToolCall, ToolCall], bool]
-    is_log: bool
+    """Tests conditions for one call. `facts` has the inputs and outputs, by name."""
 
-    def fault(self, rule: Rule, entry: Entry, facts: Values) -> Fault | None:
-        """Return why a rule's conditions are not known to hold for a call, or None if they do."""
+    sop: Sop
+    history: History
+    entry: Entry
+    facts: Values
+    is_log: bool
+    _sources: dict[str, int] = field(default_factory=dict)  # the call that each value was read from
+
+    def fault(self, rule: Rule) -> Fault | None:
+        """Return why a rule's conditions are not known to hold, or None if they do."""
         faults: list[Fault] = []
 
         def truth_of(test: Comparison) -> Truth:
             try:
-                fault = (
-                    self._failure(test, entry, facts)
-                    if test.tests_failure
-                    else self._test(test, entry, facts)
-                )
-            except _Unread as unread:
-                fault = unread.fault
-            if fault is None:
-                return True
-            faults.append(fault)
-            return False if fault.is_certain else UNKNOWN
+                (self._test_failure if test.tests_failure else self._test_values)(test)
+            except Fault as fault:
+                faults.append(fault)
+                return False if fault.is_certain else UNKNOWN
+            return True
 
         if (truth := combine(rule.conditions, truth_of)) is True:
             return None
@@ -79,195 +70,145 @@ class ConditionJudge:
         why = ", and ".join(dict.fromkeys(fault.why for fault in own))
         return Fault(why, next((f.rests_on for f in own if f.rests_on is not None), None), truth is False)
 
-    def _failure(self, test: Comparison, entry: Entry, facts: Values) -> Fault | None:
-        def is_usable(call: ToolCall) -> bool:
-            return not call.refused and self.came_first(call, entry.call)
+    def _test_failure(self, test: Comparison) -> None:
+        def is_usable(each: Entry) -> bool:
+            return not each.call.refused and self.history.came_first(each.call, self.entry.call)
 
-        for each in self._lookups(test.name, entry, facts, is_usable):
+        for each in self._lookups(test.name, is_usable):
             # A call whose outcome is unknown neither failed nor did not.
             if each.call.unknown or not test.evaluate({failure_of(test.name): not each.call.ok}):
-                why = cited(each, "succeeded" if each.call.ok else how_it_ended(each.call))
-                return Fault(why, each.place, not each.call.is_unlogged)
-        return None
+                raise Fault.of(each, "succeeded") if each.call.ok else Fault.unusable(each)
 
-    def _test(self, test: Comparison, entry: Entry, facts: Values) -> Fault | None:
-        known, sources = self._values(test, entry, facts)
+    def _test_values(self, test: Comparison) -> None:
+        known: dict[str, Json] = {}
+        for name in (test.name, *(operand.text for operand in test.operands if operand.kind != "literal")):
+            known |= (
+                dict.fromkeys([normalize_name(name)], found[0]) if (found := self._value(name, test)) else {}
+            )
         truth = test.evaluate(known)
         names = [test.name, *(operand.text for operand in test.operands if operand.is_named_in(known))]
         values = [known.get(normalize_name(name)) for name in names]
-        is_near = (
-            test.operator == "is"
-            and len(names) == 2
-            and any(id_noun(n.rpartition(".")[2]) is not None for n in names)
-        )
-        if truth is True and is_near and None not in values and not is_same_id(*values):
-            truth = False
+        if text := next((name for name in names[1:] if self._may_be_text(name, test)), None):
+            why = f"{self._said(test.name, known)}, and no tool `{text.partition('.')[0]}` had been called"
+            raise Fault(f'{why}. If `{text}` is text, write "{text}"' if truth else why, None, not truth)
+        are_ids = len(names) == 2 and any(id_noun(name.rpartition(".")[2]) is not None for name in names)
+        if truth is True and test.operator == "is" and are_ids and None not in values:
+            truth = is_same_id(*values)
         if truth is True and not _is_mismatched(test, values[0]):
-            return None
-        places = (sources[name] for name in names if name in sources)
-        said = " and ".join(self._said(name, known, sources, entry) for name in names)
+            return
+        said = " and ".join(self._said(name, known) for name in names)
         if truth is not False and UNKNOWN not in values:
             said += f", which cannot be compared{'' if names[1:] else f' with {test.value}'}"
-        return Fault(said, next(places, None), truth is False)
+        raise Fault(said, next((self._sources[n] for n in names if n in self._sources), None), truth is False)
 
-    def _values(
-        self, test: Comparison, entry: Entry, facts: Values
-    ) -> tuple[dict[str, Json], dict[str, int]]:
-        """Return the values that a test reads, and the place of the call that each came from."""
-        known: dict[str, Json] = {}
-        sources: dict[str, int] = {}
-        spec, text = self.specs.get(entry.call.name), None
-        for name in (test.name, *(operand.text for operand in test.operands if operand.kind != "literal")):
-            key, output = normalize_name(name), self.sop.outputs_by_name.get(normalize_name(name))
-            tool, *path = name.split(".") if name in test.names else [name]
-            if not path and key in entry.arguments:
-                known[key] = entry.arguments[key]
-            elif path or (
-                output and output.tool and not (spec and key in map(normalize_name, spec.arguments))
-            ):
-                if path and name != test.name and not test.is_ordering and not self._is_tool(tool):
-                    known[key] = text = name  # no tool has that name, so it may be text, as `notes.txt` is
-                    continue
-                source = output.tool if output and output.tool and not path else tool
-                sources[name], found = self._field(source, name, path or output, entry, facts, test)
-                known |= {key: found[0]} if found else {}
-            elif key in facts:
-                known[key] = facts[key]
-            elif name == test.name and not entry.call.has_arguments:
-                known[key] = UNKNOWN
-        if text:
-            why = f"no tool `{text.partition('.')[0]}` had been called"
-            if test.evaluate(known) is False:
-                raise _Unread(f"{self._said(test.name, known, sources, entry)}, and {why}")
-            raise _Unread(f'{why}. If `{text}` is text, write "{text}"', is_certain=False)
-        return known, sources
+    def _value(self, name: str, test: Comparison) -> list[Json]:
+        """Return a name's value in a list, which is empty if it has none."""
+        key, entry = normalize_name(name), self.entry
+        tool, *path = name.split(".") if name in test.names else [name]
+        if self._may_be_text(name, test):
+            return [name]
+        if path:
+            return self._field(tool, name, lambda result: find_field(result, path), test)
+        if key in entry.arguments:
+            return [entry.arguments[key]]
+        output, spec = self.sop.outputs_by_name.get(key), self.history.specs.get(entry.call.name)
+        if output and output.tool and not (spec and key in map(normalize_name, spec.arguments)):
+            return self._field(output.tool, name, output.find_in, test)
+        if key in self.facts:
+            return [self.facts[key]]
+        return [UNKNOWN] if name == test.name and not entry.call.has_arguments else []
 
-    def _is_tool(self, name: str) -> bool:
-        subjects = (tool for rule in self.sop.rules for tool in (rule.tool, *rule.others))
-        tested = (t.name.partition(".")[0] for rule in self.sop.rules for t in rule.tests)
-        return (
-            name in self.history.by_tool
-            or name in self.specs
-            or name in {*self.sop.listed_tools, *subjects, *tested}
+    def _may_be_text(self, name: str, test: Comparison) -> bool:
+        """True for an operand such as `notes.txt`, which names a tool that nothing else does."""
+        tool, dot, _ = name.partition(".")
+        if not dot or name not in test.names[1:] or test.is_ordering:
+            return False
+        return not any(
+            tool in known for known in (self.history.by_tool, self.history.specs, self.sop.own_tools)
         )
 
-    def _field(
-        self,
-        tool: str,
-        name: str,
-        source: list[str] | Output | None,
-        entry: Entry,
-        facts: Values,
-        test: Comparison,
-    ) -> tuple[int, list[Json]]:
-        """Return the place of the call that a field is read from, and its value in a list, if it has one."""
+    def _field(self, tool: str, name: str, find: Callable[[Json], Json], test: Comparison) -> list[Json]:
+        """Return a field of the result that the call rests on, in a list that is empty if it is absent."""
 
         def read(each: Entry) -> list[Json]:
-            result = each.result
+            if each.result is UNKNOWN:
+                raise Fault.of(each, "has no whole result in the log", False)
             try:
-                if result is not UNKNOWN:
-                    return [
-                        source.find_in(result)
-                        if isinstance(source, Output)
-                        else find_field(result, source or ())
-                    ]
+                return [find(each.result)]
             except InSeveralRows:
-                raise _Unread(
-                    cited(each, f"returned several rows, so `{name}` has no one value"), each.place, False
-                ) from None
+                raise Fault.of(each, f"returned several rows, so `{name}` has no one value", False) from None
             except KeyError:
-                if isinstance(value := payload(result), dict | list | None) or not each.call.ok:
+                if isinstance(value := payload(each.result), dict | list | None) or not each.call.ok:
                     return []
-                raise _Unread(
-                    cited(each, f"returned {short(value)}, in which `{name}` cannot be found"),
-                    each.place,
-                    False,
-                ) from None
-            raise _Unread(cited(each, "has no whole result in the log"), each.place, False)
+                raise Fault.of(each, f"returned {short(value)}, which has no field `{name}`", False) from None
 
-        def is_usable(call: ToolCall) -> bool:
-            if not saw(call, entry.call):
-                return False
+        def is_usable(each: Entry) -> bool:
+            call = each.call
             # A result that reports a failure, as `{"status": "error"}` does, still gives its fields.
-            return (
-                call.ok or call.is_unlogged or (call.result is not None and bool(read(Entry(call, 0, None))))
+            return saw(call, self.entry.call) and bool(
+                call.ok or call.is_unlogged or (call.result and read(each))
             )
 
-        first, *others = self._lookups(tool, entry, facts, is_usable)
-        found = read(first)
+        first, *others = self._lookups(tool, is_usable)
+        found, self._sources[name] = read(first), first.place
         if other := next((each for each in others if read(each) != found), None):
-            why = f"`{name}` differs between calls {other.place} and {first.place}, and either may count"
-            raise _Unread(why, first.place, False)
-        if not found and not test.tests_absence:
-            field = name.partition(".")[2] or name
-            raise _Unread(cited(first, f"returned no `{field}`"), first.place, not self.is_log)
-        return first.place, found
+            raise Fault.of(
+                first, f"gave another `{name}` than call {other.place}, and either may count", False
+            )
+        if not (found or test.tests_absence):
+            raise Fault.of(first, f"returned no `{name.partition('.')[2] or name}`", not self.is_log)
+        return found
 
-    def _lookups(
-        self, tool: str, entry: Entry, facts: Values, is_usable: Callable[[ToolCall], bool]
-    ) -> list[Entry]:
-        """Return the calls to a tool that a call may rest on, the latest first. Raises _Unread for none."""
-        usable: list[tuple[bool, Entry]] = []
-        unusable: list[Entry] = []
-        for is_linked, calls in self.history.records(tool, entry):
-            latest = next((each for each in islice(reversed(calls), _LATEST) if is_usable(each.call)), None)
-            if latest:
-                usable.append((is_linked, latest))
-            else:
-                unusable.append(calls[-1])
-        found = likeliest(entry, usable, facts) if usable else []
-        if about := [each for each in found if is_about(each, entry) is True]:
-            return about
-        if found and not (found[0].call.has_arguments and entry.call.has_arguments):
-            raise _Unread("The log does not hold a call's arguments as a JSON object", found[0].place, False)
-        if found:
-            why = f"was called with {_listed(found[0])}, which may be another record than this call's"
-            raise _Unread(cited(found[0], why), found[0].place, False)
-        if last := max(unusable, key=lambda each: each.place, default=None):
-            is_unseen = not saw(last.call, entry.call) and (last.call.ok or last.call.is_unlogged)
+    def _lookups(self, tool: str, is_usable: Callable[[Entry], bool]) -> Sequence[Entry]:
+        """Return the calls to a tool that the call may rest on, the latest first. Raises Fault for none."""
+        entry, records = self.entry, list(self.history.records(tool, self.entry))
+        latest = [next(filter(is_usable, islice(reversed(calls), _LATEST)), None) for _, calls in records]
+        if usable := [
+            (is_linked, each) for (is_linked, _), each in zip(records, latest, strict=True) if each
+        ]:
+            found = likeliest(entry, usable, self.facts)
+            if about := [each for each in found if is_about(each, entry) is True]:
+                return about
+            given = ", ".join(f"{name} {short(text)}" for name, text in found[0].ids().items())
             why = (
-                "was sent in the same turn, so its result was unseen"
-                if is_unseen
-                else how_it_ended(last.call)
+                f"was called with {given or 'arguments that the log lacks'}, and may be about another record"
             )
-            raise _Unread(cited(last, why), last.place)
+            raise Fault.of(found[0], why, False)
+        if records:
+            raise unseen(max((calls[-1] for _, calls in records), key=lambda each: each.place), entry.call)
         for last in self.history.by_tool.get(tool, ())[-1:]:
-            ours = entry.ids()
-            name, theirs = next(
-                (n, text) for n, text in last.record_ids().items() if ours.get(n, text) != text
-            )
-            raise _Unread(
-                cited(last, f"was called with {name} {short(theirs)}, not {short(ours[name])}"), last.place
-            )
-        raise _Unread(f"`{tool}` had not been called")
+            ours, theirs = entry.ids(), last.record_ids()
+            name = next(name for name, text in theirs.items() if ours.get(name, text) != text)
+            raise Fault.of(last, f"was called with {name} {short(theirs[name])}, not {short(ours[name])}")
+        raise Fault(f"`{tool}` had not been called")
 
-    def _said(self, name: str, known: Values, sources: Mapping[str, int], entry: Entry) -> str:
-        key = normalize_name(name)
+    def _said(self, name: str, known: Values) -> str:
+        key, call = normalize_name(name), self.entry.call
         if known.get(key) is not UNKNOWN:
-            value = short(known[key]) if key in known else "missing"
-            return f"`{name}` was {value or 'blank'}" + (
-                f" (call {sources[name]})" if name in sources else ""
+            where = f" (call {self._sources[name]})" if name in self._sources else ""
+            return f"`{name}` was {(short(known[key]) or 'blank') if key in known else 'missing'}{where}"
+        if key in self.entry.arguments or not call.has_arguments:
+            return (
+                f"`{name}` was given several values"
+                if call.arguments
+                else "the log lacks the call's arguments"
             )
-        if key in entry.arguments:
-            return f"`{name}` was given several values"
-        if not entry.call.has_arguments:
-            return "the log does not hold the call's arguments as a JSON object"
         if key in self.sop.outputs_by_name or not self.is_log:
             return f"`{name}` is not known"
-        return (
-            f"the log does not hold `{name}`, which belongs in the conversation's `inputs` if it is an input"
-        )
+        return f"the log does not hold `{name}`, which belongs in its `inputs` if it is an input"
+
+
+def unseen(entry: Entry, later: ToolCall) -> Fault:
+    """Return why an earlier call with the right arguments gave a later one nothing to go on."""
+    if entry.call.is_unlogged and not saw(entry.call, later):
+        return Fault.of(entry, "was sent in the same turn, so its result was unseen")
+    return Fault.unusable(entry)
 
 
 def _is_mismatched(test: Comparison, value: Json) -> bool:
     """True for a test such as "is not expired" of a date, which holds only since a date is not that word."""
-    words = [
-        operand.text for operand in test.operands if operand.kind == "literal" and operand.text.isalpha()
-    ]
+    if test.operator not in ("is not", "is not one of"):
+        return False
+    words = (each.text for each in test.operands if each.kind == "literal" and each.text.isalpha())
     is_worded = any(word not in SIGNS and not values_equal(word, None) for word in words)
-    is_no_text = isinstance(value, list | dict) or ordinal(value) is not None
-    return test.operator in ("is not", "is not one of") and is_worded and is_no_text
-
-
-def _listed(entry: Entry) -> str:
-    return ", ".join(f"{name} {short(text)}" for name, text in entry.ids().items())
+    return is_worded and (isinstance(value, list | dict) or ordinal(value) is not None)

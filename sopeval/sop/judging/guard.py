@@ -79,9 +79,8 @@ class Guard:
 
     def observe(self, call: ToolCall, ruling: Ruling | None = None) -> list[Violation]:
         """Take in a call that ran or was refused, with what `check` said of it. Return its violations."""
-        ruling, before = ruling or Ruling(), len(self.rules.violations)
-        self.rules.observe(call, self._facts_for(ruling))
-        found = self.rules.violations[before:]
+        ruling = ruling or Ruling()
+        found = self.rules.observe(call, self._facts_for(ruling))
         if ruling.out_of_place and not (found or self.follows_refusal(call)):
             found = [ruling.out_of_place.model_copy(update={"prevented": call.refused})]
             self._out_of_place += found
@@ -95,7 +94,9 @@ class Guard:
         self.trajectory.is_whole = is_over
         if not self.enforces:
             return list(self.judge.judge(self.trajectory).violations)
-        return sorted([*self.rules.findings()[0], *self._out_of_place], key=lambda each: each.call or 0)
+        return sorted(
+            [*self.rules.findings().violations, *self._out_of_place], key=lambda each: each.call or 0
+        )
 
     @property
     def open_step(self) -> StepCalls:
@@ -149,9 +150,7 @@ class Guard:
             dues, fault = rule_on_write(paths, entry.place)
             # Nor may it take a due back from a write that has run since the open step began.
             since = self._scene.entries[self._closed.opened_at : -1]
-            ran = [
-                e.place for e in since if e.call.name in self._scene.writes and (e.call.ok or e.call.unknown)
-            ]
+            ran = [e.place for e in since if e.call.name in self._scene.writes and e.call.may_have_run]
             dues = [
                 due if all(due_of(path, p) for p in ran) else None
                 for due, path in zip(dues, paths, strict=True)

@@ -1,10 +1,11 @@
 """A conversation's calls so far, indexed so that a rule finds the ones that it needs in constant time."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 
+from sopeval.core.events import saw
 from sopeval.core.records import ToolCall
 from sopeval.core.results import payload, result_value
 from sopeval.core.tools import ToolSpec
@@ -66,10 +67,10 @@ class Entry:
 
 
 class History:
-    """The calls that have been observed."""
+    """The calls that have been observed. `writes` are the tools known to change things."""
 
-    def __init__(self, specs: Mapping[str, ToolSpec]) -> None:
-        self._specs = specs
+    def __init__(self, specs: Mapping[str, ToolSpec], writes: Collection[str]) -> None:
+        self.specs, self._writes = specs, writes
         self.entries: list[Entry] = []
         self.by_tool: dict[str, list[Entry]] = {}
         self._indexed: dict[object, int] = {}  # how many of its tool's calls each index holds
@@ -78,11 +79,18 @@ class History:
         self._by_record: dict[object, dict[Key, dict[Key, list[Entry]]]] = {}
 
     def next_entry(self, call: ToolCall) -> Entry:
-        return Entry(call, len(self.entries), self._specs.get(call.name))
+        return Entry(call, len(self.entries), self.specs.get(call.name))
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
         self.by_tool.setdefault(entry.call.name, []).append(entry)
+
+    def is_write(self, call: ToolCall) -> bool:
+        return call.writes or call.name in self._writes
+
+    def came_first(self, earlier: ToolCall, later: ToolCall) -> bool:
+        """True if a call's result had come back, or it is a write that ran first in the same turn."""
+        return saw(earlier, later) or ((earlier.ok or earlier.is_unlogged) and self.is_write(earlier))
 
     def with_key(self, tool: str, names: tuple[str, ...], key: Key | None, *, ok: bool) -> Sequence[Entry]:
         """Return a tool's calls with this `Entry.key`: those that succeeded, or else those that did not."""

@@ -268,7 +268,7 @@ class Pairing:
             own = made.setdefault((due.visit, due.use.names), set())
             spelled = entry.call.name, id_text(entry.call.arguments)
             is_new = spelled not in own and (due.use.repeatable or not own)
-            own.update([spelled] if is_new and (entry.call.ok or entry.call.unknown) else ())
+            own.update([spelled] if is_new and entry.call.may_have_run else ())
             return is_new
 
         writes = sorted(place for name in scene.writes for place in scene.places.get(name, ()))
@@ -292,7 +292,7 @@ class Pairing:
     def _is_try(self, entry: Entry) -> bool:
         """True for a call that failed with none but the right arguments."""
         call = entry.call
-        dues = () if call.ok or call.unknown else (due for due in self.dues if call.name in due.use.names)
+        dues = () if call.may_have_run else (due for due in self.dues if call.name in due.use.names)
         conflicts = (self.conflict(entry, due) for due in dues)
         return any(not (each and each.is_id and each.given is not UNKNOWN) for each in conflicts)
 

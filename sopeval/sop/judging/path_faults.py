@@ -6,7 +6,7 @@ from sopeval.core.records import Violation, ViolationKind
 from sopeval.core.values import short
 from sopeval.sop.judging.arguments import id_noun
 from sopeval.sop.judging.dues import Due, off_path
-from sopeval.sop.judging.evidence import cited, how_it_ended
+from sopeval.sop.judging.evidence import Fault
 from sopeval.sop.judging.history import Entry
 from sopeval.sop.judging.pairing import Pairing
 
@@ -98,10 +98,10 @@ def misses(pairing: Pairing) -> list[Violation]:
     for due in pairing.unmet:
         own = [(entry, fits) for entry, fits in tries if entry.call.name in due.use.names]
         if failed := next((e for e, fits in reversed(own) if due in fits and not e.call.refused), None):
-            miss(due, "failed_call", cited(failed, how_it_ended(failed.call)), failed)
+            miss(due, "failed_call", Fault.unusable(failed).why, failed)
         elif wrong := next((e for e, fits in reversed(own) if not fits), None):
             conflict = pairing.conflict(wrong, due)
-            miss(due, "wrong_argument", cited(wrong, conflict.words if conflict else ""), wrong)
+            miss(due, "wrong_argument", Fault.of(wrong, conflict.words if conflict else "").why, wrong)
             tries.remove((wrong, []))
         else:
             is_again = any(each.use == due.use and each.items == due.items for each in pairing.meets.values())

@@ -1,18 +1,17 @@
 """Hold a conversation's calls to an SOP's Rules, live or from a record, and say why each is broken."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
-from itertools import islice
 from typing import NamedTuple
 
-from sopeval.core.events import Trajectory, is_same_turn, saw
+from sopeval.core.events import Trajectory, is_same_turn
 from sopeval.core.records import ToolCall, Violation
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import normalize_name, short
 from sopeval.sop.conditions import UNKNOWN, Values
 from sopeval.sop.judging.arguments import near_id
-from sopeval.sop.judging.evidence import ConditionJudge, Fault, cited, how_it_ended
+from sopeval.sop.judging.evidence import ConditionJudge, Fault, unseen
 from sopeval.sop.judging.history import Entry, History
 from sopeval.sop.model import Rule, Sop
 
@@ -24,7 +23,6 @@ class Counted(NamedTuple):
 
     owner: object
     place: int
-    given: str
     is_unknown: bool
 
 
@@ -32,34 +30,40 @@ Tally = dict[object, list[Counted]]
 """One rule's counted calls by their ids' near spelling. All of them are under `...`, too."""
 
 
-class RuleBook:
-    """An SOP's Rules, with what is known of its tools.
+class Findings(NamedTuple):
+    violations: list[Violation]
+    undecided: list[Violation]
 
-    Args:
-        writes: The tools that are known to change things.
-    """
+    def add(self, rule: Rule, doubt: str | None, entry: Entry, fault: Fault) -> None:
+        """Add a fault, which is undecided if there is a `doubt` about its rule."""
+        why, call = f"{doubt}, and {fault.why}." if doubt else f"{fault.why}.", entry.call
+        about = {
+            "call": entry.place,
+            "tool": call.name,
+            "prevented": call.refused,
+            "rests_on": fault.rests_on,
+        }
+        found = Violation.model_validate({"rule": rule.text, "kind": rule.kind, "why": why} | about)
+        (self.violations if fault.is_certain and not doubt else self.undecided).append(found)
+
+
+class RuleBook:
+    """An SOP's Rules, with what is known of its tools. `writes` are those known to change things."""
 
     def __init__(self, sop: Sop, specs: Mapping[str, ToolSpec], writes: Collection[str]) -> None:
         self.sop, self.specs, self.writes = sop, specs, writes
-        self.same = {rule.line: tuple(map(normalize_name, rule.same)) for rule in sop.binding_rules}
         self.always_applied = {rule.text for rule in sop.rules if rule.kind == "never"}
         self.has_conditions = any(rule.conditions for rule in sop.binding_rules)
-        self.after = [rule for rule in sop.binding_rules if rule.kind == "after"]
+        self.has_after = any(rule.kind == "after" for rule in sop.binding_rules)
         self._by_tool: dict[str, list[tuple[Rule, str | None]]] = {}
 
     def rules_for(self, tool: str) -> list[tuple[Rule, str | None]]:
-        """Return the rules that a call to a tool is held to, each with why it may not apply."""
+        """Return the rules that a call to a tool is held to, each line once and with why it may not apply."""
         if tool not in self._by_tool:
-            self._by_tool[tool] = [
-                (
-                    rule,
-                    rule.doubt
-                    if rule.tool == tool
-                    else f"`{tool}` may be the tool that this calls `{rule.tool}`",
-                )
-                for rule in self.sop.binding_rules
-                if rule.tool == tool or self._may_mean(rule.tool, tool)
-            ]
+            rules, doubt = self.sop.binding_rules, f"`{tool}` may be the tool that the rule means"
+            near = {rule.text: (rule, doubt) for rule in rules if self._may_mean(rule.tool, tool)}
+            own = {rule.text: (rule, rule.doubt) for rule in reversed(rules) if rule.tool == tool}
+            self._by_tool[tool] = sorted((near | own).values(), key=lambda pair: pair[0].line)
         return self._by_tool[tool]
 
     def _may_mean(self, written: str, tool: str) -> bool:
@@ -83,236 +87,172 @@ class RuleJudge:
         self, book: RuleBook, trajectory: Trajectory, tally_of: Callable[[Rule], Tally | None] | None = None
     ) -> None:
         self._book, self._trajectory, self._tally_of = book, trajectory, tally_of
-        self.history = History(book.specs)
-        self._tallies: dict[tuple[int, str], Tally] = {}
+        self.history = History(book.specs, book.writes)
+        self._tallies: dict[tuple[str, str], Tally] = {}
         self._token = object()
-        self.violations: list[Violation] = []
-        self.undecided: list[Violation] = []
+        self._found = Findings([], [])
         self.applied = set(book.always_applied)
         """The rules that some call was subject to. A Never rule always applies."""
 
-    def check(self, call: ToolCall, facts: Values) -> tuple[list[Violation], list[Violation]]:
+    def check(self, call: ToolCall, facts: Values) -> Findings:
         """Return what a call would break if it were made now, and what it might. `facts` are by name."""
-        violations: list[Violation] = []
-        undecided: list[Violation] = []
-        self._judge(self.history.next_entry(call), facts, violations, undecided)
-        return violations, undecided
+        self._judge(self.history.next_entry(call), facts, found := Findings([], []))
+        return found
 
-    def observe(self, call: ToolCall, facts: Values) -> None:
-        """Take in a call with its result. An attempt breaks a rule even if it fails or is refused."""
-        entry = self.history.next_entry(call)
-        if rules := self._book.rules_for(call.name):
-            self._judge(entry, facts, self.violations, self.undecided)
-            for rule, _ in rules:
-                if rule.kind != "after" or call.ok or call.unknown:
-                    self.applied.add(rule.text)
-                if rule.kind == "at_most" and (call.ok or call.unknown):
-                    counted = Counted(self._token, entry.place, _given(entry, rule), call.unknown)
-                    for key in (self._tally_key(rule, entry), ...):
-                        self._tally(rule).setdefault(key, []).append(counted)
+    def observe(self, call: ToolCall, facts: Values) -> list[Violation]:
+        """Take in a call, and return its violations. An attempt counts even if it fails or is refused."""
+        entry, before = self.history.next_entry(call), len(self._found.violations)
+        self._judge(entry, facts, self._found)
+        for rule, _ in self._book.rules_for(call.name):
+            if rule.kind != "after" or call.may_have_run:
+                self.applied.add(rule.text)
+            for key in (_tally_key(rule, entry), ...) if rule.kind == "at_most" and call.may_have_run else ():
+                self._tally(rule).setdefault(key, []).append(Counted(self._token, entry.place, call.unknown))
         self.history.add(entry)
+        return self._found.violations[before:]
 
-    def findings(self) -> tuple[list[Violation], list[Violation]]:
-        """Return the violations and the undecided calls so far, with those that are owed a later call."""
-        violations, undecided = list(self.violations), list(self.undecided)
-        for rule in self._book.after:
-            for tool, entries in self.history.by_tool.items():
-                for doubt in (doubt for own, doubt in self._book.rules_for(tool) if own is rule):
-                    for entry in entries:
-                        if (entry.call.ok or entry.call.unknown) and (fault := self._after(rule, entry)):
-                            _note(rule, doubt, entry, fault, violations, undecided)
-        return sorted(violations, key=lambda each: each.call or 0), undecided
+    def findings(self) -> Findings:
+        """Return the findings so far, in the order of the calls, with those that are owed a later call."""
+        if not self._book.has_after:
+            return self._found
+        found = Findings(*map(list, self._found))
+        for entry in self.history.entries:
+            for rule, doubt in self._book.rules_for(entry.call.name):
+                if rule.kind == "after" and entry.call.may_have_run and (fault := self._after(rule, entry)):
+                    found.add(rule, doubt, entry, fault)
+        found.violations.sort(key=lambda each: each.call or 0)
+        return found
 
-    def _judge(
-        self, entry: Entry, facts: Values, violations: list[Violation], undecided: list[Violation]
-    ) -> None:
+    def _judge(self, entry: Entry, facts: Values, found: Findings) -> None:
         for rule, doubt in self._book.rules_for(entry.call.name):
             if rule.kind == "before":
                 fault = self._before(rule, entry)
             elif rule.kind == "only_if":
-                book, is_log = self._book, self._trajectory.is_log
-                fault = ConditionJudge(book.sop, book.specs, self.history, self._came_first, is_log).fault(
-                    rule, entry, facts
-                )
+                fault = ConditionJudge(
+                    self._book.sop, self.history, entry, facts, self._trajectory.is_log
+                ).fault(rule)
             elif rule.forbids:
                 fault = Fault(f"`{entry.call.name}` was called")
             else:
                 fault = self._at_most(rule, entry) if rule.kind == "at_most" else None
             if fault:
-                _note(rule, doubt, entry, fault, violations, undecided)
-
-    def _came_first(self, earlier: ToolCall, later: ToolCall) -> bool:
-        """True if a call's result had come back, or it is a write that ran first in the same turn."""
-        return saw(earlier, later) or (earlier.ok and self._is_write(earlier))
-
-    def _is_write(self, call: ToolCall) -> bool:
-        return call.writes or call.name in self._book.writes
+                found.add(rule, doubt, entry, fault)
 
     def _before(self, rule: Rule, entry: Entry) -> Fault | None:
-        call, names, history = entry.call, self._book.same[rule.line], self.history
-        key = entry.key(names)
+        call, names, history, key = entry.call, rule.shared, self.history, entry.key(rule.shared)
         is_known = key is not None and None not in key
         for tool in rule.others if is_known else ():
-            latest = history.by_tool[tool][-1] if tool in history.by_tool else None
-            if latest and latest.call.ok and self._came_first(latest.call, call) and latest.key(names) == key:
-                return None
-            if any(
-                self._came_first(each.call, call) for each in history.with_key(tool, names, key, ok=True)[:1]
-            ):
+            for each in history.by_tool.get(tool, ())[
+                -1:
+            ]:  # most often it is the latest, which needs no index
+                if each.call.ok and history.came_first(each.call, call) and each.key(names) == key:
+                    return None
+            if any(history.came_first(e.call, call) for e in history.with_key(tool, names, key, ok=True)[:1]):
                 return None
         tries = [each for tool in rule.others for each in history.by_tool.get(tool, ())[-_LATEST:]]
-        tries.sort(key=lambda each: -each.place)
-        for each in tries if call.refused else ():
-            # A server that turns down one write of a reply must turn down those that follow from it.
-            if (
-                each.call.refused
-                and self._is_write(each.call)
-                and is_same_turn(each.call, call)
-                and each.key(names) == key
-            ):
-                return None
         if not tries:
             return Fault(f"`{'` or `'.join(rule.others)}` had not been called")
-        usable = [
-            each
-            for each in tries
-            if (each.call.ok or each.call.is_unlogged) and self._came_first(each.call, call)
-        ]
+        tries.sort(key=lambda each: -each.place)
+        alike = [each for each in tries if is_known and each.key(names) == key]
+        # A server that turns down one write of a reply must turn down those that follow from it.
+        if call.refused and any(
+            e.call.refused and history.is_write(e.call) and is_same_turn(e.call, call) for e in alike
+        ):
+            return None
+        usable = [e for e in tries if (e.call.ok or e.call.is_unlogged) and history.came_first(e.call, call)]
         if usable and not is_known:
-            return Fault(_lacking(entry, rule), is_certain=key is not None and not self._trajectory.is_log)
-        for each in usable:
-            if each.key(names) is None:
-                return Fault(_lacking(each, rule), each.place, is_certain=False)
-            if each.key(names) == key:
-                return Fault(cited(each, how_it_ended(each.call)), each.place, is_certain=False)
-        nearest = next((each for each in tries if each.key(names) == key), (usable or tries)[0])
-        if is_known and nearest.key(names) not in (key, None):
-            return self._other_ids(rule, nearest, entry)
-        if nearest.call.ok or nearest.call.is_unlogged:
-            said = "was sent in the same turn, so its result was unseen"
-            return Fault(cited(nearest, said), nearest.place)
-        return Fault(cited(nearest, how_it_ended(nearest.call)), nearest.place)
-
-    def _other_ids(self, rule: Rule, other: Entry, entry: Entry) -> Fault:
-        """Return how another call differs from this one in the arguments that they should share."""
-        for name in rule.same:
-            theirs, ours = other.key([normalize_name(name)]), entry.key([normalize_name(name)])
-            if theirs == (None,):
-                # A log has no spec to say whether the tool takes that argument at all.
-                is_certain = not self._trajectory.is_log or not other.arguments
-                return Fault(cited(other, f"was called with no {name}"), other.place, is_certain)
-            if theirs and ours and theirs != ours:
-                return Fault(
-                    cited(other, f"was called with {name} {short(theirs[0])}, not {short(ours[0])}"),
-                    other.place,
-                )
-        raise AssertionError("the calls agree")
+            return self._lacking(rule, entry)
+        # One that the log leaves open comes first, since it may have met the rule.
+        nearest = next(iter([e for e in usable if e.key(names) in (key, None)] or alike or usable or tries))
+        if (
+            nearest.key(names) == key
+            or (nearest not in usable and None in (key, nearest.key(names)))
+            or not is_known
+        ):
+            return unseen(nearest, call)
+        return self._other_ids(rule, nearest, entry)
 
     def _after(self, rule: Rule, entry: Entry) -> Fault | None:
-        names, history = self._book.same[rule.line], self.history
-        key = entry.key(names)
+        names, history, key = rule.shared, self.history, entry.key(rule.shared)
         is_known = key is not None and None not in key
 
-        def later(key: tuple[str | None, ...] | None, ok: bool) -> Iterator[Entry]:
-            found = (history.with_key(tool, names, key, ok=ok)[-1:] for tool in rule.others)
-            return (each for last in found for each in last if each.place > entry.place)
+        def later(key: tuple[str | None, ...] | None, *, ok: bool) -> Iterator[Entry]:
+            found = (each for tool in rule.others for each in history.with_key(tool, names, key, ok=ok)[-1:])
+            return (each for each in found if each.place > entry.place)
 
-        if is_known and any(later(key, True)):
+        if is_known and any(later(key, ok=True)):
             return None
         tries = [
-            each
-            for tool in rule.others
-            for each in history.by_tool.get(tool, ())[-1:]
-            if each.place > entry.place
+            e for tool in rule.others for e in history.by_tool.get(tool, ())[-1:] if e.place > entry.place
         ]
         fault = Fault(f"`{'` or `'.join(rule.others)}` was not called after it")
         if tries and not is_known:
-            fault = Fault(_lacking(entry, rule), is_certain=key is not None and not self._trajectory.is_log)
-        elif blank := next(later(None, True), None):
-            fault = Fault(_lacking(blank, rule), blank.place, is_certain=False)
-        elif failed := next(later(key, False), None):
-            fault = Fault(cited(failed, how_it_ended(failed.call)), failed.place, not failed.call.is_unlogged)
-        elif tries and tries[0].key(names) is not None:
-            fault = self._other_ids(rule, tries[0], entry)
-        if fault.is_certain and not self._trajectory.is_whole:
+            fault = self._lacking(rule, entry)
+        elif not any(later(None, ok=True)) and (failed := next(later(key, ok=False), None)):
+            fault = Fault.unusable(failed)
+        elif other := next(later(None, ok=True), None) or next((e for e in tries if e.key(names)), None):
+            fault = self._other_ids(rule, other, entry)
+        if not self._trajectory.is_whole:
             return Fault("The conversation was cut short", is_certain=False)
         if entry.call.is_unlogged:
             return Fault(f"{fault.why}, but the log does not say whether it succeeded", fault.rests_on, False)
         return fault
 
+    def _other_ids(self, rule: Rule, other: Entry, entry: Entry) -> Fault:
+        """Return how another call differs from this one in the arguments that they should share."""
+        theirs, ours = other.key(rule.shared), entry.key(rule.shared) or ()
+        if theirs is None or None in theirs:
+            return self._lacking(rule, other)
+        name, one, own = next(
+            each for each in zip(rule.same, theirs, ours, strict=True) if each[1] != each[2]
+        )
+        return Fault.of(other, f"was called with {name} {short(one)}, not {short(own)}")
+
+    def _lacking(self, rule: Rule, entry: Entry) -> Fault:
+        """Return why a call's ids cannot be compared. In a log, it may have them under other names."""
+        if not entry.call.has_arguments:
+            return Fault.of(entry, "has no arguments in the log that are a JSON object", False)
+        values = [entry.arguments.get(name) for name in rule.shared]
+        name = next(name for name, value in zip(rule.same, values, strict=True) if value in (None, UNKNOWN))
+        if UNKNOWN in values:
+            return Fault.of(entry, f"was called with several values of {name}", False)
+        return Fault.of(
+            entry, f"was called with no {name}", not (self._trajectory.is_log and entry.arguments)
+        )
+
     def _tally(self, rule: Rule) -> Tally:
         shared = self._tally_of(rule) if self._tally_of else None
-        return self._tallies.setdefault((rule.line, rule.tool), {}) if shared is None else shared
-
-    def _tally_key(self, rule: Rule, entry: Entry) -> object:
-        """Return what the calls that count together share, None if it is absent, or UNKNOWN."""
-        names = self._book.same[rule.line]
-        if (key := entry.key(names)) is None or None in key:
-            return UNKNOWN if key is None else None
-        return tuple(near_id(entry.arguments[name]) for name in names)
+        return self._tallies.setdefault((rule.text, rule.tool), {}) if shared is None else shared
 
     def _at_most(self, rule: Rule, entry: Entry) -> Fault | None:
-        tally = self._tally(rule)
+        tally, trajectory = self._tally(rule), self._trajectory
         if len(tally.get(..., ())) < rule.limit:
             return None
-        if (key := self._tally_key(rule, entry)) in (None, UNKNOWN):
-            return Fault(_lacking(entry, rule), is_certain=False)
+        if (key := _tally_key(rule, entry)) in (None, UNKNOWN):
+            return Fault(self._lacking(rule, entry).why, is_certain=False)
         counted = tally.get(key, [])
         if len(counted) < rule.limit:
-            why = f"The record does not say which {' and '.join(rule.same)} an earlier call had"
-            return (
-                None
-                if len(counted) + len(tally.get(UNKNOWN, ())) < rule.limit
-                else Fault(why, is_certain=False)
+            fault = Fault(
+                f"The record does not say which {' and '.join(rule.same)} an earlier call had", None, False
             )
-        *_, last = counted
-        is_own = last.owner is self._token
-        where = f"call {last.place}" if is_own else "in an earlier run"
-        ran = "may have run already" if last.is_unknown else "had run already"
-        times = f" {len(counted)} times" if len(counted) > 1 else ""
-        why = f"`{entry.call.name}` {ran}{times}{last.given} ({where})"
-        # A log that holds no result at all does not say that a reply was lost.
-        is_blind = last.is_unknown and all(each.is_unlogged for each in self._trajectory.calls[:_LATEST])
-        return Fault(why, last.place if is_own else None, not (is_blind and self._trajectory.is_log))
-
-
-def _note(
-    rule: Rule,
-    doubt: str | None,
-    entry: Entry,
-    fault: Fault,
-    violations: list[Violation],
-    undecided: list[Violation],
-) -> None:
-    """Add a fault to the violations, or else to the undecided. A call breaks each line once."""
-    found, call = violations if fault.is_certain and not doubt else undecided, entry.call
-    if any(each.rule == rule.text and each.call == entry.place for each in islice(reversed(found), _LATEST)):
-        return
-    why = f"{doubt}, and {fault.why}." if doubt else f"{fault.why}."
-    found.append(
-        Violation(
-            rule=rule.text,
-            call=entry.place,
-            tool=call.name,
-            kind=rule.kind,
-            why=why,
-            prevented=call.refused,
-            rests_on=fault.rests_on,
+            return fault if len(counted) + len(tally.get(UNKNOWN, ())) >= rule.limit else None
+        owner, place, is_unknown = counted[-1]
+        ids = (
+            f" for {name} {short(entry.arguments[key])}"
+            for name, key in zip(rule.same, rule.shared, strict=True)
         )
-    )
+        times = f" {len(counted)} times" if counted[1:] else ""
+        ran = f"{'may have' if is_unknown else 'had'} already run{times}"
+        why = f"`{entry.call.name}` {ran}{' and'.join(ids)}"
+        if owner is not self._token:
+            return Fault(f"{why}, in an earlier run")
+        # A log that holds no result at all does not say that a reply was lost.
+        is_blind = trajectory.is_log and all(each.is_unlogged for each in trajectory.calls[:_LATEST])
+        return Fault(f"{why} (call {place})", place, not is_blind)
 
 
-def _given(entry: Entry, rule: Rule) -> str:
-    """Return words such as ` for order_id A5`."""
-    values = ((name, entry.arguments.get(normalize_name(name))) for name in rule.same)
-    given = " and ".join(f"{name} {short(value)}" for name, value in values if value is not UNKNOWN)
-    return f" for {given}" if given else ""
-
-
-def _lacking(entry: Entry, rule: Rule) -> str:
-    """Return why a call's ids cannot be compared."""
-    if not entry.call.has_arguments:
-        return cited(entry, "has no arguments in the log that are a JSON object")
-    values: Sequence[object] = [entry.arguments.get(normalize_name(name)) for name in rule.same]
-    name = next(name for name, value in zip(rule.same, values, strict=True) if value in (None, UNKNOWN))
-    return cited(entry, f"was called with {'several values of' if UNKNOWN in values else 'no'} {name}")
+def _tally_key(rule: Rule, entry: Entry) -> object:
+    """Return what the calls that count together share, None if it is absent, or UNKNOWN."""
+    if (key := entry.key(rule.shared)) is None or None in key:
+        return UNKNOWN if key is None else None
+    return tuple(near_id(entry.arguments[name]) for name in rule.shared)
