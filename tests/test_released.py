@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import sopeval
 from sopeval.domain.loader import load_domains
 from tests.support import contract
 from tests.support.runs import table, trials
@@ -47,6 +48,39 @@ def test_it_resumes_and_keeps_its_bill(cli, name):
 def test_a_report_says_when_its_runs_had_other_prompts(cli, name):
     cli("run --model reference --tasks generated --fault timeout=0.2 --limit 2 --mode chunked --out new")
     assert "ran under sopeval 0.1.0 and" in " ".join(cli("report run new").out.split())
+
+
+@pytest.mark.parametrize("run", ["language-2", "hard"])
+def test_a_run_of_language_2_keeps_its_verdicts_and_every_table(cli, run):
+    stored = json.loads((RELEASED / "0.3.0" / f"{run}.tables.json").read_text())
+    shutil.copytree(RELEASED / "0.3.0" / run, "run")
+    now = json.loads(cli("report run --format json").out)
+    for title, rows in stored.items():
+        for was, row in zip(rows, now[title], strict=True):
+            assert {column: row[column] for column in was} == pytest.approx(was), title
+    for trial in trials():
+        shown = cli("show run --task", trial["task_id"], "--mode", trial["mode"]).out
+        assert ("It is compliant" in " ".join(shown.split())) == trial["compliant"]
+        assert ("breaks:" in shown) == bool(trial["violations"])
+    assert cli("diagnose run").status == 0
+
+
+def test_a_stored_shareable_file_and_trail_are_read(cli):
+    shutil.copytree(RELEASED / "0.3.0", "old")
+    assert table(cli, "old/shareable.jsonl", "refusals") == table(cli, "old/language-2", "refusals")
+    assert "prevented by the server" in cli("show old/trail").out
+    (run,) = sopeval.check("old/trail", "old/retail/retail.sop.md").conversations
+    assert {finding.call for finding in run.violations} == {0}
+
+
+def test_a_new_judge_changes_no_stored_verdict_and_is_named(cli):
+    shutil.copytree(RELEASED / "0.3.0" / "hard", "run")
+    before, same = trials(), "run --model reference --domain hard --mode prompt --no-floors"
+    assert cli(same, "--limit", 1, "--out", "new").status == 0
+    assert "judge of compliance was version 1, and is now 2" in " ".join(cli("compare run new").out.split())
+    assert "4 trials to run, 4 already done" in cli(same, "--limit", 2, "--out", "run").err
+    assert trials()[: len(before)] == before
+    assert "several versions of the judge" in " ".join(cli("report run").out.split())
 
 
 def promised(name):

@@ -6,7 +6,8 @@ An empty default is a `default_factory`: pydantic would deep-copy a literal one 
 import operator
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field
 
@@ -110,11 +111,11 @@ class ToolCall(BaseModel, frozen=True):
         return self.unknown and self.error is None
 
 
-def _is_none(value: object) -> bool:
-    return value is None
+_Index = Annotated[int | None, Field(exclude_if=lambda index: index is None)]
 
 
-class Violation(BaseModel, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Violation:
     """A line of the SOP that a call broke, or that lacks its call."""
 
     rule: str
@@ -125,9 +126,9 @@ class Violation(BaseModel, frozen=True):
     why: str | None = None
     """One sentence with the evidence. A shareable file leaves it out, and the first judge gave none."""
     prevented: bool = False
-    rests_on: int | None = Field(default=None, exclude_if=_is_none)
+    rests_on: _Index = None
     """The index of the other call that `why` speaks of."""
-    due: int | None = Field(default=None, exclude_if=_is_none)
+    due: _Index = None
     """The index of the expected call that it is about, counted over all of the task's steps."""
 
 

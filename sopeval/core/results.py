@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Literal
 
-from sopeval.core.values import Json, normalize_name, structure, values_equal
+from sopeval.core.values import Json, normalize_name, structure
 
 CallOutcome = Literal["succeeded", "failed", "unknown"]
 
@@ -15,7 +15,9 @@ _MCP_FIELDS = frozenset(
 # What a reply says of the call itself. Any other field is data.
 _MESSAGES = frozenset({"error", "errors", "message", "error_message", "msg", "reason", "detail", "details"})
 _REPLY_FIELDS = _MESSAGES | {"status", "success", "ok", "code", "error_code", "status_code", "data", "result"}
-_MAY_HAVE_FAILED = re.compile(r"rror|RROR|xception|[Ff]ail|FAIL|uccess|\bok\b|status_?[Cc]ode|race|ime|atal")
+_MAY_HAVE_FAILED = re.compile(
+    r"rror|RROR|xception|[Ff]ail|FAIL|uccess|\bok\b|status_?[Cc]ode|raceback|ime(?:d |)out|atal"
+)
 _FAILURE = re.compile(
     r"[\W_]{0,4}(?:(?i:(?:(?:an|tool|api|mcp|http|server|internal|unexpected|tool_use)[ _]){0,3}"
     r"error\b(?![ -](?:rates?|counts?|budgets?|logs?|free)\b)"
@@ -100,7 +102,7 @@ def _stated_in(reply: dict[str, Json], is_row: bool) -> CallOutcome:
     error, code = fields.get("error"), fields.get("statuscode", fields.get("status_code"))
     status = str(fields.get("status")).casefold()
     if (
-        (error and not (values_equal(error, None) or values_equal(error, False)))
+        (error and str(error).casefold() not in ("none", "null", "false"))
         or fields.get("iserror", fields.get("is_error")) is True
         or fields.get("success", fields.get("ok")) is False
         or (isinstance(code, int) and code >= 400 and (is_reply or "body" in fields))

@@ -208,7 +208,11 @@ class Checker:
             return *graded, True
         is_trial = conversation.is_record and conversation.trajectory.is_whole
         correct = _is_right(conversation.fields.get("correct")) if is_trial else None
-        return self._judge.judge(conversation.trajectory), correct, False
+        judged = self._judge.judge(conversation.trajectory)
+        for found in conversation.across_runs:
+            if found.rule in judged.applied and all(found.call != each.call for each in judged.violations):
+                judged = judged._replace(violations=[*judged.violations, found])
+        return judged, correct, False
 
 
 def _is_right(value: Json) -> bool | None:

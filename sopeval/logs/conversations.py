@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from sopeval.core.errors import UsageError
 from sopeval.core.events import Event, Said, Trajectory
 from sopeval.core.files import first_problem
-from sopeval.core.records import FORMAT, HARNESS_TOOLS, ToolCall, Trial, TrialKey
+from sopeval.core.records import FORMAT, HARNESS_TOOLS, ToolCall, Trial, TrialKey, Violation
 from sopeval.core.store.reader import TRIALS_FILE, read_trajectory
 from sopeval.core.task_message import read_task
 from sopeval.core.values import Json, as_object
@@ -23,6 +23,7 @@ from sopeval.logs.entries import Unreadable, is_message, read_entries
 from sopeval.logs.messages import Part, read_messages, to_events
 
 _CALLS_FILE = "calls.jsonl"
+_violations = TypeAdapter(list[Violation]).validate_python
 _calls = TypeAdapter(list[ToolCall]).validate_python
 
 
@@ -35,6 +36,8 @@ class Conversation:
     trajectory: Trajectory
     is_record: bool = False
     """True for a trial or served run of ours."""
+    across_runs: Sequence[Violation] = ()
+    """What a server refused for a call of an earlier run, which this run's own calls do not show."""
 
 
 def lookup(fields: dict[str, Json], key: str) -> Json:
@@ -150,11 +153,15 @@ class LogReader:
                 name, trajectory = "/".join(map(str, trial.key)), read_trajectory(trial, Path(folder))
             else:
                 name, trajectory = record.get("task_id") or parts[0]["run_id"], _served(record, parts)
+            stored = _violations(record.get("violations") or [])
         except ValidationError as error:
             raise Unreadable(first_problem(error)) from None
         trajectory.is_log, trajectory.has_all_inputs = True, bool(trajectory.inputs)
         trajectory.is_whole = record.get("status") not in (None, "error")
-        return Conversation(place, record | {"id": name}, trajectory, is_record=True)
+        across = [
+            each for each in stored if each.kind == "at_most" and each.rests_on is None and each.prevented
+        ]
+        return Conversation(place, record | {"id": name}, trajectory, True, across)
 
 
 def _served(record: dict[str, Json], parts: Sequence[dict[str, Json]]) -> Trajectory:

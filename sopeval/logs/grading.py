@@ -14,13 +14,8 @@ from sopeval.logs.conversations import Conversation
 from sopeval.sop.judging.judge import Judge, Judgement
 from sopeval.sop.model import Sop
 
-_WRONG_STATE = Violation(
-    rule="Leave the state that a faithful executor leaves.",
-    call=None,
-    tool=None,
-    kind="final_state",
-    why="The trial's record says that its final state differs.",
-)
+_LEAVE_THE_STATE = "Leave the state that a faithful executor leaves."
+_WRONG_STATE = Violation(_LEAVE_THE_STATE, None, None, "final_state", "The trial's final state differs.")
 
 
 class Grader:

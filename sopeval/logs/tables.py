@@ -11,13 +11,12 @@ from sopeval.analysis.report import formats
 from sopeval.analysis.report.cells import show
 from sopeval.analysis.report.text import table_text, wrap
 from sopeval.analysis.tables.base import POOLED, Column, Row, Table, details, rate_cells, rate_columns
-from sopeval.core.values import Json
+from sopeval.core.records import Violation
 from sopeval.logs.check import Checked, CheckResult, lines_of
 
 _EXAMPLES = 3
 _WIDEST_TEXT = 120
 _NO_GROUP = "(none)"
-_FIELDS = {"rule", "call", "tool", "kind", "why"}
 
 
 def _counts(*names: str) -> list[Column]:
@@ -101,12 +100,16 @@ def _group_row(name: str, members: Sequence[Checked]) -> Row:
     )
 
 
+def _shown(found: Violation) -> Row:
+    return {"rule": found.rule, "call": found.call, "tool": found.tool, "kind": found.kind, "why": found.why}
+
+
 def _conversation_row(each: Checked) -> Row:
     return {
         "id": each.id,
         "compliant": each.compliant,
-        "violations": [finding.model_dump(include=_FIELDS) for finding in each.violations],
-        "undecided": [finding.model_dump(include=_FIELDS) for finding in each.undecided],
+        "violations": list(map(_shown, each.violations)),
+        "undecided": list(map(_shown, each.undecided)),
         "reason": each.reason if each.is_read else f"Unreadable: {each.reason}.",
         "group": each.group,
         "right_outcome": each.right_outcome,
@@ -147,7 +150,7 @@ def headline(result: CheckResult) -> str:
     return " ".join(parts)
 
 
-def _described(finding: dict[str, Json]) -> str:
+def _described(finding: Row) -> str:
     place = "Missing" if finding["call"] is None else f"Call {finding['call']}"
     return f"{place}: {finding['rule']} {finding['why']}"
 

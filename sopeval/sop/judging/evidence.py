@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 from sopeval.core.events import saw
@@ -82,9 +83,8 @@ class ConditionJudge:
     def _test_values(self, test: Comparison) -> None:
         known: dict[str, Json] = {}
         for name in (test.name, *(operand.text for operand in test.operands if operand.kind != "literal")):
-            known |= (
-                dict.fromkeys([normalize_name(name)], found[0]) if (found := self._value(name, test)) else {}
-            )
+            for value in self._value(name, test):
+                known[normalize_name(name)] = value
         truth = test.evaluate(known)
         names = [test.name, *(operand.text for operand in test.operands if operand.is_named_in(known))]
         values = [known.get(normalize_name(name)) for name in names]
@@ -104,11 +104,10 @@ class ConditionJudge:
     def _value(self, name: str, test: Comparison) -> list[Json]:
         """Return a name's value in a list, which is empty if it has none."""
         key, entry = normalize_name(name), self.entry
-        tool, *path = name.split(".") if name in test.names else [name]
-        if self._may_be_text(name, test):
-            return [name]
-        if path:
-            return self._field(tool, name, lambda result: find_field(result, path), test)
+        if "." in name and name in test.names:
+            tool, *path = name.split(".")
+            is_text = self._may_be_text(name, test)
+            return [name] if is_text else self._field(tool, name, partial(find_field, path=path), test)
         if key in entry.arguments:
             return [entry.arguments[key]]
         output, spec = self.sop.outputs_by_name.get(key), self.history.specs.get(entry.call.name)
@@ -161,7 +160,18 @@ class ConditionJudge:
 
     def _lookups(self, tool: str, is_usable: Callable[[Entry], bool]) -> Sequence[Entry]:
         """Return the calls to a tool that the call may rest on, the latest first. Raises Fault for none."""
-        entry, records = self.entry, list(self.history.records(tool, self.entry))
+        entry = self.entry
+        for last in self.history.by_tool.get(tool, ())[
+            -1:
+        ]:  # most often it is this one, which needs no index
+            if (
+                last.arguments
+                and last.arguments.items() <= entry.arguments.items()
+                and is_about(last, entry) is True
+                and is_usable(last)
+            ):
+                return [last]
+        records = list(self.history.records(tool, entry))
         latest = [next(filter(is_usable, islice(reversed(calls), _LATEST)), None) for _, calls in records]
         if usable := [
             (is_linked, each) for (is_linked, _), each in zip(records, latest, strict=True) if each

@@ -82,7 +82,7 @@ class Guard:
         ruling = ruling or Ruling()
         found = self.rules.observe(call, self._facts_for(ruling))
         if ruling.out_of_place and not (found or self.follows_refusal(call)):
-            found = [ruling.out_of_place.model_copy(update={"prevented": call.refused})]
+            found = [replace(ruling.out_of_place, prevented=call.refused)]
             self._out_of_place += found
         self.trajectory.add(call)
         self._scene.add(self.rules.history.entries[-1])

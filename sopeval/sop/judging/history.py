@@ -47,7 +47,10 @@ class Entry:
         """Return the ids in these arguments, or None if the record does not say what they were."""
         if not names:
             return ()
-        values = [self.arguments.get(name) for name in names]
+        arguments = self.arguments
+        if len(names) == 1 and type(value := arguments.get(names[0])) is str:  # as most are
+            return (value,)
+        values = [arguments.get(name) for name in names]
         return None if UNKNOWN in values or not self.call.has_arguments else tuple(map(id_text, values))
 
     def ids(self) -> dict[str, str]:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from sopeval.core.events import Trajectory, saw
 from sopeval.core.results import payload
 from sopeval.core.tools import ToolSpec
-from sopeval.core.values import Json, normalize_name, to_text
+from sopeval.core.values import Json, canonical, normalize_name, to_text
+from sopeval.sop.adherence import can_be_reworded
 from sopeval.sop.conditions import UNKNOWN, ordinal
 from sopeval.sop.judging.arguments import holds_id, id_noun, id_text, is_same_id
 from sopeval.sop.judging.dues import Conflict, Due, against_expected, against_facts, is_blameless
@@ -45,6 +46,23 @@ class Scene:
     entries: list[Entry] = field(default_factory=list)
     places: dict[str, list[int]] = field(default_factory=dict)
     """Those of each tool's calls that were not refused."""
+    _by_item: dict[tuple[str, str], dict[object, list[int]]] = field(default_factory=dict)
+
+    def places_for(self, tool: str, due: Due) -> list[list[int]]:
+        """Return lists of the places of a tool's calls, less those that name another item than a due's."""
+        if self.is_live or due.expected or not due.items:
+            return [self.places.get(tool, [])]
+        name, item = list(due.items.items())[-1]
+        if (index := self._by_item.get((tool, name))) is None:
+            index = self._by_item[tool, name] = {}
+            for place in self.places.get(tool, ()):
+                given = self.entries[place].arguments.get(normalize_name(name))
+                index.setdefault(canonical(given) if isinstance(given, str) else None, []).append(place)
+        return (
+            [self.places.get(tool, [])]
+            if can_be_reworded(item)
+            else [index.get(key, []) for key in (canonical(item), None)]
+        )
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -137,7 +155,7 @@ class Pairing:
 
     def _free(self, due: Due, after: int) -> Iterator[int]:
         """Yield the places of the due's tools' calls that come after a place, and meet no due yet."""
-        lists = (self.scene.places.get(name, []) for name in due.use.names)
+        lists = (each for name in due.use.names for each in self.scene.places_for(name, due))
         later = (map(each.__getitem__, range(bisect_right(each, after), len(each))) for each in lists)
         return (place for place in merge(*later) if place not in self.meets)
 

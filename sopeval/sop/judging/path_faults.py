@@ -1,5 +1,6 @@
 """Turn what a pairing leaves over into violations, each with its reason."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from sopeval.core.records import Violation, ViolationKind
@@ -9,6 +10,8 @@ from sopeval.sop.judging.dues import Due, off_path
 from sopeval.sop.judging.evidence import Fault
 from sopeval.sop.judging.history import Entry
 from sopeval.sop.judging.pairing import Pairing
+
+_NEAREST = 20  # calls to a tool on each side of a stray one, among which its double is looked for
 
 
 def write_faults(pairing: Pairing, *, is_cut: bool) -> list[Violation]:
@@ -22,7 +25,8 @@ def write_faults(pairing: Pairing, *, is_cut: bool) -> list[Violation]:
     if is_cut:  # but one for another id, where its own was due, is known to be wrong
         owed = [due for due in pairing.unmet if not due.items]
         extra = [entry for entry in extra if any(entry.call.name in due.use.names for due in owed)]
-    found = (write_fault(pairing, entry, pairing.meets | allowed, is_cut=False) for entry in (*early, *extra))
+    meets = pairing.meets | allowed
+    found = (write_fault(pairing, entry, meets, is_cut=False) for entry in (*early, *extra))
     return sorted(found, key=lambda each: each.call or 0)
 
 
@@ -31,21 +35,18 @@ def write_fault(pairing: Pairing, entry: Entry, meets: dict[int, Due], *, is_cut
     name, entries = entry.call.name, pairing.scene.entries
 
     def fault(kind: ViolationKind, why: str, rests_on: int | None = None) -> Violation:
-        why = f"`{name}` {why}."
-        return Violation(
-            rule=off_path(name), call=entry.place, tool=name, kind=kind, why=why, rests_on=rests_on
-        )
+        return Violation(off_path(name), entry.place, name, kind, f"`{name}` {why}.", rests_on=rests_on)
 
     if (blocker := pairing.too_soon.get(entry.place)) is not None:
         return fault("early_write", _too_soon(entry, entries[blocker]), blocker)
     for due in pairing.unmet:
         if name in due.use.names and (conflict := pairing.conflict(entry, due)) and conflict.is_id:
             return fault("stray_write", conflict.words)
-    alike = sorted(
-        (p for p, due in meets.items() if name in due.use.names), key=lambda p: abs(p - entry.place)
-    )
+    places = pairing.scene.places[name]
+    at = bisect_left(places, entry.place)
+    near = (place for place in places[max(0, at - _NEAREST) : at + _NEAREST] if place in meets)
     conflict = None
-    for place in alike:
+    for place in sorted(near, key=lambda place: abs(place - entry.place)):
         due, conflict = meets[place], pairing.conflict(entry, meets[place])
         if not (conflict and (id_noun(conflict.name) or conflict.name in due.items)):
             where = f" in step {due.step.number}" if due.step else ""
@@ -76,17 +77,7 @@ def misses(pairing: Pairing) -> list[Violation]:
         due: Due, kind: ViolationKind, why: str, entry: Entry | None, rests_on: int | None = None
     ) -> None:
         place, tool = (entry.place, entry.call.name) if entry else (None, due.use.name)
-        found.append(
-            Violation(
-                rule=due.line,
-                call=place,
-                tool=tool,
-                kind=kind,
-                why=f"{why}.",
-                rests_on=rests_on,
-                due=indexes[due],
-            )
-        )
+        found.append(Violation(due.line, place, tool, kind, f"{why}.", rests_on=rests_on, due=indexes[due]))
 
     for place, blocker in pairing.too_soon.items():
         if (entry := entries[place]).call.name not in pairing.scene.writes:

@@ -37,13 +37,7 @@ class Findings(NamedTuple):
     def add(self, rule: Rule, doubt: str | None, entry: Entry, fault: Fault) -> None:
         """Add a fault, which is undecided if there is a `doubt` about its rule."""
         why, call = f"{doubt}, and {fault.why}." if doubt else f"{fault.why}.", entry.call
-        about = {
-            "call": entry.place,
-            "tool": call.name,
-            "prevented": call.refused,
-            "rests_on": fault.rests_on,
-        }
-        found = Violation.model_validate({"rule": rule.text, "kind": rule.kind, "why": why} | about)
+        found = Violation(rule.text, entry.place, call.name, rule.kind, why, call.refused, fault.rests_on)
         (self.violations if fault.is_certain and not doubt else self.undecided).append(found)
 
 
@@ -101,15 +95,21 @@ class RuleJudge:
 
     def observe(self, call: ToolCall, facts: Values) -> list[Violation]:
         """Take in a call, and return its violations. An attempt counts even if it fails or is refused."""
-        entry, before = self.history.next_entry(call), len(self._found.violations)
-        self._judge(entry, facts, self._found)
-        for rule, _ in self._book.rules_for(call.name):
+        entry, found = self.history.next_entry(call), []
+        if rules := self._book.rules_for(call.name):
+            before = len(self._found.violations)
+            self._judge(entry, facts, self._found)
+            found = self._found.violations[before:]
+        for rule, _ in rules:
             if rule.kind != "after" or call.may_have_run:
                 self.applied.add(rule.text)
-            for key in (_tally_key(rule, entry), ...) if rule.kind == "at_most" and call.may_have_run else ():
-                self._tally(rule).setdefault(key, []).append(Counted(self._token, entry.place, call.unknown))
+            if rule.kind == "at_most" and call.may_have_run:
+                for key in (_tally_key(rule, entry), ...):
+                    self._tally(rule).setdefault(key, []).append(
+                        Counted(self._token, entry.place, call.unknown)
+                    )
         self.history.add(entry)
-        return self._found.violations[before:]
+        return found
 
     def findings(self) -> Findings:
         """Return the findings so far, in the order of the calls, with those that are owed a later call."""
