@@ -65,15 +65,15 @@ class Conflict(NamedTuple):
         return f"was called with {given}, where {short(self.due)} was due"
 
 
-def against_expected(call: ToolCall, due: Due, ids: Collection[str], *, writes: bool) -> Conflict | None:
-    """Return how a call differs from the faithful executor's. A write must spell its ids exactly."""
+def against_expected(call: ToolCall, due: Due, ids: Collection[str], *, is_exact: bool) -> Conflict | None:
+    """Return how a call differs from the faithful executor's. `is_exact` compares its ids as text."""
     expected = due.expected
     assert expected is not None
     if call.name != expected.name:  # an alternative, which may take other arguments
         shared = {name: value for name, value in expected.arguments.items() if name in call.arguments}
         expected = ToolCall(name=call.name, arguments=shared)
     wrong = wrong_arguments(call, expected)
-    for name, value in expected.arguments.items() if writes and not wrong else ():
+    for name, value in expected.arguments.items() if is_exact and not wrong else ():
         is_id = id_noun(name) or normalize_name(name) in ids or name in due.items
         if is_id and isinstance(value, str) and value and not is_same_id(call.arguments.get(name), value):
             wrong.append(name)
@@ -81,7 +81,9 @@ def against_expected(call: ToolCall, due: Due, ids: Collection[str], *, writes: 
     return next(conflicts, None)
 
 
-def against_facts(entry: Entry, due: Due, ids: Mapping[str, Json], *, writes: bool) -> Conflict | None:
+def against_facts(
+    entry: Entry, due: Due, ids: Mapping[str, Json], *, writes: bool, is_exact: bool
+) -> Conflict | None:
     """Return the worst way in which a call's arguments contradict the facts of the same names.
 
     `ids` has the run's own ids, by name.
@@ -95,7 +97,7 @@ def against_facts(entry: Entry, due: Due, ids: Mapping[str, Json], *, writes: bo
             continue
         is_id = item is not None or name in ids or bool(id_noun(name))
         is_near = value is not UNKNOWN and values_equal(value, fact)
-        if (is_near and not (is_id and writes)) or (item is None and _is_named(value, entry, due)):
+        if (is_near and not (is_id and is_exact)) or (item is None and _is_named(value, entry, due)):
             continue
         is_id = is_id or (writes and _looks_like_id(fact))
         conflict = Conflict(name, "several values" if value is UNKNOWN else value, fact, is_id)

@@ -183,9 +183,10 @@ class Pairing:
     def conflict(self, entry: Entry, due: Due) -> Conflict | None:
         """Return an argument that is not the due's. Unless it `is_id`, the call may still meet the due."""
         scene, writes = self.scene, entry.call.name in self.scene.writes
+        is_exact = writes and scene.sop.language > 1  # language 1 compares all values loosely
         if due.expected is not None:
-            return against_expected(entry.call, due, self._ids, writes=writes)
-        conflict = against_facts(entry, due, self._ids, writes=writes)
+            return against_expected(entry.call, due, self._ids, is_exact=is_exact)
+        conflict = against_facts(entry, due, self._ids, writes=writes, is_exact=is_exact)
         if not (conflict and conflict.is_id) or conflict.due in due.items.values():
             return conflict
         trajectory, name = scene.trajectory, conflict.name
