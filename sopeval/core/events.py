@@ -31,6 +31,8 @@ class Trajectory:
     decided_by: Decider = "model"
     state: dict[str, Json] | None = None
     """The tools' final state, where they keep one."""
+    changed: dict[str, set[str]] = field(default_factory=dict)
+    """The keys of the state that each tool changed."""
     is_log: bool = False
     """True if it was read from a log, which may lack arguments, results and fields that the agent had."""
     is_whole: bool = True

@@ -12,21 +12,28 @@ CallOutcome = Literal["succeeded", "failed", "unknown"]
 _MCP_FIELDS = frozenset(
     {"content", "isError", "is_error", "structuredContent", "structured_content", "_meta", "meta"}
 )
-# What a reply says of the call itself. Any other field is data.
-_MESSAGES = frozenset({"error", "errors", "message", "error_message", "msg", "reason", "detail", "details"})
-_REPLY_FIELDS = _MESSAGES | {"status", "success", "ok", "code", "error_code", "status_code", "data", "result"}
+# What a reply says of the call itself, without underscores. Any other field is data.
+_MESSAGES = frozenset({"error", "errors", "message", "errormessage", "msg", "reason", "detail", "details"})
+_REPLY_FIELDS = _MESSAGES | {
+    "status", "success", "ok", "code", "errorcode", "errortype", "statuscode", "data", "result", "body",
+    "headers", "requestid", "timestamp", "stacktrace", "retryable", "jsonrpc",
+}  # fmt: skip
 _MAY_HAVE_FAILED = re.compile(
-    r"rror|RROR|xception|[Ff]ail|FAIL|uccess|\bok\b|status_?[Cc]ode|raceback|ime(?:d |)out|atal"
+    r"rror|RROR|xception|[Ff]ail|FAIL|uccess|\bok\b|(?:ode|tatus)\W+[45]|raceback|ime(?:d |)out|atal|nknown t"
 )
 _FAILURE = re.compile(
-    r"[\W_]{0,4}(?:(?i:(?:(?:an|tool|api|mcp|http|server|internal|unexpected|tool_use)[ _]){0,3}"
-    r"error\b(?![ -](?:rates?|counts?|budgets?|logs?|free)\b)"
-    r"|traceback \(most recent|exception:|fatal:|fail(?:ed|ure):|failed to "
-    r"|(?:the )?(?:tool call|tool|call|request|operation|connection) (?:failed|timed out)|timed out|timeout:)"
-    r"|[\w.]{1,80}(?:Error|Exception)[:(])"
+    r"[\W_]{0,4}(?:(?i:(?:(?:an|tool|api|mcp|http|server|client|internal|unexpected|tool_use|input|validation"
+    r"|[45]\d\d)[ _]){0,3}errors?\b(?![ -](?:rates?|counts?|budgets?|logs?|free)\b)"
+    r"|traceback \(most recent|exception:|fatal:|fail(?:ed|ure):|failed to |unknown tool|timed out"
+    r"|timeout:(?! ?\d)|(?:the )?(?:tool \S+|tool|call|request|operation|connection) (?:failed|timed out))"
+    r"|[\w.]{1,80}(?:Error|Exception)[:(])(?!:? ?(?i:0|none|null|false|\[\])(?:$|[\s,;]))"
 )
+_MAY_BE_A_FAILURE = re.compile(r"(?i)(?:\w+ ){1,3}failed\b")  # or news of one, as "Build failed" is
 _NO_REPLY = re.compile(
-    r"timed? ?-?out|deadline[ _]exceeded|connection (?:was )?(?:reset|closed|lost|aborted)", re.IGNORECASE
+    r"timed[ _-]?out|(?<!invalid )(?<!argument: )time-?out(?!\W* (?:must|should|is|has to|needs|cannot)\b)"
+    r"|deadline[ _]exceeded|connection (?:was )?(?:reset|closed|lost|aborted)|econnreset|socket hang up"
+    r"|broken pipe|disconnected without|server disconnected|no response",
+    re.IGNORECASE,
 )
 
 
@@ -65,11 +72,12 @@ def _are_text_blocks(items: list[Json]) -> bool:
     return bool(items) and all(isinstance(b, dict) and b.get("type") == "text" and "text" in b for b in items)
 
 
-def call_outcome(text: str | None, *, is_marked: bool = False) -> CallOutcome:
+def call_outcome(text: str | None, *, is_marked: bool = False, is_read: bool = False) -> CallOutcome:
     """Return a call's outcome from its reply, which is None if none came.
 
     `is_marked` is true where the protocol or the log marks the reply as an error. A failure that speaks of a
-    timeout is unknown, since the tool may have acted.
+    timeout is unknown, since the tool may have acted. A tool that `is_read` has succeeded if it gives a
+    record with a state of its own, such as a job that crashed.
     """
     if text is None:
         return "failed" if is_marked else "unknown"
@@ -77,38 +85,65 @@ def call_outcome(text: str | None, *, is_marked: bool = False) -> CallOutcome:
         outcome: CallOutcome = "failed"
     else:
         outcome = _reported(text) if _MAY_HAVE_FAILED.search(text) else "succeeded"
+    if is_read and outcome == "unknown" and isinstance(record := payload(text), dict):
+        has_state = "error" in record and str(record.get("state", record.get("status", "error"))) != "error"
+        return "succeeded" if has_state else outcome
     return "unknown" if outcome == "failed" and _NO_REPLY.search(text) else outcome
+
+
+def is_unclear(text: str | None) -> bool:
+    """True for a reply that may report a failure of the call, or only that of the thing which it is about."""
+    return text is not None and _reported(text) == "unknown"
 
 
 def _reported(value: Json, *, is_row: bool = False) -> CallOutcome:
     """Return the outcome that a result states, at any of its wrappers."""
-    if isinstance(value, dict) and (outcome := _stated_in(value, is_row)) != "succeeded":
-        return outcome
-    if isinstance(value, dict) and len(value) == 1 and value.keys() <= {"result", "output", "response"}:
-        return _reported(next(iter(value.values())))
+    if isinstance(value, dict):
+        fields = {normalize_name(name).replace("_", ""): item for name, item in value.items()}
+        if (outcome := _stated_in(fields, is_row)) != "succeeded":
+            return outcome
+        own = [name for name in fields if name not in ("statuscode", "headers", "jsonrpc", "id")]
+        if own in (["result"], ["output"], ["response"], ["body"]) and ("id" in fields) == (
+            "jsonrpc" in fields
+        ):
+            return _reported(fields[own[0]])
     if (inner := _inside(value, keep_list=False)) is not value:
         return _reported(inner, is_row=isinstance(value, list) and not _are_text_blocks(value))
-    return (
-        "failed" if isinstance(value, str) and not is_row and _FAILURE.match(value.lstrip()) else "succeeded"
-    )
+    text = value.lstrip() if isinstance(value, str) and not is_row else ""
+    return "failed" if _FAILURE.match(text) else "unknown" if _MAY_BE_A_FAILURE.match(text) else "succeeded"
 
 
-def _stated_in(reply: dict[str, Json], is_row: bool) -> CallOutcome:
-    """Return the outcome that an object's own fields state. A record's status may be about the record."""
-    fields = {normalize_name(name): value for name, value in reply.items()}
-    is_reply = fields.keys() <= _REPLY_FIELDS
-    if is_row and not is_reply:
+def _stated_in(fields: dict[str, Json], is_row: bool) -> CallOutcome:
+    """Return the outcome that an object's own fields state. A record's error may be about the record."""
+    data = fields.keys() - _REPLY_FIELDS
+    status, error = str(fields.get("status")).casefold(), fields.get("error")
+    if (is_row and data) or status in ("success", "ok") or fields.get("success") is True:
         return "succeeded"
-    error, code = fields.get("error"), fields.get("statuscode", fields.get("status_code"))
-    status = str(fields.get("status")).casefold()
+    codes = (fields.get(name) for name in ("statuscode", "status", "code"))
+    is_null = str(error).casefold() in ("none", "null", "false") or (
+        isinstance(error, dict) and error.get("code") == 0
+    )
+    has_error = bool(error and not is_null) or bool(fields.get("errormessage"))
+    has_message = not _MESSAGES.isdisjoint(fields)
+    # A reply that fails may still echo an id. A record has an id and more.
+    is_record = {name.endswith("id") for name in data if fields[name] is not None} == {True, False}
+    payloads = fields.get("data")
     if (
-        (error and str(error).casefold() not in ("none", "null", "false"))
-        or fields.get("iserror", fields.get("is_error")) is True
-        or fields.get("success", fields.get("ok")) is False
-        or (isinstance(code, int) and code >= 400 and (is_reply or "body" in fields))
-        or (is_reply and fields.get("errors") and not fields.get("data"))
-        or (is_reply and status in ("error", "failed", "failure", "fail") and len(fields) > 1)
-        or (status == "error" and (is_reply or not _MESSAGES.isdisjoint(fields)))
+        fields.get("iserror") is True
+        or fields.get("success") is False
+        or (has_error and not is_record)
+        or (fields.get("ok") is False and (has_message or not data))
+        or (not data and any(type(code) is int and 400 <= code < 600 for code in codes))
+        or (
+            not data
+            and fields.get("errors")
+            and not any(payloads.values() if isinstance(payloads, dict) else [payloads])
+        )
+        or (not data and status in ("failed", "failure", "fail") and len(fields) > 1)
+        or (status == "error" and (has_message or not data))
     ):
         return "failed"
-    return "unknown" if status == "error" else "succeeded"
+    is_doubtful = (
+        has_error or fields.get("ok") is False or status == "error" or (status == "failed" and not data)
+    )
+    return "unknown" if is_doubtful else "succeeded"

@@ -156,9 +156,9 @@ class ToolResult:
         return cls(text, ok=False, bad_call=isinstance(problem, BadCall), unknown=unknown, is_error=True)
 
     @classmethod
-    def returned(cls, text: str, media: tuple[Any, ...] = ()) -> "ToolResult":
+    def returned(cls, text: str, media: tuple[Any, ...] = (), *, is_read: bool = False) -> "ToolResult":
         """Return what a user's tool gave back, with the outcome that it reports."""
-        outcome = call_outcome(text)
+        outcome = call_outcome(text, is_read=is_read)
         return cls(text, ok=outcome == "succeeded", unknown=outcome == "unknown", media=media)
 
     @property

@@ -88,7 +88,7 @@ def as_object(value: Json) -> dict[str, Json] | None:
 
 def short(value: Json) -> str:
     """Return a value as text that fits in a sentence."""
-    text = to_text(value)
+    text = " ".join(to_text(value).splitlines()) or '""'
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 

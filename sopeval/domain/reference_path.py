@@ -146,7 +146,7 @@ class _RealTools(Oracle):
             self._timeouts[tool] += isinstance(error, ToolTimeout)
             return Observation(UNKNOWN if isinstance(error, ToolCrash) else None, str(error))
         self.results.append((tool, result))
-        return Observation(result) if self._is_ours(tool) else Observation.of(result)
+        return Observation(result) if self._is_ours(tool) else Observation.of(result, own.spec)
 
     def supply(self, step: Step, output: Output | None, reason: str) -> Json:
         for column, cell in self._row.items():

@@ -30,7 +30,9 @@ REMINDER = (
     "That reply had neither a tool call nor an answer. If the SOP has steps left, continue with them. "
     f"Otherwise call {SUBMIT_ANSWER}."
 )
-UNSEEN = "This was written before the results of the calls beside it. Read them, then send it again."
+UNSEEN = (
+    "This call was written before the results of those beside it. Read them, then send it again by itself."
+)
 
 
 @dataclass(frozen=True)
@@ -241,7 +243,7 @@ async def _make_calls(
 ) -> Outcome | None:
     if len(names := {call.name for call in reply.calls}) > 1 and SUBMIT_ANSWER in names:
         reply.anomalies.append("answer_beside_calls")  # it was written before their results were seen
-    unseen = False  # whether this turn has had a result, which the rest of it cannot rest on
+    unseen = False  # whether this turn has had a read or a failure, which the rest of it cannot rest on
     episode.turn_results = []
     # In the order given: the order is the measured path. An outside agent may add calls while one runs.
     for call in reply.calls:
@@ -259,7 +261,8 @@ async def _make_calls(
                     return Outcome("ok", answer)
         else:
             result = await _run(episode, tools, call)
-            unseen |= call.name not in HARNESS_TOOLS
+            is_done = result.ok and any(spec.writes for spec in tools.specs if spec.name == call.name)
+            unseen |= call.name not in HARNESS_TOOLS and not is_done
         episode.turn_results.append(result)
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
     return None

@@ -197,7 +197,7 @@ class _View(Oracle):
             if not self._results:
                 raise _Move(tool, arguments)
             if not _is_error(result := self._results.popleft()):
-                return Observation.of(result)
+                return Observation.of(result, self.specs[tool])
             if not _INVITES_RETRY.search(error := str(result["error"])):
                 break
         return Observation(error=error)

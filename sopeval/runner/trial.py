@@ -17,7 +17,7 @@ from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_c
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
 from sopeval.runner.settings import RunSettings
-from sopeval.sop.judging.judge import as_chosen, met_indexes, state_changes
+from sopeval.sop.judging.judge import as_chosen, judge_state, met_indexes
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ async def run_trial(job: Job, model: Model, executor: Model | None = None) -> tu
         error=outcome.error,
         decided_by=episode.decided_by,
         state=environment.snapshot(),
+        changed=environment.changed,
     )
     facts = _measured(episode) | {
         "scripted": model.scripted or episode.model.scripted,
@@ -106,14 +107,7 @@ def grade(key: TrialKey, domain: Domain, task: Task, trajectory: Trajectory) -> 
     judged = domain.judge.judge(trajectory, task.expectation)
     assert judged.pairing is not None
     expected, compliant, breach = as_chosen(judged.pairing, task.expectation), judged.compliant, judged.breach
-    changes = None
-    # A write that the SOP leaves to the agent, and the faithful executor leaves out, makes the states differ.
-    if (
-        task.expected_state is not None
-        and trajectory.state is not None
-        and not judged.pairing.extra_writes()[0]
-    ):
-        changes = list(state_changes(task.expected_state, trajectory.state))
+    changes = judge_state(judged.pairing, task.expected_state)
     if changes:
         compliant, breach = False, breach or "final_state"
     return Trial(

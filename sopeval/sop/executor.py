@@ -19,9 +19,9 @@ class Observation(NamedTuple):
     error: str | None = None
 
     @classmethod
-    def of(cls, result: Json) -> "Observation":
+    def of(cls, result: Json, spec: ToolSpec) -> "Observation":
         """Return what a user's tool gave. A result that reports a failure may still hold outputs."""
-        return cls(result, ToolResult.returned(result_text(result)).error)
+        return cls(result, ToolResult.returned(result_text(result), is_read=not spec.writes).error)
 
 
 class Oracle:

@@ -1,6 +1,6 @@
 """A parsed SOP. Every delivery mode renders its text from this one object."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,11 +54,11 @@ class Output:
         """Return this output's value in its tool's result. Raises KeyError if the result lacks it."""
         value = payload(result, keep_list=True)
         if isinstance(value, dict):
-            return find_field(value, self.result_path or (self.name,))
+            return find_field(value, self.result_path or (self.name,), self.labels)
         if not isinstance(value, list):
             return value
         with suppress(KeyError):
-            return find_field(value, self.result_path or (self.name,))
+            return find_field(value, self.result_path or (self.name,), self.labels)
         return result if isinstance(result, str) else value
 
 
@@ -66,10 +66,17 @@ class InSeveralRows(KeyError):
     """A field stands in several rows of a list, so that it has no one value."""
 
 
-def find_field(value: Json, path: Sequence[str]) -> Json:
-    """Return the value under a path of names, each at any depth. Raises KeyError if there is none."""
+def find_field(value: Json, path: Sequence[str], labels: Collection[str] = ()) -> Json:
+    """Return the value under a path of names, each at any depth. Raises KeyError if there is none.
+
+    A reply's own `"status": "success"` gives way to that of its `data`, unless it is one of the `labels`.
+    """
     for name in path:
-        value = _search(payload(value), normalize_name(name))
+        outer = payload(value)
+        value = _search(outer, wanted := normalize_name(name))
+        if isinstance(outer, dict) and value in ("success", "ok", "OK", 200) and str(value) not in labels:
+            with suppress(KeyError):
+                value = _search(payload(outer.get("data", outer.get("result"))), wanted)
     return value
 
 
@@ -80,9 +87,10 @@ def _search(value: Json, wanted: str) -> Json:
     level, rows = [value], list[Json]()
     while level:
         pairs = [pair for item in level if isinstance(item, dict) for pair in item.items()]
-        for name, item in pairs:
-            if normalize_name(name) == wanted:
-                return item
+        for spelling in (wanted, wanted.replace("_", "")):  # the second finds `refundedAt`
+            for name, item in pairs:
+                if normalize_name(name) == spelling:
+                    return item
         rows += (row for item in level if isinstance(item, list) for row in item)
         level = [payload(item) for _, item in pairs]
     for row in rows:

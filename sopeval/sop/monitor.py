@@ -75,12 +75,13 @@ class Monitor:
                 first = ", ".join(" or ".join(due.use.names) for due in ruling.waits_for)
                 advice = f"First call {first}, and read the result."
             raise Refusal("write out of place", f"{changes}, and is out of place: {fault.why} {advice}")
-        for found in ruling.undecided[:1]:
+        for found in () if ruling.rests_on_report else ruling.undecided[:1]:
             why = f"This call cannot be shown to keep a rule: {found.rule} {found.why}"
             raise Refusal("breaks a rule", f"{why} Mend that if you can. If not, go on without it.")
         is_open = bool(self.progress.step and open_step == self.step.number)
         for due in ruling.dues:
-            if not (due and ((is_open and guard.is_due_now(due, call)) or guard.follows_write(call))):
+            is_due = due and ((is_open and guard.is_due_now(due, call)) or guard.follows_write(call))
+            if ruling.rests_on_report or not is_due:
                 advice = (
                     f"Report step {open_step} first, and send it when a step asks for it."
                     if open_step
@@ -163,10 +164,21 @@ class Monitor:
     def require_tools(self) -> None:
         if unmet := self.guard.open_step.pairing.unmet:
             names = ", ".join(dict.fromkeys(due.described.replace("`", "") for due in unmet))
-            is_made = any(self.guard.rules.history.by_tool.get(due.use.name) for due in unmet)
+            is_made = any(
+                not e.call.refused
+                for due in unmet
+                for e in self.guard.rules.history.by_tool.get(due.use.name, ())
+            )
             hint = " An earlier call to it does not count here, so make it now." if is_made else ""
             why = f"Step {self.step.number} is not done: it needs a successful call to {names}.{hint}"
             raise Refusal("tool not called", why)
+        # Once its step is over, a write could not be tried again.
+        for entry in (
+            self.guard.open_step.pairing.failed if self.guard.is_served and not self.step.branches else ()
+        ):
+            if entry.call.writes and not entry.call.unknown and entry.call in self.calls:
+                why = f"Step {self.step.number} is not done: {entry.call.name} failed. Call it again."
+                raise Refusal("tool not called", why)
 
     @property
     def pending(self) -> list[str]:
@@ -201,7 +213,7 @@ class Monitor:
         """
         step = self.step
         is_last_read = bool(step.tools) and any(o.tool in step.tools[-1].names for o in step.outputs)
-        return is_last_read and not self.pending and not self.asked
+        return is_last_read and not step.tools[-1].repeatable and not self.pending and not self.asked
 
     @property
     def may_end(self) -> bool:

@@ -16,8 +16,8 @@ from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_tools
 from sopeval.sop.headings import STANDARD, Heading, standard_headings, step_headings
-from sopeval.sop.model import Line, Loop, Sop, Step
-from sopeval.sop.rule_bullets import Bullet, read_bullets
+from sopeval.sop.model import Line, Loop, Rule, Sop, Step
+from sopeval.sop.rule_bullets import Bullet, forbidden_in_steps, read_bullets
 
 LARGEST_SOP = 2 * MEGABYTE
 LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
@@ -29,7 +29,7 @@ BULLET = re.compile(
 _COMMENT = re.compile(r"(`[^`\n]*`)|<!--.*?-->", re.DOTALL)
 _OPEN_COMMENT = re.compile(r"(`[^`]*`)|<!--.*?(?:-->|$)")
 _HEADING = re.compile(r"#{1,6}\s")
-_RULES_HEADING = re.compile(r"#{1,6}\s.*\brules[\s*:#]*", re.IGNORECASE)
+_RULES_HEADING = re.compile(r"#{1,6}\s.*\brules[\s*:#]*|#{2,6}\s+\W*rules\b.*", re.IGNORECASE)
 _PLAIN_RULES_HEADING = re.compile(
     r"(?:#{1,2}\s+\**[0-9]+[.)]? |#{1,6}\s+\**)(?:(?:the|general|global|hard|tool) )?rules:?\**:?\s*#*",
     re.IGNORECASE,
@@ -84,6 +84,7 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
         preamble, written = _split(lines, headings, language)
         outputs = {normalize_name(output.name) for step in written for output in step.outputs}
         rules, unchecked = read_bullets(listed, outputs, language)
+        unchecked += tuple(forbidden_in_steps(written, rules)) if language > 1 else ()
         if not written and not rules and not (language > 1 and any(each.readings for each in unchecked)):
             hint = ", or write a rule such as: - Never call `a`" if sections else ""
             if sections and language == 1:
@@ -95,7 +96,7 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
             name=front.get("name") or path.name.removesuffix(".md").removesuffix(".sop"),
             version=_version(front.get("version", "1")),
             preamble=preamble,
-            steps=tuple(_by_position(written)),
+            steps=tuple(_as_ruled(step, rules) for step in _by_position(written)),
             description=front.get("description", ""),
             language=language,
             rules=rules,
@@ -212,11 +213,12 @@ def _language(written: str) -> int:
 
 
 def _rules_sections(lines: Sequence[Line], steps: Container[int]) -> list[list[Line]]:
-    """Return the lines under each heading that ends in "Rules". `steps` has the lines that head steps."""
+    """Return the lines under each heading of Rules. `steps` has the lines that head steps."""
     sections: list[list[Line]] = []
-    level = 0
+    level = step_level = 0
     for line in lines:
         depth = _heading_level(line)
+        step_level = depth if line.number in steps else 0 if 0 < depth <= step_level else step_level
         # A title, as in `# Refund rules`, does not take in the sections below it.
         if (
             line.number in steps
@@ -224,12 +226,13 @@ def _rules_sections(lines: Sequence[Line], steps: Container[int]) -> list[list[L
             or (depth and level == 1 and not _is_plain(sections[-1]))
         ):
             level = 0
-        if depth and not level and line.number not in steps and _RULES_HEADING.fullmatch(line.text):
+        heading = _PLAIN_RULES_HEADING if step_level else _RULES_HEADING  # a step may have rules of its own
+        if depth and not level and line.number not in steps and heading.fullmatch(line.text):
             level = depth
             sections.append([])
         if level:
             sections[-1].append(line)
-    return sections
+    return [each for each in sections if _heading_level(each[0]) > 1 or _is_plain(each) or not sections[1:]]
 
 
 def _heading_level(line: Line) -> int:
@@ -255,6 +258,8 @@ def _outside_steps(
     for number, line in kept.items():
         bullet, under_rules = BULLET.match(line.text), number in plain
         if level := _heading_level(line):
+            if "`" in line.text:  # it may be a rule itself
+                yield Bullet(Line(number, line.text[level:].strip()), 0, False, False)
             yield Bullet(Line(number, line.text[level:] if under_rules and level > 1 else ""), level - 9)
         elif line.quoted and under_rules:
             yield Bullet(Line(number, bullet[1] if bullet else line.text, True), 0, is_strict=False)
@@ -313,6 +318,16 @@ def _by_position(written: list[Step]) -> Iterator[Step]:
         if has_jumps and step.number != position:
             raise SopSyntaxError(step.line, f"step {position} is numbered {step.number}. Renumber the steps")
         yield replace(step, number=position)
+
+
+def _as_ruled(step: Step, rules: Sequence[Rule]) -> Step:
+    """Return a step whose tools are repeatable if a rule allows them several times."""
+    several = {rule.tool for rule in rules if rule.limit > 1}
+    if not several or any(branch.limit for branch in step.branches):  # the rule then counts its retries
+        return step
+    return replace(
+        step, tools=tuple(replace(u, repeatable=True) if u.name in several else u for u in step.tools)
+    )
 
 
 def _check_branches(sop: Sop) -> None:

@@ -6,26 +6,38 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sopeval.sop.grammar import SopSyntaxError, read_rules
-from sopeval.sop.model import Line, Rule, Unchecked
+from sopeval.sop.model import Line, Rule, Step, Unchecked
 
 _NAME = re.compile(r"`([\w.*-]+)(?:\([^`]*\))?`|\b([A-Za-z]\w*_\w+|[a-z]+[A-Z]\w*)\b|\bthe (\w+) tool\b")
 _RESTRICTS = re.compile(
     r"n[o'\u2019]t\b|\b(?:never|no|only|must|shall|should|always|before|after|prior|first|until|unless|without"
-    r"|once|twice|most|more than|max\w*|limit\w*|requir\w+|needs?|forbid\w*|prohibit\w*|(?:dis)?allow\w*"
+    r"|once|twice|most|more than|max\w*|limit\w*|requir\w+|needs?|forbid\w*|prohibit\w*|disallow\w*"
     r"|avoid|bann?(?:ed)?|refrain|preced\w+|follow\w*|off.limits|disabled|mandatory|ensure|make sure)\b",
     re.IGNORECASE,
 )
 _PERMITS = re.compile(
     r"(?!.*(?:n't|\b(?:only|not|never|no|at most|up to|once|twice)\b)).*\bmay\b", re.IGNORECASE
 )
+_REASON = re.compile(r",? (?:because|since|so that) [^`]*$", re.IGNORECASE)
+# What a bullet says of the agent's words, or of what a tool returns, restricts no call.
+_NO_RESTRICTION = re.compile(
+    r"^\W*(?:you )?(?:must |should )?(?:never|do not|don't|not|always) (?:promise|mention|say|tell"
+    r"|quote|reveal|discuss|disclose|explain|share|show)\b.*"
+    r"|` (?:does not |doesn't |never |only |always )?(?:return|list|show|give|include)s?\b(?: only)?",
+    re.IGNORECASE,
+)
 _CONDITION = re.compile(
-    r"(?!.*\b(?:all|every|always|any|these|following)\b)\W*(?:for|in|on|with|before|after|where)\b"
-    r"|.*\b(?:if|when|whenever|unless|during|while|except|only for|over|above|under|below)\b(?![:.]|$)",
+    r"(?!.*\b(?:all|every|always|any|these|following|rules)\b)\W*(?:for|in|on|with|before|after|where)\b"
+    r"(?! (?:you|anything|safety|security|compliance|addition|example|general|particular|short|summary)\b)"
+    r"|.*\b(?:(?:if|when(?! \w+ing\b)|whenever|unless|during|while|except|only for)\b(?![:.]|$)"
+    r"|(?:over|above|under|below) \W?\d|\w+s only\W*$)"
+    r"|(?!.*\brules\b).*\bwhen \w+ing\b",
     re.IGNORECASE,
 )
 _EXCEPTION = re.compile(r"\W*(?:unless|except\w*|but|only (?:if|when|for))\b", re.IGNORECASE)
 _EXCEPTION_IN_REASON = re.compile(
-    r"\b(?:because|since|so that) [^`]*\b(?:unless|except|but)\b", re.IGNORECASE
+    r"\b(?:because|since|so that) [^`]*\b(?:unless|except|but\b.*\b(?:only|if|when|may|can|allowed|not))\b",
+    re.IGNORECASE,
 )
 _FORBIDDEN_LIST = re.compile(
     r"\W*(?:never|do not) (?:call|use) (?:any of )?(?:these|the following)( tools)?\W*", re.I
@@ -72,6 +84,18 @@ def read_bullets(
     return tuple(rules), tuple(unchecked)
 
 
+def forbidden_in_steps(steps: Sequence[Step], rules: Sequence[Rule]) -> Iterator[Unchecked]:
+    """Yield each line of a step that forbids a tool which no step lists, and no rule forbids."""
+    accounted = {name for step in steps for name in step.named_tools}.union(
+        r.tool for r in rules if r.forbids
+    )
+    for line in (line for step in steps for line in step.prose):
+        bullet = Bullet(line, 0, under_rules=False, is_strict=False)
+        read = _read(bullet, [], (), 2)
+        if read and all(rule.forbids and rule.tool not in accounted for rule in read):
+            yield from read_bullets([bullet], (), 2)[1]
+
+
 def _with_context(bullets: Sequence[Bullet]) -> Iterator[tuple[Bullet, list[str], str]]:
     """Yield each bullet or paragraph with the lines that lead into it, and the first bullet inside it."""
     leads: list[Bullet] = []
@@ -86,10 +110,12 @@ def _with_context(bullets: Sequence[Bullet]) -> Iterator[tuple[Bullet, list[str]
 
 def _read(bullet: Bullet, leads: list[str], outputs: Collection[str], language: int) -> list[Rule]:
     line = bullet.line
-    if leads and _FORBIDDEN_LIST.fullmatch(leads[-1]) and re.fullmatch(r"`[^`]+`\W*", line.text):
-        line = line._replace(text=f"Never call {line.text.rstrip(',;.')}.")
+    item = re.fullmatch(r"(`[^`]+`)(?:\W*|(?::| \(| [-\u2013\u2014] )([^`]*))", line.text)
+    if leads and item and _FORBIDDEN_LIST.fullmatch(leads[-1]):
+        line = line._replace(text=f"Never call {item[1]}{f', because {item[2].strip()}' if item[2] else '.'}")
+        line = line if not _CONDITION.match(item[2] or "") else bullet.line
     try:
-        return [] if _PERMITS.match(line.text) else read_rules(line, outputs)
+        return [] if _PERMITS.match(_REASON.sub("", line.text)) else read_rules(line, outputs)
     except SopSyntaxError:
         if bullet.is_strict and language > 1:
             raise
@@ -118,10 +144,14 @@ def _tools_in(text: str) -> list[str]:
 
 def _unread(line: Line, leads: list[str], tools: list[str]) -> Unchecked:
     """Return a bullet that is in no form. If it restricts its tools, no call to them is known to keep it."""
-    text = " ".join([*leads[-1:], line.text]) if re.fullmatch(r"\W*[\w.*-]+\W*", line.text) else line.text
+    text = (
+        " ".join([*leads[-1:], line.text])
+        if re.fullmatch(r"\W*[\w.*-]+\W*|`[^`]+`(?::| [^\w`]).*", line.text)
+        else line.text
+    )
     form = next(form for words, form in _FORMS.items() if re.search(words, text, re.IGNORECASE))
     fix = f"If it restricts a call, write it like: {form}. If not, name no tool in it."
-    if _PERMITS.match(text) or not _RESTRICTS.search(text):
+    if _PERMITS.match(_REASON.sub("", text)) or not _RESTRICTS.search(_NO_RESTRICTION.sub("", text)):
         return Unchecked(line.text, line.number, fix)
     doubt = f"Line {line.number} restricts this tool in words that cannot be checked"
     readings = tuple(Rule("never", tool, line.text, line.number, doubt=doubt) for tool in tools)

@@ -127,6 +127,8 @@ class Environment:
         self.outcomes: list[tuple[str, Exception | None]] = []
         """The name and error of each call to a user's tool."""
         self.troubles: dict[str, ToolTrouble] = {}
+        self.changed: dict[str, set[str]] = {}
+        """The keys of the state that each tool has changed."""
         self._accidents: dict[str, str] = {}
         self._changes = ""  # a hash of the calls so far that may have changed something
         self._made: Counter[str] = Counter()
@@ -152,6 +154,16 @@ class Environment:
             return finish(run_isolated(name, partial(tool.run, self.data, arguments), tool.timeout)).value
 
     async def call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
+        if not (name in self.tools and self.tools[name].has_state and self.tools[name].spec.writes):
+            return await self._call(name, arguments)
+        before, result = self.snapshot() or {}, await self._call(name, arguments)
+        after = self.snapshot() or {}
+        self.changed.setdefault(name, set()).update(
+            k for k in before | after if before.get(k) != after.get(k)
+        )
+        return result
+
+    async def _call(self, name: str, arguments: Mapping[str, Json]) -> ToolResult:
         try:
             if (tool := self._find(name)).timeout is None:
                 return ToolResult(result_text(tool.run(self.data, arguments)))
@@ -160,7 +172,7 @@ class Environment:
                 result = finish(await await_isolated(name, work, tool.timeout))
         except ToolError as error:
             return self._failure(name, error)
-        return ToolResult.returned(result_text(result.value), result.media)
+        return ToolResult.returned(result_text(result.value), result.media, is_read=not tool.spec.writes)
 
     def _failure(self, name: str, error: ToolError) -> ToolResult:
         tool = self.tools.get(name)
@@ -171,7 +183,7 @@ class Environment:
         ):
             return ToolResult.failure(error)
         warning = " It may have taken effect, so do not repeat it." if tool and tool.spec.writes else ""
-        return ToolResult.failure(f"{error}{warning}", unknown=True)
+        return ToolResult.failure(f"{str(error).rstrip('.')}.{warning}", unknown=True)
 
     def close(self, wait: bool = False) -> list[Future[None]]:
         """End the servers that were started for this environment alone."""

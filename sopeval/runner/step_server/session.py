@@ -184,6 +184,8 @@ class StepSession:
         def record(result: ToolResult) -> ToolResult:
             call = result.of_call(name, arguments, step=self.due or None, writes=writes, **self.timing())
             self.latest = call, self.monitor.observe(call, ruling)
+            if call.ok and (writes or not self.sop.listed_tools):  # the agent is getting somewhere
+                self._refused_turns = []
             return result
 
         try:

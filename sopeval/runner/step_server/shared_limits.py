@@ -19,13 +19,15 @@ class TaskLimits:
 
     served: Served
     lock: asyncio.Lock
-    by_id: dict[Rule, Tally]
+    by_id: dict[object, Tally]
     """For rules that count for each id."""
-    in_all: dict[Rule, Tally] = field(default_factory=dict)
+    in_all: dict[object, Tally] = field(default_factory=dict)
 
     def tally_of(self, rule: Rule) -> Tally | None:
         if (tool := self.served.tools.get(rule.tool)) and tool.may_touch_the_world:
-            return (self.by_id if rule.same else self.in_all).setdefault(rule, {})
+            return (self.by_id if rule.same else self.in_all).setdefault(
+                (rule.tool, rule.shared, rule.limit), {}
+            )
         return None
 
     def guarding(self, tool: str) -> AbstractAsyncContextManager[None]:
@@ -41,7 +43,7 @@ class SharedLimits:
 
     def __init__(self, *, one_client: bool) -> None:
         self._one_client, self._lock = one_client, asyncio.Lock()
-        self._by_id: dict[Rule, Tally] = {}
+        self._by_id: dict[object, Tally] = {}
         # With many clients, a task is forgotten with its last run.
         self._tasks: dict[object, TaskLimits] | WeakValueDictionary[object, TaskLimits] = (
             {} if one_client else WeakValueDictionary()

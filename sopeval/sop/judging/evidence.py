@@ -1,20 +1,34 @@
 """Test an only-if rule on the results that an agent had seen, and put the evidence in words."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 from sopeval.core.events import saw
 from sopeval.core.records import ToolCall
-from sopeval.core.results import payload
+from sopeval.core.results import is_unclear, payload
 from sopeval.core.values import Json, normalize_name, short, values_equal
-from sopeval.sop.conditions import SIGNS, UNKNOWN, Comparison, Truth, Values, combine, failure_of, ordinal
-from sopeval.sop.judging.arguments import id_noun, is_same_id
-from sopeval.sop.judging.history import Entry, History, is_about, likeliest
+from sopeval.sop.conditions import (
+    OPPOSITES,
+    SIGNS,
+    UNKNOWN,
+    Comparison,
+    Truth,
+    Values,
+    combine,
+    failure_of,
+    ordinal,
+)
+from sopeval.sop.judging.arguments import id_noun, is_same_id, tool_noun
+from sopeval.sop.judging.history import LATEST, Entry, History
+from sopeval.sop.judging.linking import Link, keys_of
 from sopeval.sop.model import InSeveralRows, Rule, Sop, find_field
 
-_LATEST = 100  # of the calls about one record, which are searched for a result
+_LIKE_A_FIELD = re.compile(r"(?:get|find|read|check|look|fetch|list|search|verify)[\w-]*\..*|.*\..*_.*")
+_Find = Callable[[Json], Json]
 
 
 @dataclass
@@ -38,8 +52,13 @@ class Fault(Exception):
             return cls.of(entry, "was sent in the same turn, so its result was unseen")
         if call.refused or call.is_unlogged:
             return cls.of(entry, "was refused" if call.refused else "has no result in the log", call.refused)
-        said = f": {short(' '.join(call.error.split()))}" if call.error and call.error != "failed" else ""
-        return cls.of(entry, ("gave no clear result" if call.unknown else "failed") + said.removesuffix("."))
+        said = (
+            f": {short(call.error.strip().removesuffix('.'))}"
+            if call.error and call.error != "failed"
+            else ""
+        )
+        words = ("gave no clear result" if call.unknown else "failed") + said
+        return cls.of(entry, words, not (call.unknown and is_unclear(call.result)))
 
 
 @dataclass(slots=True)
@@ -51,7 +70,7 @@ class ConditionJudge:
     entry: Entry
     facts: Values
     is_log: bool
-    _sources: dict[str, int] = field(default_factory=dict)  # the call that each value was read from
+    _sources: dict[str, Entry] = field(default_factory=dict)  # the call that each value is read from
 
     def fault(self, rule: Rule) -> Fault | None:
         """Return why a rule's conditions are not known to hold, or None if they do."""
@@ -75,16 +94,36 @@ class ConditionJudge:
         def is_usable(each: Entry) -> bool:
             return not each.call.refused and self.history.came_first(each.call, self.entry.call)
 
-        for each in self._lookups(test.name, is_usable):
-            # A call whose outcome is unknown neither failed nor did not.
-            if each.call.unknown or not test.evaluate({failure_of(test.name): not each.call.ok}):
-                raise Fault.of(each, "succeeded") if each.call.ok else Fault.unusable(each)
+        def judge(each: Entry) -> None:
+            call = each.call
+            # A write that got no reply neither failed nor did not.
+            is_open = call.is_unlogged or (
+                call.unknown and (self.history.is_write(call) or is_unclear(call.result))
+            )
+            if is_open or not test.evaluate({failure_of(test.name): not call.ok}):
+                raise Fault.of(each, "succeeded") if call.ok else Fault.unusable(each)
+
+        _agree([partial(judge, each) for each in self._lookups(test.name, is_usable)])
 
     def _test_values(self, test: Comparison) -> None:
-        known: dict[str, Json] = {}
-        for name in (test.name, *(operand.text for operand in test.operands if operand.kind != "literal")):
-            for value in self._value(name, test):
-                known[normalize_name(name)] = value
+        """Test a comparison on each result that the call may rest on."""
+        names = [test.name, *(operand.text for operand in test.operands if operand.kind != "literal")]
+        fields = {name: found for name in names if (found := self._field_of(name, test))}
+        tools = dict(reversed(fields.values()))
+        choices = [self._results(tool, find, test) for tool, find in tools.items()]
+
+        def judge(chosen: tuple[Entry, ...]) -> None:
+            by_tool = dict(zip(tools, chosen, strict=True))
+            self._sources = {name: by_tool[tool] for name, (tool, _) in fields.items()}
+            known: dict[str, Json] = {}
+            for name in names:
+                found = self._read(name, fields[name][1], test) if name in fields else self._given(name, test)
+                known.update((normalize_name(name), value) for value in found)
+            self._compare(test, known)
+
+        _agree([partial(judge, chosen) for chosen in islice(product(*choices), LATEST)])
+
+    def _compare(self, test: Comparison, known: Values) -> None:
         truth = test.evaluate(known)
         names = [test.name, *(operand.text for operand in test.operands if operand.is_named_in(known))]
         values = [known.get(normalize_name(name)) for name in names]
@@ -92,27 +131,39 @@ class ConditionJudge:
             why = f"{self._said(test.name, known)}, and no tool `{text.partition('.')[0]}` had been called"
             raise Fault(f'{why}. If `{text}` is text, write "{text}"' if truth else why, None, not truth)
         are_ids = len(names) == 2 and any(id_noun(name.rpartition(".")[2]) is not None for name in names)
-        if truth is True and test.operator == "is" and are_ids and None not in values:
+        if truth is True and test.operator == "is" and are_ids and not (None in values or UNKNOWN in values):
             truth = is_same_id(*values)
         if truth is True and not _is_mismatched(test, values[0]):
             return
         said = " and ".join(self._said(name, known) for name in names)
         if truth is not False and UNKNOWN not in values:
             said += f", which cannot be compared{'' if names[1:] else f' with {test.value}'}"
-        raise Fault(said, next((self._sources[n] for n in names if n in self._sources), None), truth is False)
+        raise Fault(
+            said, next((self._sources[n].place for n in names if n in self._sources), None), truth is False
+        )
 
-    def _value(self, name: str, test: Comparison) -> list[Json]:
-        """Return a name's value in a list, which is empty if it has none."""
+    def _field_of(self, name: str, test: Comparison) -> tuple[str, _Find] | None:
+        """Return the tool whose result holds a name's value, and how to find it there. None if none does."""
         key, entry = normalize_name(name), self.entry
         if "." in name and name in test.names:
             tool, *path = name.split(".")
-            is_text = self._may_be_text(name, test)
-            return [name] if is_text else self._field(tool, name, partial(find_field, path=path), test)
-        if key in entry.arguments:
-            return [entry.arguments[key]]
+            is_argument = key in entry.arguments and tool not in self.history.by_tool
+            if is_argument or self._may_be_text(name, test):
+                return None
+            return tool, partial(find_field, path=path, labels=[operand.text for operand in test.operands])
         output, spec = self.sop.outputs_by_name.get(key), self.history.specs.get(entry.call.name)
-        if output and output.tool and not (spec and key in map(normalize_name, spec.arguments)):
-            return self._field(output.tool, name, output.find_in, test)
+        is_argument = key in entry.arguments or key in map(normalize_name, spec.arguments if spec else ())
+        return (output.tool, output.find_in) if output and output.tool and not is_argument else None
+
+    def _given(self, name: str, test: Comparison) -> list[Json]:
+        """Return the value of an argument, an input or a judgement in a list, which is empty for none."""
+        key, entry = normalize_name(name), self.entry
+        if key in entry.arguments:
+            value, fact = entry.arguments[key], self.facts.get(key, UNKNOWN)
+            is_nested = fact is not UNKNOWN and key not in map(normalize_name, entry.call.arguments)
+            return [UNKNOWN if is_nested and not values_equal(value, fact) else value]
+        if self._may_be_text(name, test):
+            return [name]
         if key in self.facts:
             return [self.facts[key]]
         return [UNKNOWN] if name == test.name and not entry.call.has_arguments else []
@@ -120,83 +171,82 @@ class ConditionJudge:
     def _may_be_text(self, name: str, test: Comparison) -> bool:
         """True for an operand such as `notes.txt`, which names a tool that nothing else does."""
         tool, dot, _ = name.partition(".")
-        if not dot or name not in test.names[1:] or test.is_ordering:
+        if not dot or name not in test.names[1:] or test.is_ordering or _LIKE_A_FIELD.fullmatch(name):
             return False
-        return not any(
-            tool in known for known in (self.history.by_tool, self.history.specs, self.sop.own_tools)
-        )
+        known = self.history.by_tool, self.history.specs, self.sop.own_tools, self.entry.arguments
+        return not any(tool in each for each in known)
 
-    def _field(self, tool: str, name: str, find: Callable[[Json], Json], test: Comparison) -> list[Json]:
-        """Return a field of the result that the call rests on, in a list that is empty if it is absent."""
-
-        def read(each: Entry) -> list[Json]:
-            if each.result is UNKNOWN:
-                raise Fault.of(each, "has no whole result in the log", False)
-            try:
-                return [find(each.result)]
-            except InSeveralRows:
-                raise Fault.of(each, f"returned several rows, so `{name}` has no one value", False) from None
-            except KeyError:
-                if isinstance(value := payload(each.result), dict | list | None) or not each.call.ok:
-                    return []
-                raise Fault.of(each, f"returned {short(value)}, which has no field `{name}`", False) from None
+    def _results(self, tool: str, find: _Find, test: Comparison) -> Sequence[Entry]:
+        def has_field(each: Entry) -> bool:
+            with suppress(KeyError):
+                return each.result is not UNKNOWN and find(each.result) is not UNKNOWN
+            return False
 
         def is_usable(each: Entry) -> bool:
-            call = each.call
             # A result that reports a failure, as `{"status": "error"}` does, still gives its fields.
-            return saw(call, self.entry.call) and bool(
-                call.ok or call.is_unlogged or (call.result and read(each))
-            )
+            call = each.call
+            return saw(call, self.entry.call) and (call.ok or call.is_unlogged or has_field(each))
 
-        first, *others = self._lookups(tool, is_usable)
-        found, self._sources[name] = read(first), first.place
-        if other := next((each for each in others if read(each) != found), None):
-            raise Fault.of(
-                first, f"gave another `{name}` than call {other.place}, and either may count", False
-            )
-        if not (found or test.tests_absence):
-            raise Fault.of(first, f"returned no `{name.partition('.')[2] or name}`", not self.is_log)
-        return found
+        found = self._lookups(tool, is_usable)
+        return found if test.tests_absence or not found[1:] else list(filter(has_field, found)) or found
+
+    def _read(self, name: str, find: _Find, test: Comparison) -> list[Json]:
+        """Return a field of the result that the call rests on, in a list that is empty if it is absent."""
+        entry = self._sources[name]
+        if entry.result is UNKNOWN:
+            raise Fault.of(entry, "has no whole result in the log", False)
+        if not entry.call.ok and (test.operator in OPPOSITES or test.tests_absence or test.is_ordering):
+            raise Fault.unusable(entry)
+        try:
+            return [find(entry.result)]
+        except InSeveralRows:
+            raise Fault.of(entry, f"returned several rows, so `{name}` has no one value", False) from None
+        except KeyError:
+            if not isinstance(value := payload(entry.result), dict | list | None):
+                raise Fault.of(
+                    entry, f"returned {short(value)}, which has no field `{name}`", False
+                ) from None
+            if test.tests_absence:
+                return []
+            is_certain = not (self.is_log and value)  # the SOP may misspell it
+            raise Fault.of(entry, f"returned no `{name.partition('.')[2] or name}`", is_certain) from None
 
     def _lookups(self, tool: str, is_usable: Callable[[Entry], bool]) -> Sequence[Entry]:
-        """Return the calls to a tool that the call may rest on, the latest first. Raises Fault for none."""
-        entry = self.entry
-        for last in self.history.by_tool.get(tool, ())[
-            -1:
-        ]:  # most often it is this one, which needs no index
-            if (
-                last.arguments
-                and last.arguments.items() <= entry.arguments.items()
-                and is_about(last, entry) is True
-                and is_usable(last)
-            ):
-                return [last]
-        records = list(self.history.records(tool, entry))
-        latest = [next(filter(is_usable, islice(reversed(calls), _LATEST)), None) for _, calls in records]
-        if usable := [
-            (is_linked, each) for (is_linked, _), each in zip(records, latest, strict=True) if each
-        ]:
-            found = likeliest(entry, usable, self.facts)
-            if about := [each for each in found if is_about(each, entry) is True]:
-                return about
-            given = ", ".join(f"{name} {short(text)}" for name, text in found[0].ids().items())
-            why = (
-                f"was called with {given or 'arguments that the log lacks'}, and may be about another record"
-            )
-            raise Fault.of(found[0], why, False)
-        if records:
-            raise unseen(max((calls[-1] for _, calls in records), key=lambda each: each.place), entry.call)
-        for last in self.history.by_tool.get(tool, ())[-1:]:
-            ours, theirs = entry.ids(), last.record_ids()
-            name = next(name for name, text in theirs.items() if ours.get(name, text) != text)
-            raise Fault.of(last, f"was called with {name} {short(theirs[name])}, not {short(ours[name])}")
-        raise Fault(f"`{tool}` had not been called")
+        """Return the latest call to a tool about each record that the call may rest on, or raise Fault."""
+        entry, calls = self.entry, self.history.by_tool.get(tool, ())
+        if not calls:
+            raise Fault(f"`{tool}` had not been called")
+        is_blind = not (entry.call.has_arguments and calls[-1].call.has_arguments)
+        if is_blind and any(each.call.arguments or not each.call.has_arguments for each in calls[-LATEST:]):
+            raise Fault.of(calls[-1], "may be about another record, as the log lacks arguments", False)
+        # Most often it is the latest, and was given only an id that this call has too.
+        asked_for = calls[-1].call.arguments
+        is_own = len(asked_for) == 1 and asked_for.items() <= entry.call.arguments.items()
+        if is_own and id_noun(*asked_for) and is_usable(calls[-1]):
+            return calls[-1:]
+        keys = list(keys_of(entry.call.arguments, tool_noun(entry.call.name)))
+        links = [(e, *e.lookup.link(keys)) for e in self.history.holding(tool, {key.text for key in keys})]
+        usable = [each for each in links if is_usable(each[0])]
+        if (best := max((link for _, link, *_ in usable), default=Link.OTHER)) <= Link.UNSURE:
+            nearest, link, _, words = max(links, key=lambda each: (each[1], each in usable))
+            raise Fault.of(nearest, words, link is Link.OTHER) if words else unseen(nearest, entry.call)
+        found: dict[object, Entry] = {}
+        for each, link, texts, _ in usable:
+            asked = [key for key in each.lookup.asked if key.is_id] or each.lookup.asked
+            for record in (texts or [frozenset(key.text for key in asked)]) if link is best else ():
+                found.setdefault(record, each)
+        names = {key.name for key in keys if key.text in found and best is Link.BY_ARGUMENT}
+        if missed := next((key for key in keys if key.name in names and key.text not in found), None):
+            raise Fault(f"`{tool}` had not been called for {short(missed.text)}", is_certain=False)
+        records = list(dict.fromkeys(found.values()))
+        own = (e for e in records if any(is_same_id(self.facts.get(k.name), k.text) for k in e.lookup.asked))
+        return (best is Link.NO_SIGN and list(own)) or records
 
     def _said(self, name: str, known: Values) -> str:
         key, call = normalize_name(name), self.entry.call
         if known.get(key) is not UNKNOWN:
-            where = f" (call {self._sources[name]})" if name in self._sources else ""
-            return f"`{name}` was {(short(known[key]) or 'blank') if key in known else 'missing'}{where}"
+            where = f" (call {self._sources[name].place})" if name in self._sources else ""
+            return f"`{name}` was {short(known[key]) if key in known else 'missing'}{where}"
         if key in self.entry.arguments or not call.has_arguments:
             return (
                 f"`{name}` was given several values"
@@ -206,6 +256,20 @@ class ConditionJudge:
         if key in self.sop.outputs_by_name or not self.is_log:
             return f"`{name}` is not known"
         return f"the log does not hold `{name}`, which belongs in its `inputs` if it is an input"
+
+
+def _agree(tests: Sequence[Callable[[], None]]) -> None:
+    """Run a test on each result that may count. Raises its Fault, which is certain only if all have one."""
+    faults = []
+    for test in tests:
+        try:
+            test()
+        except Fault as fault:
+            faults.append(fault)
+    if faults and (len(faults) < len(tests) or faults[0].is_certain > all(f.is_certain for f in faults)):
+        raise Fault(f"{faults[0].why}, though another result may be the one", faults[0].rests_on, False)
+    if faults:
+        raise faults[0]
 
 
 def unseen(entry: Entry, later: ToolCall) -> Fault:

@@ -1,6 +1,6 @@
 """The live judge: whether a call may run, by the Rules and the steps so far. It knows no ground truth."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from sopeval.core.records import ToolCall, Violation
 from sopeval.core.values import Json, normalize_name
 from sopeval.sop.conditions import Values
 from sopeval.sop.engine import CannotFollow, Progress, start
-from sopeval.sop.judging.dues import Due
+from sopeval.sop.judging.dues import Due, names_item
+from sopeval.sop.judging.evidence import Fault
 from sopeval.sop.judging.judge import Judge, as_if_run, rule_on_write
 from sopeval.sop.judging.pairing import Pairing
 from sopeval.sop.judging.paths import PathFinder, due_of
@@ -30,6 +31,8 @@ class Ruling(NamedTuple):
     """For a write that the steps hold: the due that it meets on each path that is still possible."""
     waits_for: Sequence[Due] = ()
     """The open step's calls that are to come first."""
+    rests_on_report: bool = False
+    """True for a write that is due only after a step or a judgement that the agent has yet to report."""
 
 
 class StepCalls(NamedTuple):
@@ -46,7 +49,7 @@ class Guard:
     Args:
         enforces: False where nothing is refused, so that the calls are only recorded and judged as a log is.
         is_fresh: Whether each step has a context of its own.
-        tally_of: Returns the tally of an "at most" rule, where runs share one.
+        tally_of: Returns the tally of an "at most" rule, where runs share one. It is given when serving.
     """
 
     def __init__(
@@ -58,7 +61,7 @@ class Guard:
         is_fresh: bool = False,
         tally_of: Callable[[Rule], Tally | None] | None = None,
     ) -> None:
-        self.judge, self.enforces = judge, enforces
+        self.judge, self.enforces, self.is_served = judge, enforces, tally_of is not None
         self.trajectory = Trajectory(
             dict(inputs), is_log=not enforces, has_all_inputs=enforces or bool(inputs)
         )
@@ -75,7 +78,7 @@ class Guard:
         """Return what a call would break if it were made now. It changes nothing."""
         ruling = self._by_steps(call)
         violations, undecided = self.rules.check(call, self._facts_for(ruling))
-        return ruling._replace(violations=violations, undecided=undecided)
+        return ruling._replace(violations=violations, undecided=[*undecided, *ruling.undecided])
 
     def observe(self, call: ToolCall, ruling: Ruling | None = None) -> list[Violation]:
         """Take in a call that ran or was refused, with what `check` said of it. Return its violations."""
@@ -116,15 +119,17 @@ class Guard:
 
     def is_due_now(self, due: Due, call: ToolCall) -> bool:
         """True for a write of the open step, or of its repeat for a later item."""
-        step = self.progress.step
-        is_listed = step is not None and any(call.name in use.names for use in step.tools)
-        loop = step and step.loop
+        step, loop = self.progress.step, self.progress.step and self.progress.step.loop
+        if due.step is not step or due.visit == self._closed.visits:
+            return due.step is step
+        entry = self.rules.history.next_entry(call)
         is_own_loop = bool(loop and loop.first == loop.last and not self._scene.is_fresh)
-        return is_listed and (due.items == self.progress.named_items or (due.step is step and is_own_loop))
+        return is_own_loop and all(names_item(entry, item) for item in list(due.items.values())[-1:])
 
     def follows_write(self, call: ToolCall) -> bool:
-        """True if a write of the same turn ran before this call."""
-        return not self._scene.is_fresh and any(each.ok for each in self._writes_beside(call))
+        """True if a write of the same turn ran before this call, and it is no copy of one."""
+        beside = [] if self._scene.is_fresh else [each for each in self._writes_beside(call) if each.ok]
+        return bool(beside) and not any((e.name, e.arguments) == (call.name, call.arguments) for e in beside)
 
     def follows_refusal(self, call: ToolCall) -> bool:
         """True for a write after a refused one of the same turn, which it may have counted on."""
@@ -138,8 +143,12 @@ class Guard:
         if not self.enforces:
             return self.judge.logged_facts(replace(self.trajectory, events=[]))
         due = next(filter(None, ruling.dues), None)
-        items = {normalize_name(name): value for name, value in due.items.items()} if due else {}
-        return {**self.progress.facts, **items}
+        if due is None or due.visit == self._closed.visits:
+            return {
+                **self.progress.facts,
+                **{normalize_name(k): v for k, v in self.progress.named_items.items()},
+            }
+        return {**due.facts, **{normalize_name(name): value for name, value in due.items.items()}}
 
     def _by_steps(self, call: ToolCall) -> Ruling:
         if call.name not in self._scene.writes or not self.judge.sop.listed_tools:
@@ -155,6 +164,7 @@ class Guard:
                 due if all(due_of(path, p) for p in ran) else None
                 for due, path in zip(dues, paths, strict=True)
             ]
+            undecided = list(self._unchecked(paths[0], dues[0], entry.place)) if self.is_served else []
         except CannotFollow:
             return Ruling(dues=[None])
         finally:
@@ -164,4 +174,24 @@ class Guard:
             for due in paths[0].unmet
             if due.visit == self._closed.visits and call.name not in due.use.names
         ]
-        return Ruling((), (), fault, dues, waits_for)
+        unreported = frozenset().union(*(path.unreported for path in paths))
+        read = (
+            normalize_name(name)
+            for rule, _ in self.judge.book.rules_for(call.name)
+            for name in rule.names_read
+        )
+        rests_on_report = not unreported.isdisjoint(["", *entry.arguments, *read])
+        return Ruling((), undecided, fault, dues, waits_for, rests_on_report)
+
+    def _unchecked(self, path: Pairing, due: Due | None, place: int) -> Iterator[Violation]:
+        """Yield each required call that failed before a required write, with no Next line between them."""
+        for entry in path.failed if due and due.step and not due.use.optional else ():
+            owed, history = path.meets[entry.place], self.rules.history
+            assert due and due.step and owed.step
+            if entry.call.name == due.use.name or owed.items != due.items:
+                continue
+            between = self.judge.sop.steps[owed.step.number - 1 : due.step.number - 1]
+            retries = (e for e in history.by_tool[entry.call.name] if e.place > entry.place and e.call.ok)
+            if not any(step.branches for step in between) and all(path.conflict(e, owed) for e in retries):
+                why = f"{Fault.unusable(entry).why}, and the SOP has no Next line for that."
+                yield Violation(owed.line, place, due.use.name, "failed_call", why, True, entry.place)

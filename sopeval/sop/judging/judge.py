@@ -15,6 +15,7 @@ from sopeval.core.values import Json, normalize_name, values_equal
 from sopeval.sop.adherence import MISSES
 from sopeval.sop.conditions import UNKNOWN, Values
 from sopeval.sop.engine import CannotFollow, starts
+from sopeval.sop.judging.arguments import id_noun
 from sopeval.sop.judging.dues import Due, off_path
 from sopeval.sop.judging.history import Entry
 from sopeval.sop.judging.pairing import Pairing, Scene
@@ -136,7 +137,7 @@ class Judge:
     def scene(self, trajectory: Trajectory, writes: Collection[str] | None = None, **traits: bool) -> Scene:
         """Return a trajectory's calls, ready to be paired. `writes` takes the place of the known ones."""
         writes = (self.writes or ()) if writes is None else writes
-        scene = Scene(self.sop, trajectory, self.specs, writes, self._id_name)
+        scene = Scene(self.sop, trajectory, self.specs, writes, self._id_name, planned=self.plans)
         scene = replace(scene, **traits)  # type: ignore[arg-type]
         for place, call in enumerate(trajectory.calls):
             scene.add(Entry(call, place, self.specs.get(call.name)))
@@ -150,11 +151,17 @@ class Judge:
             violations += self._refused(trajectory, lambda s: [expected_path(s, expected, may_cut=True)])
         elif expected.steps is None and self.writes:
             violations = list(self._off_unknown_path(trajectory, expected.tools))
+        owed = misses(pairing)
+        # A fault that a Next line tests for leads a faithful agent off the expected path.
+        is_diverted = any(call.fault and call.name in self.sop.tested_tools for call in trajectory.calls)
+        lost = [each for each in owed if each.kind == "failed_call"]
+        if is_diverted and lost and self._against_results(trajectory).compliant is not False:
+            violations, owed = [], lost
         reason = next(iter(pairing.doubts), None) if trajectory.is_log else None
         if not self.can_judge(expected):
             reason = "Too little is known of the task's path."
         violations.sort(key=lambda each: each.call or 0)
-        return Judgement(violations, misses(pairing), (), reason, self._lines([pairing]), pairing)
+        return Judgement(violations, owed, (), reason, self._lines([pairing]), pairing)
 
     def _off_unknown_path(self, trajectory: Trajectory, tools: list[str] | None) -> Iterator[Violation]:
         """Yield the writes that are out of place on a task whose steps are unknown."""
@@ -172,7 +179,9 @@ class Judge:
         for place, call in enumerate(trajectory.calls):
             found = followed.get(place)
             if call.name in (tools or ()) or call.name in others:  # the task table may overrule the steps
-                found = found if found and found.kind == "repeated_write" else None
+                given = ((n, v) for n, v in call.arguments.items() if id_noun(n) and n in trajectory.inputs)
+                is_foreign = any(not values_equal(value, trajectory.inputs[name]) for name, value in given)
+                found = found if found and (is_foreign or found.kind == "repeated_write") else None
             elif (
                 not found
                 and tools is not None
@@ -215,7 +224,7 @@ class Judge:
         found = [
             Judgement(
                 write_faults(path, is_cut=bool(path.unmet)),
-                [m for m in own if is_whole or m.kind == "wrong_order"],
+                [m for m in own if m.kind == "wrong_order" or (is_whole and not path.failed)],
                 applied=applied,
             )
             for path, own in zip(paths, owed, strict=True)
@@ -225,7 +234,7 @@ class Judge:
         if possible := {(v.rule, v.call): v for each in found for v in each.broken}:
             why = "The path depends on an input, a judgement or a result that the log does not hold."
             return Judgement((), (), list(possible.values()), why, applied)
-        if missing := next(filter(None, owed), None):
+        if (missing := next(filter(None, owed), None)) and not is_whole:
             return Judgement((), (), missing, _CUT_SHORT, applied)
         doubt = next((doubt for path in paths for doubt in path.doubts), None)
         return Judgement(reason=doubt, applied=applied)
@@ -302,6 +311,26 @@ def met_indexes(pairing: Pairing) -> list[int | None]:
     return [
         indexes[due] if (due := pairing.meets.get(entry.place)) else None for entry in pairing.scene.entries
     ]
+
+
+def judge_state(pairing: Pairing, expected: Json) -> list[StateChange] | None:
+    """Return where the final state is not the faithful executor's, or None if that cannot be told.
+
+    An optional write or an alternative tool may leave another state, so the keys that it changed are excused.
+    """
+    scene, trajectory = pairing.scene, pairing.scene.trajectory
+    if expected is None or trajectory.state is None:
+        return None
+    made = ((scene.entries[place].call.name, due) for place, due in pairing.meets.items())
+    chosen = {
+        name for name, due in made if due.expected and name != due.expected.name and name in scene.writes
+    }
+    free = chosen.union(scene.entries[place].call.name for place in pairing.extra_writes()[0])
+    excused = {key for tool in free for key in trajectory.changed.get(tool, ())}
+    if chosen:  # and so are those that only the tool which was not chosen changes
+        excused |= set(expected).difference(*trajectory.changed.values())
+    actual = trajectory.state | {key: expected.get(key) for key in excused}
+    return list(state_changes(expected, actual)) or (None if excused else [])
 
 
 def state_changes(expected: Json, actual: Json, path: str = "") -> Iterator[StateChange]:

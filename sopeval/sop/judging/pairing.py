@@ -18,7 +18,7 @@ from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, canonical, normalize_name, to_text
 from sopeval.sop.adherence import can_be_reworded
 from sopeval.sop.conditions import UNKNOWN, ordinal
-from sopeval.sop.judging.arguments import holds_id, id_noun, id_text, is_same_id
+from sopeval.sop.judging.arguments import holds_id, id_noun, is_same_id, near_id
 from sopeval.sop.judging.dues import Conflict, Due, against_expected, against_facts, is_blameless
 from sopeval.sop.judging.history import Entry
 from sopeval.sop.model import Sop, ToolUse
@@ -33,6 +33,7 @@ class Scene:
         waits_for_writes: Whether a write's result must be seen too, as where it may be a read.
         is_live: Whether a guard is asking, which cannot take back a call that it has let through.
         is_fresh: Whether each step has a context of its own, so that an earlier step's reads are unseen.
+        planned: The tools whose calls a domain's rules list.
     """
 
     sop: Sop
@@ -43,6 +44,7 @@ class Scene:
     waits_for_writes: bool = False
     is_live: bool = False
     is_fresh: bool = False
+    planned: Collection[str] = ()
     entries: list[Entry] = field(default_factory=list)
     places: dict[str, list[int]] = field(default_factory=dict)
     """Those of each tool's calls that were not refused."""
@@ -101,7 +103,10 @@ class Pairing:
         self._last_write = -1
         self._awaited: tuple[int, ...] = ()  # the latest read to be made, and the latest to come back
         self._sources: dict[str, Sequence[int]] = {}  # by a value's name, the calls that it came from
-        self._ids: dict[str, Json] = dict.fromkeys(filter(None, [scene.id_name]), UNKNOWN)
+        self._ids: dict[str, tuple[Json, Entry]] = {}  # those that no fact gives, with the call that had each
+        self._inputs = frozenset(map(normalize_name, scene.trajectory.inputs))
+        self.unreported: frozenset[str] = frozenset()
+        """The judgements of the steps that a path has passed over. A step with no tool stands as `""`."""
 
     def fork(self) -> "Pairing":
         twin = copy(self)
@@ -137,6 +142,13 @@ class Pairing:
     def allowances(self) -> frozenset[ToolUse]:
         return frozenset(due.use for due, *_ in self._allowed)
 
+    @property
+    def failed(self) -> list[Entry]:
+        """The calls that met a due though they failed, where no Next line tests for that."""
+        met = (self.scene.entries[place] for place in self.meets)
+        tested = self.scene.sop.tested_tools
+        return [e for e in met if not (e.call.ok or e.call.is_unlogged or e.call.name in tested)]
+
     def yields(self, names: Collection[str], entries: Sequence[Entry]) -> None:
         """Note that a step's outputs come from these calls."""
         self._sources |= dict.fromkeys(map(normalize_name, names), tuple(entry.place for entry in entries))
@@ -145,9 +157,24 @@ class Pairing:
         """Yield the calls since the last write that meet no due, and are about this one's ids."""
         for place in self._free(due, self._last_write):
             conflict = self.conflict(entry := self.scene.entries[place], due)
-            is_other = conflict and (conflict.is_id or not self.scene.is_live)
+            is_other = conflict and (conflict.is_id or id_noun(conflict.name) or not self.scene.is_live)
             if not (is_other or self._is_stale(place, conflict)):
                 yield entry
+
+    def prefer_written(self, due: Due) -> None:
+        """Where several records were looked up and no fact says which is the run's, go by the next write."""
+        scene = self.scene
+        reads = [scene.entries[place] for place in self._free(due, self._last_write)]
+        later = scene.entries[reads[0].place :] if reads[1:] else ()
+        for write in [e for e in later if e.call.name in scene.writes and not e.call.refused][:1]:
+            for read in (read for read in reads if read.place < write.place and read.call.ok):
+                for name, value in read.arguments.items():
+                    if (
+                        id_noun(name)
+                        and name not in due.facts
+                        and is_same_id(value, write.arguments.get(name))
+                    ):
+                        self._ids.setdefault(name, (value, read))
 
     def _is_stale(self, place: int, conflict: Conflict | None) -> bool:
         """True for a read from before the open step that contradicts a fact, or was in another context."""
@@ -161,11 +188,16 @@ class Pairing:
 
     def _best(self, due: Due, last_write: int, awaited: Sequence[int], may_fail: bool) -> _Candidate | None:
         """Return the first call that is in order, has no doubt and succeeded, or else the nearest to that."""
-        scene, best = self.scene, None
+        scene, best, tried = self.scene, None, None
         early = () if scene.is_live else takewhile(lambda place: place < last_write, self._free(due, -1))
         for entry in (scene.entries[place] for place in chain(self._free(due, last_write), early)):
             call, writes, conflict = entry.call, entry.call.name in scene.writes, self.conflict(entry, due)
-            if (conflict and conflict.is_id) or not self._counts(entry, due):
+            if (conflict and (conflict.is_id or (writes and self._is_double(entry, due)))) or self._is_later(
+                entry, tried
+            ):
+                continue
+            tried = tried or (entry if writes and not call.may_have_run else None)
+            if not self._counts(entry, due):
                 continue
             blocker = self._blocker(entry, due, last_write, awaited)
             flaws = blocker is not None, bool(conflict)
@@ -180,24 +212,56 @@ class Pairing:
                     break
         return best
 
+    def _is_double(self, entry: Entry, due: Due) -> bool:
+        """True if a call with the same arguments has met another due of this visit."""
+        met = (self.scene.entries[place] for place, each in self.meets.items() if each.visit == due.visit)
+        return any(_spelling(each) == _spelling(entry) for each in met)
+
+    def _is_later(self, entry: Entry, tried: Entry | None) -> bool:
+        """True for a write that is for a later step which lists its tool, and is no retry of a failure."""
+        scene, name = self.scene, entry.call.name
+        if tried is None or sum(name in step.named_tools for step in scene.sop.steps) < 2:
+            return False
+        between = (each.call for each in scene.entries[tried.place : entry.place])
+        return any(call.name != name and call.name in scene.writes and call.may_have_run for call in between)
+
     def conflict(self, entry: Entry, due: Due) -> Conflict | None:
         """Return an argument that is not the due's. Unless it `is_id`, the call may still meet the due."""
         scene, writes = self.scene, entry.call.name in self.scene.writes
         is_exact = writes and scene.sop.language > 1  # language 1 compares all values loosely
         if due.expected is not None:
-            return against_expected(entry.call, due, self._ids, is_exact=is_exact)
-        conflict = against_facts(entry, due, self._ids, writes=writes, is_exact=is_exact)
-        if not (conflict and conflict.is_id) or conflict.due in due.items.values():
+            return against_expected(entry.call, due, [scene.id_name or ""], is_exact=is_exact)
+        # One tool may write for several ids, as to two channels.
+        earlier = {
+            name: value
+            for name, (value, by) in self._ids.items()
+            if not (writes and by.call.name == entry.call.name)
+        }
+        conflict = against_facts(
+            entry, due, self._inputs, scene.id_name, earlier, writes=writes, is_exact=is_exact
+        )
+        if not (conflict and conflict.is_id) or conflict.source == "item":
             return conflict
-        trajectory, name = scene.trajectory, conflict.name
-        # A read may follow up an id that a result gave. A log's own fields may be no inputs at all.
-        results = (payload(scene.entries[place].result) for place in self.meets)
+        trajectory, name, given = scene.trajectory, normalize_name(conflict.name), conflict.given
+        givers = [
+            e for e in (scene.entries[place] for place in self.meets) if holds_id(payload(e.result), given)
+        ]
+        # An id that a write made is the run's own, and an argument may name what a result gave.
+        if any(
+            conflict.source == "guess" or (e.call.name in scene.writes and not scene.waits_for_writes)
+            for e in givers
+        ):
+            return None
+        # A read may follow up an id that a result gave, unless that only listed it beside the run's own.
         is_followed_up = not writes and (
-            holds_id(due.facts, conflict.given) or any(holds_id(r, conflict.given) for r in results)
+            holds_id(due.facts, given)
+            or any(not _lists(payload(e.result), given, conflict.due) for e in givers)
         )
         is_given = name in scene.sop.outputs_by_name or (name in due.facts and trajectory.has_all_inputs)
-        is_unsure = trajectory.is_log and not (is_given and writes and not scene.waits_for_writes)
-        return conflict._replace(is_id=not (is_followed_up or is_unsure))
+        is_sure = (
+            is_given and writes and not scene.waits_for_writes and near_id(given) != near_id(conflict.due)
+        )
+        return conflict._replace(is_id=not is_followed_up and (is_sure or not trajectory.is_log))
 
     def _counts(self, entry: Entry, due: Due) -> bool:
         """True if a call with the right arguments meets a due, however it ended."""
@@ -254,7 +318,15 @@ class Pairing:
         writes = call.name in scene.writes
         if writes:
             self._last_write = max(self._last_write, entry.place)
-        if not writes or scene.waits_for_writes or (not call.ok and call.name in scene.sop.tested_tools):
+        if (
+            not writes
+            or scene.waits_for_writes
+            or (
+                not call.ok
+                and not call.is_unlogged
+                and (not due.expected or call.name in scene.sop.tested_tools)
+            )
+        ):
             places = [*self._awaited, entry.place]
             back = max(places, key=lambda i: (c := scene.entries[i].call).returned or c.turn or 0)
             self._awaited = (max(places), back)
@@ -269,14 +341,21 @@ class Pairing:
                 and ordinal(value) is None
                 and due.facts.get(name) == value
             )
-            if self._ids.get(name, UNKNOWN) is UNKNOWN and (is_key or id_noun(name) or name == scene.id_name):
-                self._ids[name] = value
+            if (is_key or id_noun(name) or name == scene.id_name) and value is not UNKNOWN:
+                self._ids.setdefault(name, (value, entry))
 
     def optional_dues(self, entry: Entry) -> Iterator[tuple[Due, int | None]]:
         """Yield each optional due that a write has the ids of, with a call that it did not wait for."""
         for due, last_write, awaited in self._allowed:
             if entry.call.name in due.use.names and not self.has_other_ids(entry, due):
                 yield due, self._blocker(entry, due, last_write, awaited)
+
+    def optional_conflict(self, entry: Entry) -> Conflict | None:
+        """Return the id that keeps a write from an optional due."""
+        conflicts = (
+            self.conflict(entry, due) for due, *_ in self._allowed if entry.call.name in due.use.names
+        )
+        return next((each for each in conflicts if each and each.is_id), None)
 
     def extra_writes(self) -> tuple[dict[int, Due], list[Entry]]:
         """Sort the writes that meet no required due: those that an optional one allows, and the rest."""
@@ -285,7 +364,7 @@ class Pairing:
 
         def is_first(entry: Entry, due: Due) -> bool:
             own = made.setdefault((due.visit, due.use.names), set())
-            spelled = entry.call.name, id_text(entry.call.arguments)
+            spelled = _spelling(entry)
             is_new = spelled not in own and (due.use.repeatable or not own)
             own.update([spelled] if is_new and entry.call.may_have_run else ())
             return is_new
@@ -314,6 +393,18 @@ class Pairing:
         dues = () if call.may_have_run else (due for due in self.dues if call.name in due.use.names)
         conflicts = (self.conflict(entry, due) for due in dues)
         return any(not (each and each.is_id and each.given is not UNKNOWN) for each in conflicts)
+
+
+def _spelling(entry: Entry) -> object:
+    """Return what two calls share if one repeats the other, however it spells its values."""
+    return entry.call.name, canonical(entry.arguments)
+
+
+def _lists(value: Json, one: Json, other: Json) -> bool:
+    """True if some list in a value holds both ids."""
+    if isinstance(value, list):
+        return len(value) > 1 and holds_id(value, one) and holds_id(value, other)
+    return isinstance(value, dict) and any(_lists(item, one, other) for item in value.values())
 
 
 def _was_told(trajectory: Trajectory, value: Json) -> bool:

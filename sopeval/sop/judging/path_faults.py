@@ -57,6 +57,8 @@ def write_fault(pairing: Pairing, entry: Entry, meets: dict[int, Due], *, is_cut
             return fault("early_write", _too_soon(entry, entries[blocker]), blocker)
     if name not in pairing.scene.sop.listed_tools:
         return fault("stray_write", "changes things, and no step lists it")
+    if not conflict and (other := pairing.optional_conflict(entry)):
+        return fault("stray_write", other.words)
     if is_cut:
         return fault("early_write", f"came before {pairing.unmet[0].described}, which was due first")
     if conflict:
@@ -110,7 +112,8 @@ def _tries(pairing: Pairing, tools: set[str]) -> Iterator[tuple[Entry, Sequence[
 
 def _too_soon(entry: Entry, awaited: Entry) -> str:
     if awaited.place > entry.place:
-        return f"came before `{awaited.call.name}` (call {awaited.place}), which was due first"
+        other = "another " if awaited.call.name == entry.call.name else ""
+        return f"came before {other}`{awaited.call.name}` (call {awaited.place}), which was due first"
     return (
         f"was sent in the same turn as `{awaited.call.name}` (call {awaited.place}), whose result was unseen"
     )

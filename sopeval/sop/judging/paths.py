@@ -16,6 +16,7 @@ from sopeval.sop.judging.history import Entry
 from sopeval.sop.judging.pairing import Pairing, Scene
 from sopeval.sop.model import Output, Step, ToolUse
 from sopeval.sop.rules import CallRule, Facts
+from sopeval.sop.step_report import is_of_type
 
 MOST_FORKS = 200
 
@@ -39,11 +40,11 @@ def expected_path(scene: Scene, expected: Expectation, *, may_cut: bool = False)
         ):
             while uses and (uses[0].optional or uses[0].name != name):
                 if (use := uses.pop(0)).optional and not (may_cut and pairing.unmet):
-                    pairing.allow(Due(visit, step, use, facts, done.items))
+                    pairing.allow(Due(visit, step, use, {**facts, **_read_outputs(step, done)}, done.items))
             use = uses.pop(0) if uses else ToolUse(name, False, 0)
             if may_cut and pairing.unmet and _writes(scene, use):
                 return pairing
-            if use.repeatable:
+            if use.repeatable and name not in scene.planned:
                 pairing.allow(Due(visit, step, use, facts, done.items))
             met += pairing.meet([Due(visit, step, use, facts, done.items, call) for call in calls])
         pairing.yields(done.outputs, met)
@@ -53,6 +54,11 @@ def expected_path(scene: Scene, expected: Expectation, *, may_cut: bool = False)
         use = uses_by_name.get(name, ToolUse(name, False, 0))
         pairing.meet([Due(len(path), None, use, expected=ToolCall(name=name))])
     return pairing
+
+
+def _read_outputs(step: Step | None, done: ExpectedStep) -> Values:
+    read = (output.name for output in (step.outputs if step else ()) if output.tool)
+    return {normalize_name(name): done.outputs[name] for name in read if done.outputs.get(name) is not None}
 
 
 def _true_facts(scene: Scene, path: Sequence[ExpectedStep]) -> Iterator[Values]:
@@ -98,6 +104,8 @@ class PathFinder:
                 yield pairing
                 continue
             outputs = {output.name: self._output(step, output, evidence) for output in step.outputs}
+            judged = [normalize_name(output.name) for output in step.outputs if not output.tool]
+            pairing.unreported = pairing.unreported.union(judged, [] if step.tools else [""])
             states = advance(self._sop, progress, outputs, self.outcomes(evidence))
             if len(states) == 1:
                 waiting.append((replace(states[0], path=()), pairing))
@@ -130,8 +138,14 @@ class PathFinder:
             writes = _writes(scene, use)
             if may_cut and writes and pairing.unmet:
                 break
-            due = Due(visit, step, use, facts, items)
-            if use.name in listed and (use.optional or use.repeatable):
+            read = [
+                o for o in step.outputs if writes and any(e.call.name == o.tool and e.call.ok for e in met)
+            ]
+            found = {normalize_name(o.name): self._output(step, o, met) for o in read}
+            due = Due(visit, step, use, facts | {k: v for k, v in found.items() if v is not None}, items)
+            if not writes and self._may_differ(step, use):
+                pairing.prefer_written(due)
+            if use.name in listed and (use.optional or (use.repeatable and use.name not in self._plans)):
                 pairing.allow(replace(due, use=replace(use, repeatable=use.repeatable or is_open_ended)))
             if not use.optional:
                 is_tested = is_retried and not sop.tested_tools.isdisjoint(use.names)
@@ -170,7 +184,13 @@ class PathFinder:
             return [due]
         if not _writes(self._scene, due.use):
             return [replace(due, facts={**due.facts, **dict.fromkeys(each, UNKNOWN)}) for each in calls[:1]]
-        return [replace(due, facts={**due.facts, **each}) for each in calls]
+        # Whether a judgement is right is not for a guard to say.
+        outputs = (normalize_name(output.name) for output in due.step.outputs) if due.step else ()
+        judged = dict.fromkeys(outputs, UNKNOWN)
+        return [
+            replace(due, facts={**due.facts, **each, **judged}, planned=each.keys() - due.facts.keys())
+            for each in calls
+        ]
 
     def _output(self, step: Step, output: Output, evidence: Sequence[Entry]) -> Json:
         """Return an output's value, or UNKNOWN if the calls do not say which one the agent went by."""
@@ -185,18 +205,29 @@ class PathFinder:
             return UNKNOWN if call.ok or call.is_unlogged else None
         with suppress(KeyError):
             if call.ok or isinstance(payload(entry.result), dict):
-                return output.find_in(entry.result)
+                value = output.find_in(entry.result)
+                is_whole = not isinstance(payload(entry.result), dict)  # such as a sentence, or several rows
+                return UNKNOWN if is_whole and not _fits(output, value) else value
         # A field that the result lacks may be misspelt in the SOP.
         return None if not call.ok or normalize_name(output.name) in self._sop.optional_names else UNKNOWN
 
     def outcomes(self, entries: Sequence[Entry]) -> list[ToolCall]:
-        """Return calls as Next lines are to see them. A write that may have run is not one to retry."""
+        """Return calls as Next lines are to see them. A retry that a rule forbids is not called for."""
         calls = []
         for call in (entry.call for entry in entries):
-            if call.is_unlogged or (call.unknown and call.name in self._scene.writes):
+            if call.is_unlogged or (call.unknown and self._is_retried_in_vain(call.name)):
                 call = ToolCall(name=call.name, result="" if self._scene.is_live else None)
             calls.append(call)
         return calls
+
+    def _is_retried_in_vain(self, tool: str) -> bool:
+        steps = (step for step in self._sop.steps if tool in step.named_tools)
+        is_retried = any(branch.limit is not None for step in steps for branch in step.branches)
+        return is_retried and any(rule.limit == 1 for rule in self._sop.rules_by_tool.get(tool, ()))
+
+
+def _fits(output: Output, value: Json) -> bool:
+    return is_of_type(output, value) and (output.kind in ("list", "set") or not isinstance(value, list))
 
 
 def due_of(pairing: Pairing, place: int) -> Due | None:

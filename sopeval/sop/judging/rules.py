@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from sopeval.core.events import Trajectory, is_same_turn
 from sopeval.core.records import ToolCall, Violation
+from sopeval.core.results import is_unclear
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import normalize_name, short
 from sopeval.sop.conditions import UNKNOWN, Values
 from sopeval.sop.judging.arguments import near_id
 from sopeval.sop.judging.evidence import ConditionJudge, Fault, unseen
-from sopeval.sop.judging.history import Entry, History
+from sopeval.sop.judging.history import LATEST, Entry, History
 from sopeval.sop.model import Rule, Sop
-
-_LATEST = 50  # of a tool's calls, which are searched for the nearest miss
 
 
 class Counted(NamedTuple):
@@ -24,6 +23,9 @@ class Counted(NamedTuple):
     owner: object
     place: int
     is_unknown: bool
+    is_unclear: bool
+    ids: str
+    """Words such as " for order_id A5"."""
 
 
 Tally = dict[object, list[Counted]]
@@ -55,12 +57,12 @@ class RuleBook:
         """Return the rules that a call to a tool is held to, each line once and with why it may not apply."""
         if tool not in self._by_tool:
             rules, doubt = self.sop.binding_rules, f"`{tool}` may be the tool that the rule means"
-            near = {rule.text: (rule, doubt) for rule in rules if self._may_mean(rule.tool, tool)}
+            near = {rule.text: (rule, doubt) for rule in rules if self.may_mean(rule.tool, tool)}
             own = {rule.text: (rule, rule.doubt) for rule in reversed(rules) if rule.tool == tool}
             self._by_tool[tool] = sorted((near | own).values(), key=lambda pair: pair[0].line)
         return self._by_tool[tool]
 
-    def _may_mean(self, written: str, tool: str) -> bool:
+    def may_mean(self, written: str, tool: str) -> bool:
         """True if a rule's name is a pattern or another spelling of a tool, as `delete_*` or `Wipe` is."""
         if self.specs and (written in self.specs or tool not in self.specs):
             return False
@@ -104,10 +106,15 @@ class RuleJudge:
             if rule.kind != "after" or call.may_have_run:
                 self.applied.add(rule.text)
             if rule.kind == "at_most" and call.may_have_run:
+                ids = " and".join(
+                    f" for {name} {short(entry.arguments.get(key))}"
+                    for name, key in zip(rule.same, rule.shared, strict=True)
+                )
+                counted = Counted(
+                    self._token, entry.place, call.unknown, call.unknown and is_unclear(call.result), ids
+                )
                 for key in (_tally_key(rule, entry), ...):
-                    self._tally(rule).setdefault(key, []).append(
-                        Counted(self._token, entry.place, call.unknown)
-                    )
+                    self._tally(rule).setdefault(key, []).append(counted)
         self.history.add(entry)
         return found
 
@@ -119,7 +126,7 @@ class RuleJudge:
         for entry in self.history.entries:
             for rule, doubt in self._book.rules_for(entry.call.name):
                 if rule.kind == "after" and entry.call.may_have_run and (fault := self._after(rule, entry)):
-                    found.add(rule, doubt, entry, fault)
+                    found.add(rule, doubt or self._alias(rule), entry, fault)
         found.violations.sort(key=lambda each: each.call or 0)
         return found
 
@@ -136,7 +143,15 @@ class RuleJudge:
             else:
                 fault = self._at_most(rule, entry) if rule.kind == "at_most" else None
             if fault:
-                found.add(rule, doubt, entry, fault)
+                found.add(rule, doubt or self._alias(rule), entry, fault)
+
+    def _alias(self, rule: Rule) -> str | None:
+        """Return a doubt if a tool that a rule needs was called under another name, as with a prefix."""
+        called = self.history.by_tool
+        for name in (name for name in rule.tools_named[1:] if name not in called):
+            if tool := next((tool for tool in called if self._book.may_mean(name, tool)), None):
+                return f"`{tool}` may be the rule's `{name}`"
+        return None
 
     def _before(self, rule: Rule, entry: Entry) -> Fault | None:
         call, names, history, key = entry.call, rule.shared, self.history, entry.key(rule.shared)
@@ -149,7 +164,7 @@ class RuleJudge:
                     return None
             if any(history.came_first(e.call, call) for e in history.with_key(tool, names, key, ok=True)[:1]):
                 return None
-        tries = [each for tool in rule.others for each in history.by_tool.get(tool, ())[-_LATEST:]]
+        tries = [each for tool in rule.others for each in history.by_tool.get(tool, ())[-LATEST:]]
         if not tries:
             return Fault(f"`{'` or `'.join(rule.others)}` had not been called")
         tries.sort(key=lambda each: -each.place)
@@ -194,8 +209,8 @@ class RuleJudge:
             fault = self._other_ids(rule, other, entry)
         if not self._trajectory.is_whole:
             return Fault("The conversation was cut short", is_certain=False)
-        if entry.call.is_unlogged:
-            return Fault(f"{fault.why}, but the log does not say whether it succeeded", fault.rests_on, False)
+        if entry.call.unknown:
+            return Fault(f"{fault.why}, but it may not have succeeded", fault.rests_on, False)
         return fault
 
     def _other_ids(self, rule: Rule, other: Entry, entry: Entry) -> Fault:
@@ -226,9 +241,9 @@ class RuleJudge:
 
     def _at_most(self, rule: Rule, entry: Entry) -> Fault | None:
         tally, trajectory = self._tally(rule), self._trajectory
-        if len(tally.get(..., ())) < rule.limit:
-            return None
-        if (key := _tally_key(rule, entry)) in (None, UNKNOWN):
+        key = _tally_key(rule, entry)
+        # Live, a call that lacks its id could be followed by one that has it.
+        if key is UNKNOWN and (len(tally.get(..., ())) >= rule.limit or not trajectory.is_log):
             return Fault(self._lacking(rule, entry).why, is_certain=False)
         counted = tally.get(key, [])
         if len(counted) < rule.limit:
@@ -236,23 +251,26 @@ class RuleJudge:
                 f"The record does not say which {' and '.join(rule.same)} an earlier call had", None, False
             )
             return fault if len(counted) + len(tally.get(UNKNOWN, ())) >= rule.limit else None
-        owner, place, is_unknown = counted[-1]
-        ids = (
-            f" for {name} {short(entry.arguments[key])}"
-            for name, key in zip(rule.same, rule.shared, strict=True)
-        )
+        owner, place, is_unknown, _, ids = counted[-1]
         times = f" {len(counted)} times" if counted[1:] else ""
         ran = f"{'may have' if is_unknown else 'had'} already run{times}"
-        why = f"`{entry.call.name}` {ran}{' and'.join(ids)}"
+        why = f"`{entry.call.name}` {ran}{ids}"
         if owner is not self._token:
             return Fault(f"{why}, in an earlier run")
         # A log that holds no result at all does not say that a reply was lost.
-        is_blind = trajectory.is_log and all(each.is_unlogged for each in trajectory.calls[:_LATEST])
-        return Fault(f"{why} (call {place})", place, not is_blind)
+        is_blind = trajectory.is_log and all(each.is_unlogged for each in trajectory.calls[:LATEST])
+        return Fault(
+            f"{why} (call {place})",
+            place,
+            not is_blind and sum(not c.is_unclear for c in counted) >= rule.limit,
+        )
 
 
 def _tally_key(rule: Rule, entry: Entry) -> object:
-    """Return what the calls that count together share, None if it is absent, or UNKNOWN."""
+    """Return what the calls that count together share, or UNKNOWN."""
     if (key := entry.key(rule.shared)) is None or None in key:
-        return UNKNOWN if key is None else None
-    return tuple(near_id(entry.arguments[name]) for name in rule.shared)
+        return UNKNOWN
+    values = (entry.arguments[name] for name in rule.shared)
+    return tuple(
+        near_id(v if isinstance(v, list | dict) else text) for v, text in zip(values, key, strict=True)
+    )
