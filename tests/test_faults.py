@@ -3,12 +3,17 @@
 import asyncio
 import json
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import pytest
 
 from sopeval import Dataset, tool
-from sopeval.core.records import FAULT_KINDS
+from sopeval.core.events import Trajectory
+from sopeval.core.records import FAULT_KINDS, ExpectedStep, ToolCall
 from sopeval.domain.tools.environment import Environment, FaultyTools
+from sopeval.sop.judging.judge import Judge
+from sopeval.sop.judging.paths import Expectation
+from sopeval.sop.parser import parse_sop
 from tests.support.runs import table, trial, trials, write_trials
 
 
@@ -105,3 +110,13 @@ def test_the_table_tells_recovery_from_answers_without_evidence(cli):
         "ALL": [5, 4, 0.25, 3, 2 / 3, 1 / 3],
     }
     assert table(cli, write_trials(records[-1:]), "faults") == []
+
+
+def test_an_agent_that_follows_the_sops_line_for_an_injected_fault_breaks_nothing():
+    text = "---\nlanguage: 2\n---\n### 1. Pay\n**Tools:** `refund`\n\n**Next:**\n"
+    text += "- If `refund` did not fail, finish.\n\n### 2. Escalate\n**Tools:** `escalate`\n"
+    judge = Judge(parse_sop(text, Path("s.sop.md")), writes=["refund", "escalate"])
+    expected = Expectation(["refund"], [ExpectedStep(step=1, tool_calls=[ToolCall(name="refund")])])
+    calls = [ToolCall(name="refund", ok=False, error="429", fault="rate_limit"), ToolCall(name="escalate")]
+    judged = judge.judge(Trajectory(events=calls), expected)
+    assert not judged.violations and judged.breach == "failed_call"

@@ -104,7 +104,10 @@ def test_a_steps_write_runs_once_and_the_second_is_a_violation_with_its_reason()
 @pytest.mark.parametrize("other", ["A2", "a1"])
 def test_a_write_is_for_the_runs_own_id(given, other):
     ran, (error,) = serve(STEPS, start(given), use("get_order"), done(1), use("refund", other), use("refund"))
-    assert ran == [use("refund")] and f"order_id {other}, where A1 was due" in error
+    assert (
+        ran == [use("refund")]
+        and f"order_id {other}, {'where A1 was due' if given else 'though the calls'}" in error
+    )
 
 
 def test_another_orders_lookup_does_not_open_the_way_to_a_write():
@@ -122,9 +125,67 @@ def test_an_sop_may_say_that_a_write_repeats():
     )
 
 
-def test_retrying_an_earlier_write_does_not_free_a_later_one():
-    calls = [use("notify", how="fail"), use("refund"), use("notify"), use("refund")]
-    assert serve("### 1. Pay\n**Tools:** `notify`, `refund`\n", start(), *calls)[0] == calls[:2]
+@pytest.mark.parametrize("first", ["get_order", "notify"])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_write_waits_until_a_failed_call_before_it_has_succeeded(first, is_batched):
+    failed, again = [use(first, how="fail"), use("refund", amount=1)], [use(first), use("refund")]
+    sop = f"### 1. Pay\n**Tools:** `{first}`, `refund`\n"
+    ran, (error,) = serve(sop, start(), *([failed] if is_batched else failed), *again)
+    assert [call for call in ran if call[0] == "refund"] == [use("refund")] and f"`{first}`" in error
+
+
+def test_a_step_whose_write_failed_stays_open():
+    sop = "### 1. Tell\n**Tools:** `notify`\n\n### 2. Pay\n**Tools:** `refund`\n"
+    ran, (error,) = serve(
+        sop, start(), use("notify", how="fail"), done(1), use("notify"), done(1), use("refund")
+    )
+    assert ran[1:] == [use("notify"), use("refund")] and "notify failed. Call it again" in error
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_doubled_write_does_not_pass_for_a_later_steps(is_batched):
+    sop = "### 1. Deposit\n**Tools:** `refund`\n\n### 2. Balance\n**Tools:** `refund`\n"
+    twice, rest = [use("refund", amount=10)] * 2, use("refund", amount=90)
+    assert serve(sop, start(), *([twice] if is_batched else twice), done(1), rest)[0] == [twice[0], rest]
+
+
+@pytest.mark.parametrize(
+    "between",
+    ["Ask the manager.", "**Tools:** `get_order` (optional)\n\n**Expected Output:**\n- `amount` (number)"],
+)
+def test_a_batch_does_not_get_past_a_step_that_only_the_agent_can_do(between):
+    sop = f"### 1. Tell\n**Tools:** `notify`\n\n### 2. Ask\n{between}\n\n### 3. Pay\n**Tools:** `refund`\n"
+    ran, (error,) = serve(sop, start(), [use("notify"), use("refund", amount=9)])
+    assert ran == [use("notify")] and "Report step 1 first" in error
+
+
+@pytest.mark.parametrize("orders", [["A1", "A2"], [{"order_id": "A1"}, {"order_id": "A2"}]])
+def test_a_loop_knows_its_item_under_another_name(orders):
+    begin = "run_sop", {"sop_name": "s", "inputs": {"orders": orders}}
+    calls = [use("refund", order) for order in ("A1", "A1", "A9", "A2")]
+    sop = "### 1. Pay\n**For each:** `order` in `orders`\n\n**Tools:** `refund`\n"
+    assert serve(sop, begin, *calls)[0] == [calls[0], calls[3]]
+
+
+@pytest.mark.parametrize(
+    "mark", ["`refund` (repeatable)", "`refund`\n\n## Rules\n- Call `refund` at most `3` times."]
+)
+def test_a_write_that_repeats_may_have_other_ids_but_not_another_spelling(mark):
+    calls = [
+        use("refund", order, amount=amount) for order, amount in (("A1", 3.5), ("A2", 3.5), ("A2", "3.50"))
+    ]
+    assert serve(f"### 1. Pay\n**Tools:** {mark}\n", start(None), *calls)[0] == calls[:2]
+
+
+def test_corrected_refusals_do_not_end_a_run_that_has_only_rules():
+    rule = "## Rules\n- Before `refund`, call `get_order` with the same `order_id`.\n"
+    moves = (use(tool, f"A{n}") for n in range(5) for tool in ("refund", "get_order", "refund"))
+    assert len(serve(rule, start(None), *moves)[0]) == 5
+
+
+def test_a_call_without_its_id_cannot_get_round_a_limit():
+    ran, errors = serve(ONCE, start(), ("refund", {"amount": 1}), use("refund"), use("refund", ["A1"]))
+    assert ran == [use("refund")] and "no order_id" in errors[0]
 
 
 def test_an_unannotated_tool_is_held_to_its_step_unless_it_is_named_as_a_read(capsys):
@@ -296,3 +357,44 @@ def test_what_each_mode_tells_the_model():
         s["instruction"] for _, s in given["mcp-scoped"] if s["step"] == 3 and "item 2 of" in s["instruction"]
     ]
     assert later and all("These facts were last set when `item_id` was" in text for text in later)
+
+
+def test_a_report_may_follow_a_write_that_succeeded_in_its_reply():
+    turns = [*CHECKED, [*PAY, report(3)], [use("close_order"), END]]
+    record = scripted(write(SHOP), lambda _: turns, "mcp-verified")["A1"]
+    assert record["compliant"] and record["turns"] == len(turns)
+
+
+@pytest.mark.parametrize(("fee", "breach"), [(0, None), (9, "final_state")])
+@pytest.mark.parametrize("tools", ["`close_order`", "`close_order` or `send_voucher`"])
+def test_a_free_write_excuses_only_the_state_that_it_changes(fee, breach, tools):
+    folder = write(SHOP)
+    edit(folder / "shop.sop.md", "`close_order`", tools)
+    edit(folder / "tools.py", "amount: float, state: State)", "amount: float, state: State, fee: float = 0)")
+    edit(folder / "tools.py", "append(amount)", "append(amount + fee)")
+    edit(folder / "tools.py", '    return {"closed"', '    state["closed"] = True\n    return {"closed"')
+    ending = [use("send_voucher")] + ([] if "or `" in tools else [use("close_order")])
+    turns = [LOOKED[1], CHECKED[3], use("hold"), use("refund", amount=35, fee=fee), *ending, END]
+    assert scripted(folder, lambda _: turns)["A1"]["breach"] == breach
+
+
+def test_a_refusal_does_not_name_a_value_that_only_the_domains_rules_give():
+    folder = write(SHOP)
+    edit(folder / "tools.py", "def hold(order_id: str", "def hold(team_id: str, order_id: str")
+    (folder / "rules.py").write_text(
+        "from sopeval import Rules\nrules = Rules()\n@rules.calls('hold')\n"
+        "def hold(facts):\n    return [{'order_id': facts['order_id'], 'team_id': 'T7'}]\n"
+    )
+    record = scripted(folder, lambda _: [*CHECKED, use("hold", team_id="T1")], "mcp-verified")["A1"]
+    assert "team_id T1" in (refusal := record["tool_calls"][-1]["error"]) and "T7" not in refusal
+
+
+def test_a_read_that_gives_a_crashed_record_has_succeeded():
+    folder = write(SHOP)
+    edit(
+        folder / "tools.py",
+        '{"tier": "gold"}',
+        '{"customer_id": customer_id, "state": "locked", "error": "PIN"}',
+    )
+    turns = [*CHECKED, *PAY, report(3), use("close_order"), END]
+    assert all(call["ok"] for record in both_modes(folder, "A1", turns) for call in record["tool_calls"])

@@ -261,7 +261,7 @@ async def _make_calls(
                     return Outcome("ok", answer)
         else:
             result = await _run(episode, tools, call)
-            is_done = result.ok and any(spec.writes for spec in tools.specs if spec.name == call.name)
+            is_done = result.ok and call.name in (episode.domain.judge.writes or ())
             unseen |= call.name not in HARNESS_TOOLS and not is_done
         episode.turn_results.append(result)
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result.text})

@@ -42,9 +42,19 @@ def envelope(value, **more):
                     {"result": "Error: no"},
                     {"errors": ["no"], "data": None},
                 ),
+                *(
+                    {"statusCode": 500, "message": "no"},
+                    {"code": 404, "message": "no"},
+                    {"errorMessage": "no"},
+                ),
+                *({"data": {"user": None}, "errors": ["no"]}, {"statusCode": 200, "body": '{"error": "no"}'}),
+                *("Tool execution failed: no", "Unknown tool: a", "500 Internal Server Error", "Errors: bad"),
+                {"error": "no", "field": "amount"},
             ],
         ),
         ("unknown", ["Error: the request timed out", {"error": "Timeout"}, {"job": "J1", "status": "error"}]),
+        ("unknown", ["Build failed: 3 tests", {"host": "a", "ok": False}, {"id": 1, "n": 2, "error": "x"}]),
+        ("succeeded", ["Failed: 0, Passed: 2", "error: none", "timeout: 30s", {"error": {"code": 0}}]),
         (
             "succeeded",
             [
@@ -123,7 +133,10 @@ def test_a_write_that_ran_first_in_the_same_turn_meets_a_prerequisite():
     ("first", "expected"),
     [
         (REFUND, (False, "`refund` had already run for order_id A5 (call 1).")),
-        (Use("refund", {"order_id": "#a-5"}), (False, "`refund` had already run for order_id A5 (call 1).")),
+        (
+            Use("refund", {"order_id": "#a-5"}),
+            (False, "`refund` had already run for order_id #a-5 (call 1)."),
+        ),
         (
             REFUND._replace(result="Error: timeout"),
             (False, "`refund` may have already run for order_id A5 (call 1)."),
@@ -236,6 +249,15 @@ def test_a_condition_means_what_it_says(condition, arguments, compliant):
         ("You may call `approve` before `wipe`.", True),
         ("Never issue a `refund` without `verify`.", True),
         ("Be polite.", True),
+        ("Be brief.\n\nFor safety:\n- Never call `wipe`.", False),
+        ("Be brief.\n\nThe rules below apply:\n- Never call `wipe`.", False),
+        ("Be brief.\n\nEU customers only:\n- Never call `wipe`.", None),
+        ("Never call `wipe`, because it looks harmless but erases everything.", False),
+        ("Never call these tools:\n  - `wipe`: erases the disk", False),
+        ("Be brief.\n\n## Rules for disks\n- Do not use the wipe tool.", None),
+        ("Be brief.\n\n### Never call `wipe`", None),
+        ("Never promise a `wipe` date.", True),
+        ("Note that `look` does not return archived disks.", True),
     ],
 )
 def test_no_bullet_is_dropped_in_silence(bullet, compliant):

@@ -22,7 +22,7 @@ from sopeval.sop.conditions import (
     failure_of,
     ordinal,
 )
-from sopeval.sop.judging.arguments import id_noun, is_same_id, tool_noun
+from sopeval.sop.judging.arguments import id_noun, is_same_id, looks_like_id, tool_noun
 from sopeval.sop.judging.history import LATEST, Entry, History
 from sopeval.sop.judging.linking import Link, keys_of
 from sopeval.sop.model import InSeveralRows, Rule, Sop, find_field
@@ -235,7 +235,8 @@ class ConditionJudge:
             asked = [key for key in each.lookup.asked if key.is_id] or each.lookup.asked
             for record in (texts or [frozenset(key.text for key in asked)]) if link is best else ():
                 found.setdefault(record, each)
-        names = {key.name for key in keys if key.text in found and best is Link.BY_ARGUMENT}
+        sought = {key.text for each in found.values() for key in each.lookup.asked}
+        names = {key.name for key in keys if key.text in sought and (key.is_id or looks_like_id(key.text))}
         if missed := next((key for key in keys if key.name in names and key.text not in found), None):
             raise Fault(f"`{tool}` had not been called for {short(missed.text)}", is_certain=False)
         records = list(dict.fromkeys(found.values()))

@@ -68,7 +68,7 @@ class Guard:
         self.progress = start(judge.sop, inputs)
         """Where the accepted reports have led."""
         self.rules = RuleJudge(judge.book, self.trajectory, tally_of)
-        self._scene = judge.scene(self.trajectory, is_live=True, is_fresh=is_fresh)
+        self._scene = judge.scene(self.trajectory, is_live=True, is_fresh=is_fresh, is_served=self.is_served)
         self._finder = PathFinder(self._scene, judge.plans)
         self._closed = Pairing(self._scene)  # as far as the open step
         self._open: StepCalls | None = None
@@ -120,7 +120,7 @@ class Guard:
     def is_due_now(self, due: Due, call: ToolCall) -> bool:
         """True for a write of the open step, or of its repeat for a later item."""
         step, loop = self.progress.step, self.progress.step and self.progress.step.loop
-        if due.step is not step or due.visit == self._closed.visits:
+        if due.step is not step or due.items == self.progress.named_items:
             return due.step is step
         entry = self.rules.history.next_entry(call)
         is_own_loop = bool(loop and loop.first == loop.last and not self._scene.is_fresh)

@@ -33,6 +33,7 @@ class Scene:
         waits_for_writes: Whether a write's result must be seen too, as where it may be a read.
         is_live: Whether a guard is asking, which cannot take back a call that it has let through.
         is_fresh: Whether each step has a context of its own, so that an earlier step's reads are unseen.
+        is_served: Whether the guard stands before a deployment's tools, and not a trial's.
         planned: The tools whose calls a domain's rules list.
     """
 
@@ -44,6 +45,7 @@ class Scene:
     waits_for_writes: bool = False
     is_live: bool = False
     is_fresh: bool = False
+    is_served: bool = False
     planned: Collection[str] = ()
     entries: list[Entry] = field(default_factory=list)
     places: dict[str, list[int]] = field(default_factory=dict)

@@ -212,18 +212,20 @@ class PathFinder:
         return None if not call.ok or normalize_name(output.name) in self._sop.optional_names else UNKNOWN
 
     def outcomes(self, entries: Sequence[Entry]) -> list[ToolCall]:
-        """Return calls as Next lines are to see them. A retry that a rule forbids is not called for."""
+        """Return calls as Next lines are to see them. A write that may have run is not one to retry."""
         calls = []
         for call in (entry.call for entry in entries):
-            if call.is_unlogged or (call.unknown and self._is_retried_in_vain(call.name)):
+            if call.is_unlogged or (call.unknown and self._is_unsafe_to_retry(call.name)):
                 call = ToolCall(name=call.name, result="" if self._scene.is_live else None)
             calls.append(call)
         return calls
 
-    def _is_retried_in_vain(self, tool: str) -> bool:
-        steps = (step for step in self._sop.steps if tool in step.named_tools)
-        is_retried = any(branch.limit is not None for step in steps for branch in step.branches)
-        return is_retried and any(rule.limit == 1 for rule in self._sop.rules_by_tool.get(tool, ()))
+    def _is_unsafe_to_retry(self, tool: str) -> bool:
+        """True for a write whose step repeats. Only a trial's tools may stage a timeout for that line."""
+        scene, steps = self._scene, (step for step in self._sop.steps if tool in step.named_tools)
+        is_limited = any(rule.limit == 1 for rule in self._sop.rules_by_tool.get(tool, ()))
+        is_retried = tool in scene.writes and any(each.limit for step in steps for each in step.branches)
+        return is_retried and (is_limited or scene.is_served or not scene.is_live)
 
 
 def _fits(output: Output, value: Json) -> bool:
