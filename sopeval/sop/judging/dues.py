@@ -191,7 +191,10 @@ def names_item(entry: Entry, item: Json) -> bool:
 
 def _other_item(entry: Entry, due: Due) -> Conflict | None:
     """Return an argument, of any name, that is another item of a loop's list than the due's."""
-    for item in (each for each in due.items.values() if not names_item(entry, each)):
+    unnamed = (
+        item for name, item in due.items.items() if isinstance(item, dict) or name not in entry.arguments
+    )
+    for item in (item for item in unnamed if not names_item(entry, item)):
         lists = (each for each in map(as_list, due.facts.values()) if each and item in each)
         others = {text for each in lists for other in each for text in item_ids(other) if text}
         fields = {*item} if isinstance(item, dict) else set()
