@@ -13,7 +13,9 @@ _MCP_FIELDS = frozenset(
     {"content", "isError", "is_error", "structuredContent", "structured_content", "_meta", "meta"}
 )
 # What a reply says of the call itself, without underscores. Any other field is data.
-_MESSAGES = frozenset({"error", "errors", "message", "errormessage", "msg", "reason", "detail", "details"})
+_MESSAGES = frozenset(
+    {"error", "errors", "message", "errormessage", "msg", "text", "reason", "detail", "details"}
+)
 _REPLY_FIELDS = _MESSAGES | {
     "status", "success", "ok", "code", "errorcode", "errortype", "statuscode", "data", "result", "body",
     "headers", "requestid", "timestamp", "stacktrace", "retryable", "jsonrpc",
@@ -115,35 +117,32 @@ def _reported(value: Json, *, is_row: bool = False) -> CallOutcome:
 
 def _stated_in(fields: dict[str, Json], is_row: bool) -> CallOutcome:
     """Return the outcome that an object's own fields state. A record's error may be about the record."""
-    data = fields.keys() - _REPLY_FIELDS
-    status, error = str(fields.get("status")).casefold(), fields.get("error")
-    if (is_row and data) or status in ("success", "ok") or fields.get("success") is True:
+    data = {name for name in fields.keys() - _REPLY_FIELDS if fields[name] is not None}
+    status, error, inner = str(fields.get("status")).casefold(), fields.get("error"), fields.get("data")
+    if is_row and not all(name.endswith("id") for name in data):
         return "succeeded"
+    is_null = str(error).casefold() in ("none", "null", "false")
+    has_error = bool(error and not is_null and not (isinstance(error, dict) and error.get("code") == 0))
+    if status in ("success", "ok") or fields.get("success") is True:
+        return "unknown" if has_error else "succeeded"
     codes = (fields.get(name) for name in ("statuscode", "status", "code"))
-    is_null = str(error).casefold() in ("none", "null", "false") or (
-        isinstance(error, dict) and error.get("code") == 0
-    )
-    has_error = bool(error and not is_null) or bool(fields.get("errormessage"))
-    has_message = not _MESSAGES.isdisjoint(fields)
-    # A reply that fails may still echo an id. A record has an id and more.
-    is_record = {name.endswith("id") for name in data if fields[name] is not None} == {True, False}
-    payloads = fields.get("data")
+    has_code = any(type(code) is int and 400 <= code < 600 for code in codes)
+    has_failed = status in ("failed", "failure", "fail") or fields.get("ok") is False
+    # A reply that fails may echo an id, but gives no state of the record's.
+    has_state = "state" in fields or ("status" in fields and status != "error" and not has_code)
+    is_record = has_state and any(name.endswith("id") for name in data)
+    is_explained = not is_record and (not data or not _MESSAGES.isdisjoint(fields))
     if (
         fields.get("iserror") is True
         or fields.get("success") is False
-        or (has_error and not is_record)
-        or (fields.get("ok") is False and (has_message or not data))
-        or (not data and any(type(code) is int and 400 <= code < 600 for code in codes))
+        or ((has_error or fields.get("errormessage")) and not is_record)
+        or (is_explained and (has_code or status == "error" or (has_failed and fields.keys() != {"status"})))
         or (
             not data
             and fields.get("errors")
-            and not any(payloads.values() if isinstance(payloads, dict) else [payloads])
+            and not any(inner.values() if isinstance(inner, dict) else [inner])
         )
-        or (not data and status in ("failed", "failure", "fail") and len(fields) > 1)
-        or (status == "error" and (has_message or not data))
     ):
         return "failed"
-    is_doubtful = (
-        has_error or fields.get("ok") is False or status == "error" or (status == "failed" and not data)
-    )
-    return "unknown" if is_doubtful else "succeeded"
+    is_open = has_error or status == "error" or fields.get("ok") is False or (has_failed and not data)
+    return "unknown" if is_open else "succeeded"

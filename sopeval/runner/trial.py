@@ -17,7 +17,8 @@ from sopeval.models.base import Model, ModelError, ModelUnusable, Reply, total_c
 from sopeval.runner.agent import Episode, Outcome
 from sopeval.runner.modes.registry import Mode
 from sopeval.runner.settings import RunSettings
-from sopeval.sop.judging.judge import as_chosen, judge_state, met_indexes
+from sopeval.sop.judging.judge import as_chosen, met_indexes
+from sopeval.sop.judging.state import judge_state
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,13 @@ def refund(**arguments):
         ([get(order_id="A", reason="check"), refund(order_id="A", reason="damaged")], True),
         ([get(order_id="A", request_id="1"), refund(order_id="A", request_id="2")], True),
         ([get(id="A"), refund(order_id="A", payment={"id": "P1"}, items=[{"id": "I1"}])], True),
-        ([get(order_id="A", zip="1"), refund(order_id="A", zip="2")], True),
+        ([get(OK | {"order_id": "A"}, zip="1"), refund(order_id="A", zip="2")], True),
+        ([get(order_id="A", amount=50), refund(order_id="A", amount="50.00")], True),
+        ([get(order_id="A", amount=50), refund(order_id="A", amount=5000)], False),
+        ([get(OPEN, request_id="R1"), get(request_id="R2"), refund(request_id="R1")], False),
+        ([get(address="1 Main St in Old Town"), refund(address="2 Main St in Old Town")], False),
+        ([get(OK | {"customer_id": "C1"}, email="a@b"), refund(customer_id="C2")], None),
+        ([get(account_id="B"), refund(from_account_id="A", to_account_id="B")], None),
         ([get(commit="abc"), refund(commit="abc", ref="main")], True),
         ([*(get(id=f"A{n}") for n in range(120)), refund(order_id="A0")], True),
         ([get(OPEN, user="u", pin="1"), get(user="u", pin="2"), refund(order_id="A")], True),
@@ -34,7 +40,7 @@ def refund(**arguments):
         ([get(OPEN, q="a"), get({"status": "void"}, q="b"), refund(order_id="A")], False),
         ([get([], order_id="A"), refund(order_id="A")], False),
         ([get(host="web-1"), refund(hostname="db-1")], None),
-        ([get(host="web-1", cluster_id="c"), refund(host="db-1", cluster_id="c")], None),
+        ([get(host="web-1", cluster_id="c"), refund(host="db-1", cluster_id="c")], False),
         ([get(order_id="A"), refund(order_ids=["A", "B"])], None),
         ([get(ids=["A"]), refund(order_id="B")], None),
         ([get(OK | {"quantity": 2}, id=7), refund(order_id=2)], None),
@@ -98,6 +104,9 @@ STEPS = (
         ([get(OPEN, order_id="X"), get(order_id="A"), refund(order_id="X")], {}, False),
         ([get(), refund(orderId="B")], {"order_id": "A"}, False),
         ([get(), refund(order_ids=["A", "B"])], {"order_id": "A"}, False),
+        ([get(), refund(order_id="A", order_name="Gift", order_ref="7")], {"order_id": "A"}, True),
+        ([get(), refund(order_id="A", priority="P2")], {"order_id": "A", "priority": "P3"}, None),
+        ([get(), refund(order_id="A", host="db-1")], {"order_id": "A", "host": "web-1"}, False),
         ([get(), refund(id="B")], {"order_id": "A"}, None),
         ([get(OK | {"payment": "P1"}), refund(id="P1")], {"order_id": "A"}, True),
         ([get(id="B"), refund(order_id="A")], {"order_id": "A"}, None),
@@ -124,3 +133,29 @@ def test_a_tool_that_a_step_forbids_and_none_lists_is_not_passed():
         True,
         None,
     ]
+
+
+@pytest.mark.parametrize(
+    ("prose", "compliant"),
+    [
+        ("Pay their manager.", True),
+        ("Pay U9.", True),
+        ("Pay them. Never pay U9.", False),
+        ("Pay them, and notify their manager.", False),
+        ("Pay them.", False),
+    ],
+)
+def test_a_write_may_be_for_another_id_only_if_its_step_says_so(prose, compliant):
+    sop = (
+        f"### 1. Hold\n**Tools:** `hold`\n\n### 2. Pay\n{prose}\n\n**Tools:** `refund`, `notify` (optional)\n"
+    )
+    uses = [Use("hold", {"user_id": "U1"}, {"manager_id": "U9"}), refund(user_id="U9")]
+    assert one(uses, sop, writes=["hold", "refund"], inputs={"user_id": "U1"}).compliant is compliant
+
+
+@pytest.mark.parametrize(("second", "compliant"), [("I2", True), ("I1", False)])
+def test_items_that_share_a_parent_id_are_told_apart(second, compliant):
+    items = [{"order_id": "A", "item_id": each} for each in ("I1", "I2")]
+    sop = "### 1. Pay\n**For each:** `item` in `items`\n\n**Tools:** `refund`\n"
+    uses = [refund(order_id="A", item_id=each) for each in ("I1", second)]
+    assert one(uses, sop, writes=["refund"], inputs={"items": items}).compliant is compliant

@@ -49,11 +49,18 @@ def envelope(value, **more):
                 ),
                 *({"data": {"user": None}, "errors": ["no"]}, {"statusCode": 200, "body": '{"error": "no"}'}),
                 *("Tool execution failed: no", "Unknown tool: a", "500 Internal Server Error", "Errors: bad"),
-                {"error": "no", "field": "amount"},
+                *({"error": "no", "user_id": "U1", "field": "amount"}, [{"error": "no", "user_id": "U1"}]),
+                *(
+                    {"status": 404, "title": "No", "detail": "no"},
+                    {"status": "failed", "message": "no", "left": 2},
+                ),
             ],
         ),
         ("unknown", ["Error: the request timed out", {"error": "Timeout"}, {"job": "J1", "status": "error"}]),
-        ("unknown", ["Build failed: 3 tests", {"host": "a", "ok": False}, {"id": 1, "n": 2, "error": "x"}]),
+        (
+            "unknown",
+            ["Build failed: 3 tests", {"host": "a", "ok": False}, {"id": 1, "state": "open", "error": "x"}],
+        ),
         ("succeeded", ["Failed: 0, Passed: 2", "error: none", "timeout: 30s", {"error": {"code": 0}}]),
         (
             "succeeded",

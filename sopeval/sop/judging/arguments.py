@@ -13,10 +13,10 @@ from sopeval.sop.executor import typed
 
 _ID_NAME = re.compile(r"(?:^|_)(?:id|uuid|number|num|no|sku|ref)s?$|(?<=[a-z])(?:Id|ID|Number)s?$")
 # These name one request, and not a record.
-_PER_REQUEST = ("request", "trace", "correlation", "idempotency", "page")
+_PER_REQUEST = ("request", "trace", "correlation", "idempotency")
 _DESCRIPTIVE = re.compile(
-    rf"(?:^|_)(?:reason|notes?|comment|message|description|summary|text|pin|password|token|otp|limit)$"
-    rf"|^(?:{'|'.join(_PER_REQUEST)})(?:_?(?:id|key|size))?$"
+    r"(?:^|_)(?:reason|notes?|comment|message|description|summary|text|pin|password|otp|limit)$"
+    r"|^(?:(?:trace|correlation|idempotency)_(?:id|key)|page(?:_size|_number|_token)?|(?:auth_|access_)?token)$"
 )
 _QUANTITY = re.compile(r"(?:^|_)(?:amount|total|price|sum|cost|fee|quantity|qty|rate|balance|value)(?:_|$)")
 _ID_DRESSING = re.compile(r"^\s*#|(?<=[A-Za-z])[-_ ](?=[0-9])")
@@ -74,7 +74,7 @@ def is_same_id(one: Json, other: Json) -> bool:
 def key_text(name: str, value: Json) -> str | None:
     """Return `id_text` of an argument, or the number in one such as `amount`, where `50.00` is `50`."""
     amount = number(value) if _is_quantity(name) else None
-    return id_text(value) if amount is None else str(amount.normalize())
+    return id_text(value) if amount is None else f"{float(amount):.15g}"
 
 
 @lru_cache(maxsize=4096)
@@ -99,9 +99,7 @@ def looks_like_id(value: Json) -> bool:
 
 def is_descriptive(name: str, value: Json) -> bool:
     """True for an argument that says nothing of which record is meant, such as a reason or a password."""
-    if isinstance(value, dict | list) or as_object(value) is not None:
-        return False
-    return bool(_DESCRIPTIVE.search(_snake(name))) or (isinstance(value, str) and value.count(" ") > 3)
+    return not isinstance(value, dict | list) and bool(_DESCRIPTIVE.search(_snake(name)))
 
 
 @lru_cache(maxsize=4096)
@@ -109,7 +107,7 @@ def id_noun(name: str) -> str | None:
     """Return what an id's name says it identifies: `order` for `order_id`. None if it is no id's name."""
     found = _ID_NAME.search(name) or _ID_NAME.search(name.casefold())
     noun = _snake(name[: found.start()]) if found else None
-    return None if noun in _PER_REQUEST else noun
+    return None if noun in _PER_REQUEST or _snake(name) == "page_number" else noun
 
 
 @lru_cache(maxsize=4096)

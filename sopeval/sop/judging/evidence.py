@@ -237,6 +237,10 @@ class ConditionJudge:
                 found.setdefault(record, each)
         sought = {key.text for each in found.values() for key in each.lookup.asked}
         names = {key.name for key in keys if key.text in sought and (key.is_id or looks_like_id(key.text))}
+        # Nor does the payee's record stand for the payer's.
+        names |= {
+            key.name for key in keys if names and key.name.startswith(("from_", "source_")) and key.is_id
+        }
         if missed := next((key for key in keys if key.name in names and key.text not in found), None):
             raise Fault(f"`{tool}` had not been called for {short(missed.text)}", is_certain=False)
         records = list(dict.fromkeys(found.values()))

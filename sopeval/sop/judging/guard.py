@@ -10,7 +10,8 @@ from sopeval.core.records import ToolCall, Violation
 from sopeval.core.values import Json, normalize_name
 from sopeval.sop.conditions import Values
 from sopeval.sop.engine import CannotFollow, Progress, start
-from sopeval.sop.judging.dues import Due, names_item
+from sopeval.sop.judging.contradictions import names_item
+from sopeval.sop.judging.dues import Due
 from sopeval.sop.judging.evidence import Fault
 from sopeval.sop.judging.judge import Judge, as_if_run, rule_on_write
 from sopeval.sop.judging.pairing import Pairing

@@ -9,19 +9,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sopeval.core.events import Event, Trajectory, is_same_turn
-from sopeval.core.records import Breach, ExpectedStep, StateChange, ToolCall, Trial, Violation
+from sopeval.core.records import Breach, ExpectedStep, ToolCall, Trial, Violation
 from sopeval.core.tools import ToolSpec
-from sopeval.core.values import Json, normalize_name, values_equal
+from sopeval.core.values import normalize_name, values_equal
 from sopeval.sop.adherence import MISSES
 from sopeval.sop.conditions import UNKNOWN, Values
 from sopeval.sop.engine import CannotFollow, starts
 from sopeval.sop.judging.arguments import id_noun
 from sopeval.sop.judging.dues import Due, off_path
 from sopeval.sop.judging.history import Entry
-from sopeval.sop.judging.pairing import Pairing, Scene
+from sopeval.sop.judging.pairing import Pairing
 from sopeval.sop.judging.path_faults import misses, write_fault, write_faults
 from sopeval.sop.judging.paths import Expectation, PathFinder, due_of, expected_path
 from sopeval.sop.judging.rules import RuleBook, RuleJudge
+from sopeval.sop.judging.scene import Scene
 from sopeval.sop.judging.unlogged import UnloggedNames
 from sopeval.sop.model import Sop
 from sopeval.sop.rules import CallRule
@@ -311,35 +312,6 @@ def met_indexes(pairing: Pairing) -> list[int | None]:
     return [
         indexes[due] if (due := pairing.meets.get(entry.place)) else None for entry in pairing.scene.entries
     ]
-
-
-def judge_state(pairing: Pairing, expected: Json) -> list[StateChange] | None:
-    """Return where the final state is not the faithful executor's, or None if that cannot be told.
-
-    An optional write or an alternative tool may leave another state, so the keys that it changed are excused.
-    """
-    scene, trajectory = pairing.scene, pairing.scene.trajectory
-    if expected is None or trajectory.state is None:
-        return None
-    made = ((scene.entries[place].call.name, due) for place, due in pairing.meets.items())
-    chosen = {
-        name for name, due in made if due.expected and name != due.expected.name and name in scene.writes
-    }
-    free = chosen.union(scene.entries[place].call.name for place in pairing.extra_writes()[0])
-    excused = {key for tool in free for key in trajectory.changed.get(tool, ())}
-    if chosen:  # and so are those that only the tool which was not chosen changes
-        excused |= set(expected).difference(*trajectory.changed.values())
-    actual = trajectory.state | {key: expected.get(key) for key in excused}
-    return list(state_changes(expected, actual)) or (None if excused else [])
-
-
-def state_changes(expected: Json, actual: Json, path: str = "") -> Iterator[StateChange]:
-    """Yield each place where a final state differs from the faithful executor's."""
-    if isinstance(expected, dict) and isinstance(actual, dict):
-        for name in expected | actual:
-            yield from state_changes(expected.get(name), actual.get(name), f"{path}.{name}".removeprefix("."))
-    elif not values_equal(expected, actual):
-        yield StateChange(path=path, expected=expected, actual=actual)
 
 
 def with_pairing(trial: Trial, path: Sequence[ExpectedStep] | None = None) -> Trial:

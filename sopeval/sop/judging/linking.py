@@ -6,8 +6,16 @@ from typing import NamedTuple
 
 from sopeval.core.records import ToolCall
 from sopeval.core.results import payload
-from sopeval.core.values import Json, as_object, normalize_name, short
-from sopeval.sop.judging.arguments import id_noun, id_text, is_descriptive, kind_of, looks_like_id, tool_noun
+from sopeval.core.values import Json, as_object, normalize_name, number, short
+from sopeval.sop.judging.arguments import (
+    id_noun,
+    id_text,
+    is_descriptive,
+    key_text,
+    kind_of,
+    looks_like_id,
+    tool_noun,
+)
 
 
 class Key(NamedTuple):
@@ -42,7 +50,12 @@ def keys_of(value: Json, noun: str, name: str = "") -> Iterator[Key]:
             if not is_descriptive(inner, item):
                 yield from keys_of(item, noun, f"{kind_of(name)}_id" if name and inner == "id" else inner)
     elif not isinstance(value, bool) and (text := id_text(value)):
-        yield Key(normalize_name(name), kind_of(name) or noun, text, id_noun(name) is not None)
+        yield Key(
+            normalize_name(name),
+            kind_of(name) or noun,
+            key_text(name, value) or text,
+            id_noun(name) is not None,
+        )
 
 
 class Lookup:
@@ -50,7 +63,10 @@ class Lookup:
 
     def __init__(self, call: ToolCall, result: Json) -> None:
         self.noun, value = tool_noun(call.name), payload(result)
-        self.asked = list(keys_of(call.arguments, self.noun))
+        asked = list(keys_of(call.arguments, self.noun))
+        # A `request_id` names the call itself, unless requests are what the tool is about.
+        is_of_requests = "request" in call.name.casefold() or not asked[1:]
+        self.asked = [key for key in asked if is_of_requests or key.name != "request_id"]
         self.returned = list(keys_of(value, self.noun, "" if isinstance(value, dict) else "id"))
         top = {normalize_name(name) for name in value} if isinstance(value, dict) else ()
         texts = {key.text for key in self.asked}
@@ -63,30 +79,36 @@ class Lookup:
         by_argument = [ours for ours in call if any(_is_match(ours, theirs) for theirs in self.keys)]
         by_result = [o for o in call if o.is_id and any(_is_match(o, theirs) for theirs in self.returned)]
         linked = by_argument or by_result
-        link = Link.BY_ARGUMENT if by_argument else Link.BY_RESULT if by_result else Link.NO_SIGN
-        # Once the record's own id is the same, another argument may be a search term or a new value.
-        is_settled = any(key.is_id and key.kind == self.noun for key in (*by_argument, *by_result))
+        # Where the result gives the record's own id, the arguments were only terms to search by.
+        is_found = any(
+            k.kind == self.noun and not any(_is_match(k, a) for a in self.asked) for k in by_result
+        )
+        link = Link.BY_ARGUMENT if by_argument or is_found else Link.BY_RESULT if by_result else Link.NO_SIGN
         words = ""
-        for theirs in self.keys:
+        for theirs in (key for key in self.keys if key.is_id or not is_found):
             texts = {key.text for key in self.keys if key.name == theirs.name}
             namesakes = [ours for ours in call if ours.name == theirs.name and ours.kind == theirs.kind]
             kin = namesakes or [ours for ours in call if _are_kin(ours, theirs)]
             if not kin or any(ours.text in texts or (not namesakes and ours in by_argument) for ours in kin):
                 continue
             given = f"was called with {theirs.name} {short(theirs.text)}"
-            if namesakes and (theirs.is_id or not (by_result or any(key.is_id for key in by_argument))):
+            if namesakes:
                 return Link.OTHER, set(), f"{given}, not {short(kin[0].text)}"
-            if not (is_settled and not theirs.is_id) and not (
-                by_result and not (theirs.kind and kin[0].kind)
-            ):
+            if not by_result or (theirs.kind and kin[0].kind):
                 link, words = Link.UNSURE, f"{given}, and may be about another record"
+        names = {ours.name: ours.text for ours in call if ours.is_id and link is Link.NO_SIGN}
+        if other := next((key for key in self.returned if key.name in names), None):
+            link, words = (
+                Link.UNSURE,
+                f"returned {other.name} {short(other.text)}, not {short(names[other.name])}",
+            )
         return link, {key.text for key in linked}, words
 
 
 def _is_match(ours: Key, theirs: Key) -> bool:
-    """True for one value under names that can mean one thing. Digits alone say too little."""
+    """True for one value under names that can mean one thing. A number alone says too little."""
     return ours.text == theirs.text and (
-        not ours.text.isdigit() or ours.name == theirs.name or _are_kin(ours, theirs)
+        number(ours.text) is None or ours.name == theirs.name or _are_kin(ours, theirs)
     )
 
 

@@ -5,76 +5,22 @@ read for the results that its arguments come from. Other reads may come in any o
 """
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field
 from heapq import merge
 from itertools import chain, takewhile
 from typing import NamedTuple
 
 from sopeval.core.events import Trajectory, saw
 from sopeval.core.results import payload
-from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json, canonical, normalize_name, to_text
-from sopeval.sop.adherence import can_be_reworded
 from sopeval.sop.conditions import UNKNOWN, ordinal
-from sopeval.sop.judging.arguments import holds_id, id_noun, is_same_id, near_id
-from sopeval.sop.judging.dues import Conflict, Due, against_expected, against_facts, is_blameless
+from sopeval.sop.judging.arguments import holds_id, id_noun, is_same_id, kind_of, near_id
+from sopeval.sop.judging.contradictions import Known, contradiction, says
+from sopeval.sop.judging.dues import Conflict, Due, against_expected, is_blameless
 from sopeval.sop.judging.history import Entry
-from sopeval.sop.model import Sop, ToolUse
-
-
-@dataclass
-class Scene:
-    """The calls to pair, and what is known of their tools.
-
-    Args:
-        writes: The tools that change things.
-        waits_for_writes: Whether a write's result must be seen too, as where it may be a read.
-        is_live: Whether a guard is asking, which cannot take back a call that it has let through.
-        is_fresh: Whether each step has a context of its own, so that an earlier step's reads are unseen.
-        is_served: Whether the guard stands before a deployment's tools, and not a trial's.
-        planned: The tools whose calls a domain's rules list.
-    """
-
-    sop: Sop
-    trajectory: Trajectory
-    specs: Mapping[str, ToolSpec]
-    writes: Collection[str]
-    id_name: str | None = None
-    waits_for_writes: bool = False
-    is_live: bool = False
-    is_fresh: bool = False
-    is_served: bool = False
-    planned: Collection[str] = ()
-    entries: list[Entry] = field(default_factory=list)
-    places: dict[str, list[int]] = field(default_factory=dict)
-    """Those of each tool's calls that were not refused."""
-    _by_item: dict[tuple[str, str], dict[object, list[int]]] = field(default_factory=dict)
-
-    def places_for(self, tool: str, due: Due) -> list[list[int]]:
-        """Return lists of the places of a tool's calls, less those that name another item than a due's."""
-        if self.is_live or due.expected or not due.items:
-            return [self.places.get(tool, [])]
-        name, item = list(due.items.items())[-1]
-        if (index := self._by_item.get((tool, name))) is None:
-            index = self._by_item[tool, name] = {}
-            for place in self.places.get(tool, ()):
-                given = self.entries[place].arguments.get(normalize_name(name))
-                index.setdefault(canonical(given) if isinstance(given, str) else None, []).append(place)
-        return (
-            [self.places.get(tool, [])]
-            if can_be_reworded(item)
-            else [index.get(key, []) for key in (canonical(item), None)]
-        )
-
-    def add(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        if not entry.call.refused:
-            self.places.setdefault(entry.call.name, []).append(entry.place)
-
-    def pop(self) -> None:
-        self.places[self.entries.pop().call.name].pop()
+from sopeval.sop.judging.scene import Scene
+from sopeval.sop.model import ToolUse
 
 
 class _Candidate(NamedTuple):
@@ -239,20 +185,23 @@ class Pairing:
             for name, (value, by) in self._ids.items()
             if not (writes and by.call.name == entry.call.name)
         }
-        conflict = against_facts(
-            entry, due, self._inputs, scene.id_name, earlier, writes=writes, is_exact=is_exact
-        )
+        known = Known(self._inputs, scene.id_name, earlier)
+        conflict = contradiction(entry, due, known, writes=writes, is_exact=is_exact)
         if not (conflict and conflict.is_id) or conflict.source == "item":
             return conflict
         trajectory, name, given = scene.trajectory, normalize_name(conflict.name), conflict.given
         givers = [
             e for e in (scene.entries[place] for place in self.meets) if holds_id(payload(e.result), given)
         ]
-        # An id that a write made is the run's own, and an argument may name what a result gave.
-        if any(
-            conflict.source == "guess" or (e.call.name in scene.writes and not scene.waits_for_writes)
-            for e in givers
+        for giver, key in (
+            (e, key) for e in givers for key in e.lookup.returned if is_same_id(key.text, given)
         ):
+            if key.kind == kind_of(conflict.name):  # as where a write made a new order
+                if giver.call.name in scene.writes and not scene.waits_for_writes:
+                    return None
+            elif key.kind and says(key.kind, entry, due):  # as in "Tell their manager"
+                return None
+        if givers and conflict.source == "guess":
             return None
         # A read may follow up an id that a result gave, unless that only listed it beside the run's own.
         is_followed_up = not writes and (

@@ -13,7 +13,8 @@ from sopeval.sop.conditions import UNKNOWN, Values
 from sopeval.sop.engine import CannotFollow, Progress, advance, replay
 from sopeval.sop.judging.dues import Due
 from sopeval.sop.judging.history import Entry
-from sopeval.sop.judging.pairing import Pairing, Scene
+from sopeval.sop.judging.pairing import Pairing
+from sopeval.sop.judging.scene import Scene
 from sopeval.sop.model import Output, Step, ToolUse
 from sopeval.sop.rules import CallRule, Facts
 from sopeval.sop.step_report import is_of_type
