@@ -3,32 +3,30 @@
 import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import Path
 
 import yaml
-from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, html_block
 
 from sopeval.core.errors import UsageError
 from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.sop.grammar import SopSyntaxError, read_branch, read_loop, read_output, read_tools
 from sopeval.sop.headings import STANDARD, Heading, standard_headings, step_headings
+from sopeval.sop.lines import (
+    BULLET,
+    HEADING,
+    LABEL,
+    bullets,
+    heading_level,
+    labelled_items,
+    markdown_lines,
+    without_comments,
+)
 from sopeval.sop.model import Line, Loop, Rule, Sop, Step
 from sopeval.sop.rule_bullets import Bullet, forbidden_in_steps, read_bullets
 
 LARGEST_SOP = 2 * MEGABYTE
-LABEL = re.compile(r"\s*\*\*([A-Za-z ]+?)(?::\*\*|\*\*:)(.*)")
-# Markdown's bullets, then those that a word processor leaves in pasted text.
-BULLET = re.compile(
-    r"\s*(?:(?:[-*+]|[0-9]+[.)])\s|[•◦▪▫‣⁃·○●■□➢➤►\uf0a7\uf0b7\uf0d8]"  # noqa: RUF001
-    r"|[o§\u2013\u2014]\t|[\u2013\u2014] (?=`|\*\*|If |Otherwise))\s*(.*)"
-)
-_COMMENT = re.compile(r"(`[^`\n]*`)|<!--.*?-->", re.DOTALL)
-_OPEN_COMMENT = re.compile(r"(`[^`]*`)|<!--.*?(?:-->|$)")
-_HEADING = re.compile(r"#{1,6}\s")
 _RULES_HEADING = re.compile(r"#{1,6}\s.*\brules[\s*:#]*|#{2,6}\s+\W*rules\b.*", re.IGNORECASE)
 _PLAIN_RULES_HEADING = re.compile(
     r"(?:#{1,2}\s+\**[0-9]+[.)]? |#{1,6}\s+\**)(?:(?:the|general|global|hard|tool) )?rules:?\**:?\s*#*",
@@ -73,7 +71,7 @@ def parse_sop(text: str, path: Path, *, recorded: bool = False) -> Sop:
         lines = markdown_lines(raw, start, recorded=recorded)
         _refuse_unclosed_quote(lines)
         headings = standard_headings(lines) if recorded else step_headings(lines)
-        lines = _without_comments(lines) if language > 1 else lines
+        lines = without_comments(lines) if language > 1 else lines
         sections = _rules_sections(lines, {heading.line for heading in headings})
         listed = list(_outside_steps(lines, headings, sections, language, recorded))
         # A section that only ends in "rules" stays in its place, unless every mode must show a rule of it.
@@ -124,44 +122,6 @@ def steps_in(text: str, language: int = 1) -> list[Step]:
     """Return the steps that any text quotes, numbered as their headings are."""
     lines = markdown_lines(text.split("\n"))
     return _split(lines, standard_headings(lines), language)[1]
-
-
-def markdown_lines(raw: Sequence[str], start: int = 1, *, recorded: bool = False) -> list[Line]:
-    """Number the lines, and mark as quoted those in a code fence or an HTML comment."""
-    tokens = _markdown().parse("\n".join(text.replace("\r", " ") for text in raw))
-    spans = [
-        (token.type, token.map) for token in tokens if token.map and token.type in ("fence", "html_block")
-    ]
-    quoted = {index for _, span in spans for index in range(*span)}
-    fenced = {index for kind, span in spans if kind == "fence" for index in range(*span)}
-    # Markdown knows only comments that start a line, but a writer may open one anywhere.
-    text = "\n".join("" if index in fenced else each for index, each in enumerate(raw))
-    end = 0 if recorded else text.rfind("-->") + len("-->")
-    marked = _COMMENT.sub(lambda found: found[1] or "\0" + "\n\0" * found[0].count("\n"), text[:end])
-    shown = (marked + text[end:]).split("\n")
-    return [
-        Line(
-            start + index,
-            each.rstrip(),
-            index in quoted or shown[index].startswith("\0"),
-            shown[index].replace("\0", "").rstrip() if "\0" in shown[index] else None,
-        )
-        for index, each in enumerate(raw)
-    ]
-
-
-@cache
-def _markdown() -> MarkdownIt:
-    """Return a parser of only fences and comments, so that an indent or a tag hides nothing."""
-
-    def comment(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-        is_comment = state.src.startswith("<!--", state.bMarks[line] + state.tShift[line])
-        return is_comment and html_block(state, line, end, silent)
-
-    markdown = MarkdownIt("zero", {"html": True}).enable(["fence", "html_block"])
-    markdown.block.ruler.at("html_block", comment, {"alt": ["paragraph"]})
-    markdown.core.ruler.enableOnly(["block"])
-    return markdown
 
 
 def split_blocks(body: Sequence[Line]) -> list[tuple[str, list[Line]]]:
@@ -217,7 +177,7 @@ def _rules_sections(lines: Sequence[Line], steps: Container[int]) -> list[list[L
     sections: list[list[Line]] = []
     level = step_level = 0
     for line in lines:
-        depth = _heading_level(line)
+        depth = heading_level(line)
         step_level = depth if line.number in steps else 0 if 0 < depth <= step_level else step_level
         # A title, as in `# Refund rules`, does not take in the sections below it.
         if (
@@ -232,11 +192,7 @@ def _rules_sections(lines: Sequence[Line], steps: Container[int]) -> list[list[L
             sections.append([])
         if level:
             sections[-1].append(line)
-    return [each for each in sections if _heading_level(each[0]) > 1 or _is_plain(each) or not sections[1:]]
-
-
-def _heading_level(line: Line) -> int:
-    return len(line.text.split()[0]) if not line.quoted and _HEADING.match(line.text) else 0
+    return [each for each in sections if heading_level(each[0]) > 1 or _is_plain(each) or not sections[1:]]
 
 
 def _is_plain(section: list[Line]) -> bool:
@@ -251,13 +207,13 @@ def _outside_steps(
     plain = {line.number: _is_plain(section) for section in sections for line in section}
     kept = {}
     for line in lines:
-        is_outside = line.number not in steps and (is_outside or 0 < _heading_level(line) <= 2)
+        is_outside = line.number not in steps and (is_outside or 0 < heading_level(line) <= 2)
         if line.number in plain or (is_outside and language > 1):
             kept[line.number] = line
     items = {item.number: item for item in bullets([kept.get(x.number, Line(x.number, "")) for x in lines])}
     for number, line in kept.items():
         bullet, under_rules = BULLET.match(line.text), number in plain
-        if level := _heading_level(line):
+        if level := heading_level(line):
             if "`" in line.text:  # it may be a rule itself
                 yield Bullet(Line(number, line.text[level:].strip()), 0, False, False)
             yield Bullet(Line(number, line.text[level:] if under_rules and level > 1 else ""), level - 9)
@@ -268,12 +224,6 @@ def _outside_steps(
             yield Bullet(items[number], depth, under_rules, plain.get(number, False) and not recorded)
 
 
-def _without_comments(lines: list[Line]) -> list[Line]:
-    """Return the lines as a model is to see them, so that it cannot follow what is commented out."""
-    kept = (line for line in lines if line.uncommented != "")
-    return [line if line.uncommented is None else Line(line.number, line.uncommented) for line in kept]
-
-
 def _rules_first(lines: list[Line], section: list[Line], first_step: int) -> list[Line]:
     """Return the lines with the Rules moved before the step on this line, where every mode shows them."""
     if section[-1].number < first_step:
@@ -282,7 +232,7 @@ def _rules_first(lines: list[Line], section: list[Line], first_step: int) -> lis
     rest = [line for line in lines if line.number not in moved]
     place = next(index for index, line in enumerate(rest) if line.number == first_step)
     above = [index for index in range(place) if rest[index].text][-1:]  # as in `## Steps`
-    place = above[0] if above and _HEADING.match(rest[above[0]].text) else place
+    place = above[0] if above and HEADING.match(rest[above[0]].text) else place
     return [*rest[:place], *section, Line(section[-1].number, ""), *rest[place:]]
 
 
@@ -410,36 +360,8 @@ def _step(
 def step_items(body: Sequence[Line], language: int) -> list[tuple[str, Line]]:
     """Return a step's bullets and paragraphs, each on one line and with the label that it stands under."""
     wordings = LABEL_WORDINGS if language > 1 else {}
-    return [item for label, block in split_blocks(body) for item in _items(wordings.get(label, label), block)]
-
-
-def bullets(section: Sequence[Line]) -> list[Line]:
-    """Return the bullets and paragraphs of a section that is no step, each on one line."""
-    blanked = [Line(line.number, "") if _HEADING.match(line.text) else line for line in section]
-    return [item for _, item in _items("", blanked)]
-
-
-def _items(label: str, block: list[Line]) -> Iterator[tuple[str, Line]]:
-    """Return a block's bullets and paragraphs, each on one line and with its label."""
-    items: list[tuple[str, Line]] = []
-    continues = False
-    for line in block:
-        if line.quoted or not line.text:
-            continues = False
-        elif match := LABEL.match(line.text):
-            if continues := bool(match[2].strip()):
-                items.append((label, Line(line.number, match[2])))
-        elif match := BULLET.match(line.text):
-            items.append((label, Line(line.number, match[1])))
-            continues = True
-        elif continues:
-            last = items[-1][1]
-            items[-1] = (label, Line(last.number, f"{last.text} {line.text}"))
-        else:
-            if items:
-                label = ""  # a paragraph after a block ends it
-            items.append((label, line))
-            continues = True
-    for name, item in items:
-        text = _OPEN_COMMENT.sub(r"\1", item.text) if "<!--" in item.text else item.text
-        yield name, Line(item.number, " ".join(text.split()))
+    return [
+        item
+        for label, block in split_blocks(body)
+        for item in labelled_items(wordings.get(label, label), block)
+    ]

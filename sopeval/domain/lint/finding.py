@@ -12,8 +12,8 @@ from sopeval.core.files import MEGABYTE, read_text
 from sopeval.core.values import normalize_name
 from sopeval.domain.model import Domain
 from sopeval.sop.conditions import Comparison, Operand
+from sopeval.sop.lines import BULLET, markdown_lines
 from sopeval.sop.model import Line, Loop, Output, Sop, Step, ToolUse
-from sopeval.sop.parser import BULLET, markdown_lines
 
 Severity = Literal["error", "warning"]
 _PARAMETERS = re.compile(r"^#+ *Parameters *$(.*?)(?=^#|\Z)", re.MULTILINE | re.DOTALL | re.IGNORECASE)

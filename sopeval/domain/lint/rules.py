@@ -15,8 +15,8 @@ from sopeval.domain.lint.wording import identifiers, sentences
 from sopeval.domain.model import Domain
 from sopeval.sop.conditions import Comparison, Operand, evaluate
 from sopeval.sop.graph import dataflow
+from sopeval.sop.lines import bullets
 from sopeval.sop.model import Branch, Line, Rule, Sop, Step, ToolUse
-from sopeval.sop.parser import bullets
 
 _PROHIBITION = re.compile(r"\b(?:MUST NOT|MUST NEVER|SHALL NOT|NEVER)\b(.*?)(?:\bbecause\b|$)")
 

@@ -13,8 +13,9 @@ from sopeval.core.values import canonical, normalize_name
 from sopeval.domain.lint.check import lint_text
 from sopeval.domain.model import Domain
 from sopeval.domain.tools.tool import Row
+from sopeval.sop.lines import LABEL, markdown_lines
 from sopeval.sop.model import Loop, Sop
-from sopeval.sop.parser import LABEL, markdown_lines, parse_sop, split_blocks
+from sopeval.sop.parser import parse_sop, split_blocks
 
 # Replies are read more loosely than SOPs: any heading with a number, and talk around a fence.
 _HEADING = re.compile(

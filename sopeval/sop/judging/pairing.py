@@ -176,7 +176,7 @@ class Pairing:
     def conflict(self, entry: Entry, due: Due) -> Conflict | None:
         """Return an argument that is not the due's. Unless it `is_id`, the call may still meet the due."""
         scene, writes = self.scene, entry.call.name in self.scene.writes
-        is_exact = writes and scene.sop.language > 1  # language 1 compares all values loosely
+        is_exact = writes and (scene.sop.language > 1 or scene.is_served)  # language 1's scores are loose
         if due.expected is not None:
             return against_expected(entry.call, due, [scene.id_name or ""], is_exact=is_exact)
         # One tool may write for several ids, as to two channels.
