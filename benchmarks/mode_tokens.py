@@ -96,7 +96,8 @@ def totals(plan: SopPlan, executor: type[ReferenceModel]) -> dict[str, dict[str,
 
 def main() -> None:
     data = sys.argv[1] if sys.argv[1:] else None
-    others = [mode for mode in MODES if mode != "prompt" and (data or mode not in INFORMAL)]
+    # The batching script does not load a skill.
+    others = [mode for mode in MODES if mode not in ("prompt", "skill") and (data or mode not in INFORMAL)]
     asked = {"domains": ["all"], "tasks": "generated", "limit": TASKS + 1, "data": data, "lint": False}
     plan = make_plan(RunSettings(models=[{"name": REFERENCE}], modes=["prompt", *others], **asked))
     spent = {name: totals(plan, executor) for name, executor in EXECUTORS.items()}

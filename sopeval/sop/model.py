@@ -179,7 +179,7 @@ class Rule:
         others = (operand.text for test in tests for operand in test.operands if operand.kind == "name")
         return list(dict.fromkeys([*(test.name for test in tests), *others]))
 
-    @property
+    @cached_property
     def tools_named(self) -> list[str]:
         return list(dict.fromkeys((self.tool, *self.others, *self.tools_read)))
 

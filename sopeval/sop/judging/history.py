@@ -47,6 +47,8 @@ class Entry:
         if not names:
             return ()
         arguments = self.arguments
+        if len(names) == 1 and type(value := arguments.get(names[0])) is str:  # as most are
+            return (key_text(names[0], value),)
         values = [arguments.get(name) for name in names]
         return (
             None if UNKNOWN in values or not self.call.has_arguments else tuple(map(key_text, names, values))

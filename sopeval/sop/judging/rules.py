@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 from sopeval.core.events import Trajectory, is_same_turn
@@ -66,9 +67,14 @@ class RuleBook:
         """True if a rule's name is a pattern or another spelling of a tool, as `delete_*` or `Wipe` is."""
         if self.specs and (written in self.specs or tool not in self.specs):
             return False
-        written, bare = written.partition("(")[0].casefold(), re.split(r"__|[./:]", tool)[-1]
-        spellings = (normalize_name(name).replace("_", "") for name in (written, bare))
-        return fnmatchcase(tool.casefold(), written) or len(set(spellings)) == 1
+        return _is_spelling(written, tool)
+
+
+@lru_cache(maxsize=4096)
+def _is_spelling(written: str, tool: str) -> bool:
+    written, bare = written.partition("(")[0].casefold(), re.split(r"__|[./:]", tool)[-1]
+    spellings = (normalize_name(name).replace("_", "") for name in (written, bare))
+    return fnmatchcase(tool.casefold(), written) or len(set(spellings)) == 1
 
 
 class RuleJudge:
