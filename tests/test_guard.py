@@ -398,3 +398,10 @@ def test_a_read_that_gives_a_crashed_record_has_succeeded():
     )
     turns = [*CHECKED, *PAY, report(3), use("close_order"), END]
     assert all(call["ok"] for record in both_modes(folder, "A1", turns) for call in record["tool_calls"])
+
+
+def test_a_floor_scripts_state_is_judged_as_a_trials_is():
+    folder = write(SHOP)
+    sopeval.run("run", models="reference", domains=str(folder), modes="prompt", floors=True, quiet=True)
+    copier = {row["task_id"]: row for row in read_jsonl("run/floors.jsonl") if row["script"] == "copier"}
+    assert copier["A1"]["compliant"] is True  # it also sends the optional voucher, which changes the state

@@ -231,7 +231,11 @@ class _Cell:
             episode.model, episode.skips_transport = script, True
             outcome = await self._mode(episode)
         trajectory = Trajectory(
-            task.inputs, episode.events, status=outcome.status, state=environment.snapshot()
+            task.inputs,
+            episode.events,
+            status=outcome.status,
+            state=environment.snapshot(),
+            changed=environment.changed,
         )
         seen = script.sightings()
         return _Play(self, task, trajectory, seen, is_blind, choices, script.met, episode.verified)
