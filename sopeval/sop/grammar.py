@@ -91,11 +91,13 @@ _LOOP = re.compile(
     re.IGNORECASE,
 )
 _CALLED = "(?:called|used|run|invoked|executed)"
+REASON = r",? (?:because|since|so that) [^`]*$"
+"""The end of a rule that only says why it holds."""
 # A rule is first put in plain words, so that few patterns need to follow.
 _PLAINER = [
     (re.compile(pattern, re.IGNORECASE), plain)
     for pattern, plain in (
-        (r",? (?:because|since|so that) [^`]*$", ""),
+        (REASON, ""),
         (r"(?:\bthe )?(?:\btool )?`([\w.-]+)(?:\(\))?`(?: tool\b)?", r"`\1`"),
         (rf"^(`[^`]+`) (?:must|may|shall) (not |never |only |always )?be {_CALLED}", r"\2call \1"),
         (r"(^|, )(?:(?:you|the agent) )?(?:must|may|shall) ", r"\1"),

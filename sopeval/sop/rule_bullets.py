@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sopeval.sop.grammar import SopSyntaxError, read_rules
+from sopeval.sop.grammar import REASON, SopSyntaxError, read_rules
 from sopeval.sop.model import Line, Rule, Step, Unchecked
 
 _NAME = re.compile(r"`([\w.*-]+)(?:\([^`]*\))?`|\b([A-Za-z]\w*_\w+|[a-z]+[A-Z]\w*)\b|\bthe (\w+) tool\b")
@@ -18,7 +18,6 @@ _RESTRICTS = re.compile(
 _PERMITS = re.compile(
     r"(?!.*(?:n't|\b(?:only|not|never|no|at most|up to|once|twice)\b)).*\bmay\b", re.IGNORECASE
 )
-_REASON = re.compile(r",? (?:because|since|so that) [^`]*$", re.IGNORECASE)
 # What a bullet says of the agent's words, or of what a tool returns, restricts no call.
 _NO_RESTRICTION = re.compile(
     r"^\W*(?:you )?(?:must |should )?(?:never|do not|don't|not|always) (?:promise|mention|say|tell"
@@ -115,11 +114,15 @@ def _read(bullet: Bullet, leads: list[str], outputs: Collection[str], language: 
         line = line._replace(text=f"Never call {item[1]}{f', because {item[2].strip()}' if item[2] else '.'}")
         line = line if not _CONDITION.match(item[2] or "") else bullet.line
     try:
-        return [] if _PERMITS.match(_REASON.sub("", line.text)) else read_rules(line, outputs)
+        return [] if _only_permits(line.text) else read_rules(line, outputs)
     except SopSyntaxError:
         if bullet.is_strict and language > 1:
             raise
         return []
+
+
+def _only_permits(text: str) -> bool:
+    return bool(_PERMITS.match(re.sub(REASON, "", text, flags=re.IGNORECASE)))
 
 
 def _doubt(bullet: Bullet, leads: list[str], following: str, language: int) -> tuple[str, str] | None:
@@ -151,7 +154,7 @@ def _unread(line: Line, leads: list[str], tools: list[str]) -> Unchecked:
     )
     form = next(form for words, form in _FORMS.items() if re.search(words, text, re.IGNORECASE))
     fix = f"If it restricts a call, write it like: {form}. If not, name no tool in it."
-    if _PERMITS.match(_REASON.sub("", text)) or not _RESTRICTS.search(_NO_RESTRICTION.sub("", text)):
+    if _only_permits(text) or not _RESTRICTS.search(_NO_RESTRICTION.sub("", text)):
         return Unchecked(line.text, line.number, fix)
     doubt = f"Line {line.number} restricts this tool in words that cannot be checked"
     readings = tuple(Rule("never", tool, line.text, line.number, doubt=doubt) for tool in tools)

@@ -9,7 +9,7 @@ from itertools import islice, product
 
 from sopeval.core.events import saw
 from sopeval.core.records import ToolCall
-from sopeval.core.results import is_unclear, payload
+from sopeval.core.results import payload
 from sopeval.core.values import Json, normalize_name, short, values_equal
 from sopeval.sop.conditions import (
     OPPOSITES,
@@ -58,7 +58,7 @@ class Fault(Exception):
             else ""
         )
         words = ("gave no clear result" if call.unknown else "failed") + said
-        return cls.of(entry, words, not (call.unknown and is_unclear(call.result)))
+        return cls.of(entry, words, not entry.is_unclear)
 
 
 @dataclass(slots=True)
@@ -97,9 +97,7 @@ class ConditionJudge:
         def judge(each: Entry) -> None:
             call = each.call
             # A write that got no reply neither failed nor did not.
-            is_open = call.is_unlogged or (
-                call.unknown and (self.history.is_write(call) or is_unclear(call.result))
-            )
+            is_open = call.is_unlogged or each.is_unclear or (call.unknown and self.history.is_write(call))
             if is_open or not test.evaluate({failure_of(test.name): not call.ok}):
                 raise Fault.of(each, "succeeded") if call.ok else Fault.unusable(each)
 
@@ -271,10 +269,12 @@ def _agree(tests: Sequence[Callable[[], None]]) -> None:
             test()
         except Fault as fault:
             faults.append(fault)
-    if faults and (len(faults) < len(tests) or faults[0].is_certain > all(f.is_certain for f in faults)):
-        raise Fault(f"{faults[0].why}, though another result may be the one", faults[0].rests_on, False)
-    if faults:
-        raise faults[0]
+    if not faults:
+        return
+    first = faults[0]
+    if len(faults) < len(tests) or (first.is_certain and not all(each.is_certain for each in faults)):
+        raise Fault(f"{first.why}, though another result may be the one", first.rests_on, False)
+    raise first
 
 
 def unseen(entry: Entry, later: ToolCall) -> Fault:

@@ -120,10 +120,11 @@ class Guard:
 
     def is_due_now(self, due: Due, call: ToolCall) -> bool:
         """True for a write of the open step, or of its repeat for a later item."""
-        step, loop = self.progress.step, self.progress.step and self.progress.step.loop
-        if due.step is not step or due.items == self.progress.named_items:
-            return due.step is step
-        entry = self.rules.history.next_entry(call)
+        if due.step is not (step := self.progress.step):
+            return False
+        if due.items == self.progress.named_items:
+            return True
+        loop, entry = step and step.loop, self.rules.history.next_entry(call)
         is_own_loop = bool(loop and loop.first == loop.last and not self._scene.is_fresh)
         return is_own_loop and all(names_item(entry, item) for item in list(due.items.values())[-1:])
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from sopeval.core.events import saw
 from sopeval.core.records import ToolCall
-from sopeval.core.results import result_value
+from sopeval.core.results import is_unclear, result_value
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import Json
 from sopeval.sop.conditions import UNKNOWN
@@ -41,6 +41,11 @@ class Entry:
             value = UNKNOWN if text is None else result_value(text.strip())
             self._result = UNKNOWN if isinstance(value, str) and value.startswith('{"') else value
         return self._result
+
+    @property
+    def is_unclear(self) -> bool:
+        """True if its outcome is unknown for what the reply says, and not for want of one."""
+        return self.call.unknown and is_unclear(self.call.result)
 
     def key(self, names: Sequence[str]) -> Key | None:
         """Return the ids in these arguments, or None if the record does not say what they were."""

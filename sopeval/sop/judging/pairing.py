@@ -255,7 +255,7 @@ class Pairing:
         """Yield the calls that a call's arguments come from."""
         trajectory = self.scene.trajectory
         for name in map(normalize_name, due.expected.arguments) if due.expected else entry.arguments:
-            if name not in self._sources or name in map(normalize_name, trajectory.inputs):
+            if name not in self._sources or name in self._inputs:
                 continue
             value = due.facts.get(name)
             if due.expected or (

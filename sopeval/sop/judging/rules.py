@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from sopeval.core.events import Trajectory, is_same_turn
 from sopeval.core.records import ToolCall, Violation
-from sopeval.core.results import is_unclear
 from sopeval.core.tools import ToolSpec
 from sopeval.core.values import normalize_name, short
 from sopeval.sop.conditions import UNKNOWN, Values
@@ -116,9 +115,7 @@ class RuleJudge:
                     f" for {name} {short(entry.arguments.get(key))}"
                     for name, key in zip(rule.same, rule.shared, strict=True)
                 )
-                counted = Counted(
-                    self._token, entry.place, call.unknown, call.unknown and is_unclear(call.result), ids
-                )
+                counted = Counted(self._token, entry.place, call.unknown, entry.is_unclear, ids)
                 for key in (_tally_key(rule, entry), ...):
                     self._tally(rule).setdefault(key, []).append(counted)
         self.history.add(entry)
@@ -163,9 +160,8 @@ class RuleJudge:
         call, names, history, key = entry.call, rule.shared, self.history, entry.key(rule.shared)
         is_known = key is not None and None not in key
         for tool in rule.others if is_known else ():
-            for each in history.by_tool.get(tool, ())[
-                -1:
-            ]:  # most often it is the latest, which needs no index
+            # Most often it is the latest, which needs no index.
+            for each in history.by_tool.get(tool, ())[-1:]:
                 if each.call.ok and history.came_first(each.call, call) and each.key(names) == key:
                     return None
             if any(history.came_first(e.call, call) for e in history.with_key(tool, names, key, ok=True)[:1]):
